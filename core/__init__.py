@@ -1,0 +1,23 @@
+"""Mirrors megatron.core. The replacement for `megatron/core/X/y.py` lives in `core/X/y.py`."""
+
+from megatron_npu.core.datasets.utils import patch_datasets
+from megatron_npu.core.extensions.transformer_engine import patch_transformer_engine
+from megatron_npu.core.fusions import patch_fusions
+from megatron_npu.core.jit import patch_jit
+from megatron_npu.core.ops.loss.cross_entropy import patch_cross_entropy
+from megatron_npu.core.ops.norm import patch_norms
+from megatron_npu.core.optimizer import patch_optimizer
+from megatron_npu.core.tensor_parallel import patch_tensor_parallel
+from megatron_npu.core.transformer import patch_transformer
+
+__all__ = [
+    "patch_cross_entropy",
+    "patch_datasets",
+    "patch_fusions",
+    "patch_jit",
+    "patch_norms",
+    "patch_optimizer",
+    "patch_tensor_parallel",
+    "patch_transformer",
+    "patch_transformer_engine",
+]

@@ -1,0 +1,123 @@
+"""The one module that answers Megatron's questions about Transformer Engine (TE).
+
+Megatron's layer specs are told that TE is there, and get our layers. All its other code goes on
+believing that it is not, and takes the paths that it has for that.
+"""
+
+import copy
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from packaging.version import Version
+from torch import Tensor
+
+from megatron_npu.core.extensions import layers
+from megatron_npu.ops.rotary import rotary
+from megatron_npu.patching import Patcher
+from megatron_npu.releases import Releases
+
+# The first release with interleaved fused RoPE, the newest feature of TE's that we supply.
+TE_VERSION = Version("2.3.0")
+
+_LAYERS = {
+    layer.__name__: layer
+    for layer in (
+        layers.TEColumnParallelLinear,
+        layers.TEDotProductAttention,
+        layers.TELayerNormColumnParallelLinear,
+        layers.TELinear,
+        layers.TENorm,
+        layers.TERowParallelLinear,
+    )
+}
+# Megatron checks these for None, and then builds plain MLPs and sequential experts.
+_LACKING = dict.fromkeys(("TEColumnParallelGroupedLinear", "TERowParallelGroupedLinear", "TEFusedMLP"))
+
+# The modules that look for TE as they are imported, and the releases in which they do.
+_SPEC_MODULES = {
+    "models.gpt.gpt_layer_specs": Releases(before="0.20"),
+    "models.gpt.moe_module_specs": Releases(before="0.16"),
+    "models.gpt.heterogeneous.heterogeneous_layer_specs": Releases(before="0.20"),
+    "models.bert.bert_layer_specs": Releases(before="0.20"),
+    "models.T5.t5_spec": Releases(),
+    "transformer.multi_token_prediction": Releases(before="0.20"),
+}
+
+
+def get_te_version() -> Version:
+    return TE_VERSION
+
+
+def fused_apply_rotary_pos_emb(
+    t: Tensor, freqs: Tensor, transpose_output_memory: bool = False, interleaved: bool = False
+) -> Tensor:
+    return rotary(t, freqs, interleaved=interleaved)
+
+
+def apply_rotary_pos_emb(
+    original: Callable[..., Tensor],
+    t: Tensor,
+    freqs: Tensor,
+    config: Any,
+    cu_seqlens: Tensor | None = None,
+    mscale: float = 1.0,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    """Send packed and scaled input to Megatron's own form. Before 0.16 fusion drops the scale."""
+    if config.apply_rope_fusion and (cu_seqlens is not None or mscale != 1.0):
+        config = copy.copy(config)
+        config.apply_rope_fusion = False
+    return original(t, freqs, config, cu_seqlens, mscale, *args, **kwargs)
+
+
+def get_block_submodules(
+    original: Callable[..., Any], config: Any, spec: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """A block that repeats one TE layer ends in TE's norm, whose checkpoint has one more key."""
+    block = original(config, spec, *args, **kwargs)
+    attention = getattr(getattr(spec, "submodules", None), "self_attention", None)
+    core_attention = getattr(getattr(attention, "submodules", None), "core_attention", None)
+    if core_attention is layers.TEDotProductAttention:
+        block.layer_norm = layers.TENorm
+    return block
+
+
+def patch_transformer_engine(patcher: Patcher) -> None:
+    core, extension = "megatron.core", "megatron.core.extensions.transformer_engine"
+    answers: dict[str, Any] = {"HAVE_TE": True, **_LAYERS, **_LACKING}
+    fused_rope = {"fused_apply_rotary_pos_emb": fused_apply_rotary_pos_emb}
+
+    # Before anything changes: a module that hears of TE while it is imported goes on to import TE.
+    for module in _SPEC_MODULES:
+        importlib.import_module(f"{core}.{module}")
+    patcher.replace(
+        f"{core}.utils.get_te_version", get_te_version, why=f"Report TE {TE_VERSION} to Megatron"
+    )
+    patcher.add_module(
+        extension, why="This module cannot be imported without TE", releases=Releases(before="0.13")
+    )
+    patcher.add(extension, answers | fused_rope, why="Our layers under TE's names")
+    if patcher.release in Releases(since="0.13"):
+        answers["TESpecProvider"] = importlib.import_module(f"{extension}_spec_provider").TESpecProvider
+    for module, releases in _SPEC_MODULES.items():
+        patcher.add(f"{core}.{module}", answers, why="TE specs build our layers", releases=releases)
+    patcher.add(
+        f"{core}.transformer.attention",
+        {"TENorm": layers.TENorm},
+        why="The default norm for queries and keys",
+        releases=Releases(since="0.18"),
+    )
+    patcher.wrap(
+        f"{core}.transformer.transformer_block._get_block_submodules",
+        get_block_submodules,
+        why="The final norm after TE layers has TE's checkpoint keys",
+    )
+    rope = f"{core}.models.common.embeddings.rope_utils"
+    patcher.add(rope, fused_rope, why="Fused RoPE")
+    patcher.wrap(
+        f"{rope}.apply_rotary_pos_emb",
+        apply_rotary_pos_emb,
+        why="Packed and scaled RoPE stay unfused",
+    )

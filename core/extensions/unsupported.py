@@ -1,0 +1,56 @@
+"""The one list of features that we refuse, most of them Transformer Engine's."""
+
+from typing import Any
+
+from megatron_npu.errors import UnsupportedError
+
+# Settings that must be off, grouped by what to tell the user.
+_MUST_BE_OFF = {
+    "Atlas A2 and A3 have no fp8 or fp4; train in bf16": (
+        "fp8 fp8_param fp8_param_gather fp8_dot_product_attention fp8_multi_head_attention "
+        "activation_func_fp8_input_store fp4 fp4_param fp4_param_gather use_kitchen quant_recipe"
+    ),
+    "CUDA graphs are not supported": "enable_cuda_graph external_cuda_graph optimizer_cuda_graph",
+    "this speed-up is Transformer Engine's; results are the same without it": (
+        "tp_comm_overlap delay_wgrad_compute symmetric_ar_type use_te_activation_func "
+        "use_transformer_engine_op_fuser fused_single_qkv_rope fused_residual_rmsnorm "
+        "moe_permute_fusion moe_router_fusion overlap_moe_expert_parallel_comm "
+        "defer_embedding_wgrad_compute"
+    ),
+    "offloading activations needs Transformer Engine; recompute them instead": (
+        "cpu_offloading fine_grained_activation_offloading"
+    ),
+    "this needs Transformer Engine's kernels": (
+        "qk_clip log_max_attention_logit batch_invariant_mode use_precision_aware_optimizer"
+    ),
+}
+
+# Settings that are limited to certain values.
+_MUST_BE_AMONG: dict[str, tuple[Any, ...]] = {
+    "context_parallel_size": (1,),
+    "cuda_graph_impl": ("none",),
+    "expert_gtp_weight_remat_size": (1,),
+    "gtp_weight_remat_size": (1,),
+    "transformer_impl": ("transformer_engine", "local"),
+}
+
+
+def refuse_unsupported(settings: object) -> None:
+    """Raise one error for all that a TransformerConfig, or the parsed arguments, ask in vain."""
+    problems = [
+        f"{name}={value}: {advice}"
+        for advice, names in _MUST_BE_OFF.items()
+        for name in names.split()
+        if (value := getattr(settings, name, None))
+    ]
+    limited = dict(_MUST_BE_AMONG)
+    if getattr(settings, "cross_entropy_loss_fusion", False):
+        limited["cross_entropy_fusion_impl"] = ("native",)
+    problems += [
+        f"{name}={value}: use {' or '.join(map(str, allowed))}"
+        for name, allowed in limited.items()
+        if (value := getattr(settings, name, None)) not in (None, *allowed)
+    ]
+    if problems:
+        listing = "".join(f"\n  {problem}" for problem in problems)
+        raise UnsupportedError(f"Turn off these settings, which megatron_npu lacks:{listing}")

@@ -1,0 +1,10 @@
+"""Mirrors megatron.core.fusions."""
+
+from megatron_npu.core.fusions import fused_bias_gelu, fused_bias_swiglu, fused_softmax
+from megatron_npu.patching import Patcher
+
+
+def patch_fusions(patcher: Patcher) -> None:
+    fused_softmax.patch(patcher)
+    fused_bias_swiglu.patch(patcher)
+    fused_bias_gelu.patch(patcher)

@@ -1,0 +1,18 @@
+"""Megatron's fused bias and GELU, which is the tanh form."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron_npu.patching import Patcher
+
+
+def bias_gelu_impl(input: Tensor, bias: Tensor) -> Tensor:
+    return F.gelu(input + bias, approximate="tanh")
+
+
+def patch(patcher: Patcher) -> None:
+    patcher.replace(
+        "megatron.core.fusions.fused_bias_gelu.bias_gelu_impl",
+        bias_gelu_impl,
+        why="One GELU operator, where the uncompiled formula takes nine",
+    )

@@ -1,0 +1,66 @@
+"""Megatron's three CUDA softmax kernels, on our scaled masked softmax."""
+
+from typing import Any
+
+from megatron.core.transformer.enums import AttnMaskType
+from torch import Tensor
+
+from megatron_npu.ops.masks import shared_causal_mask
+from megatron_npu.ops.softmax import fits_kernel, scaled_masked_softmax
+from megatron_npu.patching import Patcher
+
+
+class ScaledUpperTriangMaskedSoftmax:
+    @staticmethod
+    def apply(inputs: Tensor, scale: float) -> Tensor:
+        """inputs is [batch * heads, s, s]."""
+        return scaled_masked_softmax(inputs[None], _causal_mask(inputs), scale)[0]
+
+
+class ScaledMaskedSoftmax:
+    apply = staticmethod(scaled_masked_softmax)
+
+
+class ScaledSoftmax:
+    @staticmethod
+    def apply(inputs: Tensor, scale: float) -> Tensor:
+        return scaled_masked_softmax(inputs, None, scale)
+
+
+def _causal_mask(scores: Tensor) -> Tensor:
+    queries, keys = scores.shape[-2:]
+    if queries != keys:
+        raise ValueError(f"A causal softmax needs square scores, not {queries} by {keys}.")
+    return shared_causal_mask(keys, scores.device)
+
+
+def is_kernel_available(self: Any, mask: Tensor | None, b: int, np: int, sq: int, sk: int) -> bool:
+    return bool(
+        self.scaled_masked_softmax_fusion
+        and self.input_in_float16
+        and getattr(self, "window_size", None) is None
+        and fits_kernel(sq, sk)
+    )
+
+
+def forward_fused_softmax(self: Any, input: Tensor, mask: Tensor | None) -> Tensor:
+    # Stock ignores a causal layer's mask here, and with it --reset-attention-mask.
+    if mask is None and self.attn_mask_type == AttnMaskType.causal:
+        mask = _causal_mask(input)
+    return scaled_masked_softmax(input, mask, 1.0 if self.scale is None else self.scale)
+
+
+def patch(patcher: Patcher) -> None:
+    module = "megatron.core.fusions.fused_softmax"
+    for function in (ScaledUpperTriangMaskedSoftmax, ScaledMaskedSoftmax, ScaledSoftmax):
+        patcher.replace(f"{module}.{function.__name__}", function, why="Stock calls a CUDA kernel")
+    patcher.replace(
+        f"{module}.FusedScaleMaskSoftmax.is_kernel_available",
+        is_kernel_available,
+        why="The limits of npu_scaled_masked_softmax",
+    )
+    patcher.replace(
+        f"{module}.FusedScaleMaskSoftmax.forward_fused_softmax",
+        forward_fused_softmax,
+        why="Fused softmax that honours the mask it is given",
+    )

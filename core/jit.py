@@ -1,0 +1,42 @@
+"""Run the functions that Megatron compiles eagerly, and leave `torch.compile` itself alone."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from megatron_npu.patching import Patcher
+from megatron_npu.patching.targets import belongs_to_megatron, megatron_modules
+
+
+def eager(func: Callable[..., Any]) -> Callable[..., Any]:
+    return func
+
+
+def patch_jit(patcher: Patcher) -> None:
+    why = "Compiling needs triton or a C++ compiler, so jit_fuser functions run eagerly"
+    patcher.record("megatron.core.jit.jit_fuser", "replace", why=why)
+    for module in megatron_modules():
+        if "jit_fuser" in vars(module):
+            patcher.assign(module, "jit_fuser", eager)
+        # Importing Megatron has already decorated these.
+        classes = [
+            value
+            for value in vars(module).values()
+            if inspect.isclass(value) and value.__module__ == module.__name__
+        ]
+        for owner in (module, *classes):
+            for name, value in list(vars(owner).items()):
+                if (function := _uncompiled(value)) is not None:
+                    patcher.swap(owner, name, function)
+
+
+def _uncompiled(value: Any) -> Any:
+    if isinstance(value, staticmethod):
+        function = _uncompiled(value.__func__)
+        return function and staticmethod(function)
+    if not (inspect.isfunction(value) and belongs_to_megatron(value)):
+        return None
+    # torch.compiler.disable leaves the same mark, and is harmless.
+    if getattr(value, "_torchdynamo_disable", False):
+        return None
+    return getattr(value, "_torchdynamo_orig_callable", None)

@@ -1,0 +1,64 @@
+"""Mirrors megatron.core.optimizer: our Adam and multi-tensor operators where TE's would be."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from megatron.core.utils import get_model_config
+
+from megatron_npu import options
+from megatron_npu.errors import UnsupportedError
+from megatron_npu.patching import Patcher
+from megatron_npu.stubs.adam import FusedAdam
+from megatron_npu.stubs.multi_tensor import multi_tensor_l2norm, multi_tensor_scale
+
+
+def get_megatron_optimizer(
+    original: Callable[..., Any], config: Any, model_chunks: Sequence[Any], *args: Any, **kwargs: Any
+) -> Any:
+    optimizer = original(config, model_chunks, *args, **kwargs)
+    for member in getattr(optimizer, "chained_optimizers", [optimizer]):
+        if isinstance(inner := getattr(member, "optimizer", None), FusedAdam):
+            inner.use_fused_kernel = options.fuses(get_model_config(model_chunks[0]), "adamw")
+    return optimizer
+
+
+def quantize_param_shard(model_params: Sequence[Any], *args: Any, **kwargs: Any) -> None:
+    """The distributed optimizer calls this on every step, with its fp8 parameters if any."""
+    if len(model_params):
+        raise UnsupportedError(
+            "Atlas A2 and A3 have no fp8, so fp8 parameters cannot be updated. Train in bf16."
+        )
+
+
+def patch_optimizer(patcher: Patcher) -> None:
+    package = "megatron.core.optimizer"
+    patcher.add(
+        package,
+        {"Adam": FusedAdam, "USING_PYTORCH_OPTIMIZER": False},
+        why="Fused AdamW without apex",
+    )
+    patcher.add(
+        f"{package}.distrib_optimizer",
+        {"Adam": FusedAdam, "HAVE_APEX_OR_TE": True, "USING_TE_OPTIMIZER": True},
+        why="The distributed optimizer saves and resumes our Adam as it does TE's",
+    )
+    patcher.wrap(
+        f"{package}.get_megatron_optimizer",
+        get_megatron_optimizer,
+        why="Adam follows the model's optimization level",
+    )
+    patcher.replace(
+        "megatron.core.utils.local_multi_tensor_l2_norm",
+        multi_tensor_l2norm,
+        why="Stock's gradient norm waits for the device once per parameter",
+    )
+    patcher.replace(
+        "megatron.core.utils.local_multi_tensor_scale",
+        multi_tensor_scale,
+        why="Stock's clipping copies every gradient",
+    )
+    patcher.replace(
+        "megatron.core.fp8_utils.quantize_param_shard",
+        quantize_param_shard,
+        why="Works without TE when there is no fp8 parameter, and refuses when there is",
+    )

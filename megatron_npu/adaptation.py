@@ -1,0 +1,90 @@
+"""The public entry point, and the life of the one adaptation that a process has."""
+
+import importlib
+import os
+import sys
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from megatron_npu import backends, options, releases
+from megatron_npu.options.files import read_options
+from megatron_npu.patching import Patch, Patcher
+
+_lock = threading.RLock()
+_active: "Adaptation | None" = None
+
+
+@dataclass(frozen=True, eq=False)
+class Adaptation:
+    """What `exec_adaptation()` did."""
+
+    backend: str
+    emulated: bool
+    megatron_version: str
+    megatron_path: Path
+    patches: tuple[Patch, ...] = field(repr=False)
+    _patcher: Patcher = field(repr=False)
+
+    def report(self) -> str:
+        """The backend, the Megatron in use, and every patch with its status and reason."""
+        lines = [
+            f"backend: {self._patcher.backend}",
+            f"Megatron: {self.megatron_version} in {self.megatron_path}",
+        ]
+        lines += [f"{patch.status:8}{patch.target}\n{'':8}  {patch.reason}" for patch in self.patches]
+        return "\n".join(lines)
+
+    def undo(self) -> None:
+        """Give Megatron its own attributes back. The device redirect stays."""
+        global _active
+        with _lock:
+            if _active is self:
+                self._patcher.undo()
+                options.reset_defaults()
+                _active = None
+
+
+def exec_adaptation(
+    *,
+    backend: str | None = None,
+    config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    **option_values: Any,
+) -> Adaptation:
+    """Make Megatron run on this machine's device, on fused operators.
+
+    Safe to repeat: a later call only changes the defaults that it names.
+
+    Args:
+        backend: "npu", "cuda" or "cpu". By default MEGATRON_NPU_BACKEND, else the first of
+            those that is installed.
+        config: a JSON or YAML file, or a mapping, whose `patch` object holds options.
+        **option_values: defaults for the options, such as `optimization_level=0`. They win over
+            `config`; a command-line flag or a field of a TransformerConfig wins over them.
+    """
+    global _active
+    values = options.checked({**read_options(config), **option_values})
+    with _lock:
+        if _active is None:
+            _active = _adapt(backend, script=sys._getframe(1).f_globals)
+        else:
+            backends.activate(backend)  # refuses a change of backend
+        options.set_defaults(values)
+        return _active
+
+
+def _adapt(backend_name: str | None, script: dict[str, Any]) -> Adaptation:
+    version, path = releases.find_megatron()
+    releases.check_megatron(version, path)
+    backend = backends.activate(backend_name)
+    patcher = Patcher(version, backend, script)
+    try:
+        importlib.import_module("megatron_npu.adaptor").patch_megatron(patcher)
+    except BaseException:
+        patcher.undo()
+        raise
+    return Adaptation(
+        backend.name, backend.emulated, version, path, tuple(patcher.patches), patcher
+    )

@@ -1,0 +1,26 @@
+"""The table of contents: everything that `exec_adaptation()` does to Megatron, in order."""
+
+from megatron_npu.patching import Patcher
+from megatron_npu.stubs.imports import import_megatron
+
+
+def patch_megatron(patcher: Patcher) -> None:
+    import_megatron(patcher)
+
+    # The mirrors subclass Megatron, so they can be imported only now.
+    from megatron_npu import core, training
+
+    core.patch_jit(patcher)
+    core.patch_transformer_engine(patcher)
+    core.patch_norms(patcher)
+    core.patch_fusions(patcher)
+    core.patch_tensor_parallel(patcher)
+    core.patch_cross_entropy(patcher)
+    core.patch_transformer(patcher)
+    core.patch_optimizer(patcher)
+    core.patch_datasets(patcher)
+
+    training.patch_arguments(patcher)
+    training.patch_initialize(patcher)
+    training.patch_devices(patcher)
+    training.patch_logging(patcher)

@@ -1,0 +1,79 @@
+"""Ascend NPUs: torch_npu's `transfer_to_npu`, and the gaps that it leaves."""
+
+import functools
+import importlib
+import importlib.util
+import warnings
+from pathlib import Path
+from typing import Any
+
+from megatron_npu.errors import SetupError
+
+_ALTERNATIVES = (
+    "Without an NPU, run under `megatron-npu emulate -- COMMAND` or set MEGATRON_NPU_BACKEND=cpu."
+)
+
+
+def install() -> None:
+    _import_torch_npu()
+    # It warns at length, and sets every warning of the process to show only once.
+    with warnings.catch_warnings(record=True):
+        importlib.import_module("torch_npu.contrib.transfer_to_npu")
+    _close_gaps()
+
+
+def _import_torch_npu() -> None:
+    if importlib.util.find_spec("torch_npu") is None:
+        raise SetupError(
+            "The npu backend needs torch_npu. Install the torch-npu release that matches your "
+            "torch and CANN, or set MEGATRON_NPU_BACKEND=cpu."
+        )
+    try:
+        importlib.import_module("torch")
+        devices = importlib.import_module("torch_npu").npu.device_count()
+    except Exception as error:  # a bad CANN path raises a bare Exception
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise SetupError(
+            f"torch_npu is installed but does not load: {cause}\n"
+            "It needs CANN (source its set_env.sh) and the CPU build of the same torch version. "
+            + _ALTERNATIVES
+        ) from error
+    if devices == 0:
+        raise SetupError(
+            "torch_npu sees no device. Check `npu-smi info` and ASCEND_RT_VISIBLE_DEVICES. "
+            + _ALTERNATIVES
+        )
+
+
+def _close_gaps() -> None:
+    import torch
+    from torch_npu import npu
+
+    from megatron_npu.backends import hccl, redirect
+
+    def device_memory_used(device: Any = None) -> int:
+        free, total = torch.cuda.mem_get_info(device)
+        return total - free
+
+    redirect.assign(
+        torch.cuda,
+        # torch_npu answers None, which breaks torch.distributed.broadcast.
+        get_device_capability=redirect.returning(redirect.CAPABILITY),
+        device_memory_used=device_memory_used,
+        _lazy_init=lambda: npu._lazy_init(),
+        _lazy_call=lambda function, **kwargs: npu._lazy_call(function),
+    )
+    redirect.name_tensor_types_cuda("torch.npu.")
+    redirect.silence_nvtx()
+    redirect.assign(torch, load=_keeping_the_path(torch.load))
+    hccl.add_missing_reductions()
+
+
+def _keeping_the_path(load: Any) -> Any:
+    """`transfer_to_npu` rewrites "cuda" in every positional string, file names included."""
+
+    @functools.wraps(load)
+    def load_path(f: Any, *args: Any, **kwargs: Any) -> Any:
+        return load(Path(f) if isinstance(f, str) else f, *args, **kwargs)
+
+    return load_path

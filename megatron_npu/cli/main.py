@@ -1,0 +1,27 @@
+"""Parse the command line and report our errors. Subcommands import torch only as they run."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from megatron_npu.cli import demo, emulate, patches
+from megatron_npu.errors import MegatronNpuError
+
+COMMANDS = {"demo": demo, "patches": patches, "emulate": emulate}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="megatron-npu", description="Train unmodified Megatron on Ascend NPUs."
+    )
+    subparsers = parser.add_subparsers(dest="subcommand", required=True, metavar="COMMAND")
+    for name, module in COMMANDS.items():
+        module.add_arguments(subparsers.add_parser(name, help=module.__doc__, description=module.__doc__))
+    args = parser.parse_args(argv)
+    try:
+        return COMMANDS[args.subcommand].run(args)
+    except MegatronNpuError as error:
+        print(f"megatron-npu: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,42 @@
+"""Build a folder that torch_npu takes for an installation of CANN."""
+
+import re
+from pathlib import Path
+
+from megatron_npu.emulator.toolchain import SOURCES, run_tool
+
+_OTHER_LIBRARIES = ("hccl", "acl_op_compiler", "acl_tdt_channel", "ge_runner", "graph")
+# torch_npu looks these up as it runs, so they are not in its symbol table.
+_LOOKED_UP = (
+    "aclSetCompileopt aclrtCtxSetSysParamOpt aclrtDestroyStreamForce aclrtSetDeviceSatMode "
+    "aclrtSetOpExecuteTimeOut aclrtSetOpWaitTimeout aclrtSetStreamFailureMode aclrtSetSysParamOpt "
+    "aclrtSynchronizeDevice aclrtSynchronizeStreamWithTimeout"
+)
+# An operator that reaches CANN has computed nothing, and must not report success.
+_FAILING = ("aclopCompileAndExecute", "aclopCompileAndExecuteV2", "aclopExecuteV2")
+_INTERNAL_ERROR = 500000
+
+
+def build_cann(home: Path, torch_npu: Path) -> None:
+    for folder in ("lib64", "opp", "runtime", "compiler"):
+        (home / folder).mkdir(parents=True)
+    stubs = "".join(
+        f"__attribute__((weak)) long {name}() {{ return {_INTERNAL_ERROR * (name in _FAILING)}; }}\n"
+        for name in sorted({*_imported_symbols(torch_npu), *_LOOKED_UP.split()})
+    )
+    libraries = home / "lib64"
+    _link(libraries, "ascendcl", SOURCES / "acl_runtime.c", source=stubs)
+    for name in _OTHER_LIBRARIES:  # empty, and they find every symbol in the first
+        _link(libraries, name, "-Wl,--no-as-needed", f"-L{libraries}", "-lascendcl", source="")
+
+
+def _imported_symbols(torch_npu: Path) -> list[str]:
+    binaries = [*torch_npu.glob("_C*.so"), *torch_npu.glob("lib/*.so")]
+    listing = run_tool("NM", "--dynamic", "--undefined-only", *binaries)
+    return re.findall(r" U ((?:acl|rt[A-Z]|Msprof)\w+)", listing)
+
+
+def _link(folder: Path, name: str, *inputs: object, source: str) -> None:
+    library = f"lib{name}.so"
+    flags = ("-shared", "-fPIC", f"-Wl,-soname,{library}", "-o", folder / library)
+    run_tool("CC", *flags, *inputs, "-xc", "-", stdin=source)

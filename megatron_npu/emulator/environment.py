@@ -1,0 +1,25 @@
+"""The environment under which a command, and every process it starts, sees emulated NPUs."""
+
+import os
+from pathlib import Path
+
+from megatron_npu.backends import BACKEND_VARIABLE, EMULATOR_VARIABLE
+from megatron_npu.emulator.build import built_emulator
+
+
+def emulator_environment() -> dict[str, str]:
+    home = built_emulator()
+    cann = home / "cann"
+    environment = {"GLOO_SOCKET_IFNAME": "lo", **os.environ}
+    environment |= {
+        EMULATOR_VARIABLE: str(home),
+        BACKEND_VARIABLE: "npu",
+        "ASCEND_HOME_PATH": str(cann),
+        "ASCEND_OPP_PATH": str(cann / "opp"),
+        # Our kernels run on the calling thread, and would overtake torch_npu's queue.
+        "TASK_QUEUE_ENABLE": "0",
+    }
+    first = {"LD_LIBRARY_PATH": cann / "lib64", "PYTHONPATH": Path(__file__).with_name("site")}
+    for variable, folder in first.items():
+        environment[variable] = os.pathsep.join(filter(None, [str(folder), os.environ.get(variable)]))
+    return environment

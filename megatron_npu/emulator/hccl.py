@@ -1,0 +1,105 @@
+"""Backend "hccl": gloo, reached through host aliases of device tensors, with HCCL's limits."""
+
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from megatron_npu.emulator.kernels.registry import host
+
+_SCATTERABLE = {
+    *(torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.float16, torch.bfloat16, torch.float32),
+}
+_REDUCIBLE = _SCATTERABLE | {torch.bool, torch.uint8}
+_MOVABLE = _REDUCIBLE | {torch.float64}
+_BITWISE = (dist.ReduceOp.BAND, dist.ReduceOp.BOR, dist.ReduceOp.BXOR)
+
+_library = torch.library.Library("c10d", "IMPL")
+_host_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+def install() -> None:
+    dist.Backend.register_backend("hccl", _create_backend, extended_api=True, devices=["npu"])
+    # torch_npu's batch_isend_irecv calls this method of ProcessGroupHCCL.
+    dist.ProcessGroupGloo.batch_isend_irecv = _batch_isend_irecv  # type: ignore[attr-defined]
+    for name in torch._C._dispatch_get_all_op_names():
+        if name.startswith("c10d::"):
+            op = getattr(torch.ops.c10d, name.removeprefix("c10d::")).default
+            if any(argument.name == "process_group" for argument in op._schema.arguments):
+                _library.impl(op, functools.partial(_collective, op), "PrivateUse1")
+
+
+def _create_backend(options: Any, hccl_options: Any) -> Any:
+    return dist.ProcessGroupGloo(options.store, options.group_rank, options.group_size, options.timeout)
+
+
+def _collective(op: Any, *args: Any) -> Any:
+    name = op._schema.name.removeprefix("c10d::").strip("_")
+    given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False))
+    dtypes = _SCATTERABLE if "reduce_scatter" in name else _REDUCIBLE if "reduce" in name else _MOVABLE
+    if name == "recv_any_source":
+        raise RuntimeError("HCCL cannot receive from any source; name the sender.")
+    if "reduce_op" in given and any(dist.ReduceOp.unbox(given["reduce_op"]) == o for o in _BITWISE):
+        raise RuntimeError(f"HCCL {name}: 'op' must not be a bitwise reduction.")
+    on_host = {
+        argument: tree_map_only(Tensor, functools.partial(_checked, name, argument, dtypes), value)
+        for argument, value in given.items()
+    }
+    on_host["process_group"] = _host_group(given["process_group"])
+    result = op(*on_host.values())
+    # Operators that return their outputs with the work must return the device's tensors.
+    return (args[0], result[1]) if isinstance(result, tuple) else result
+
+
+def _checked(collective: str, argument: str, dtypes: set[torch.dtype], tensor: Tensor) -> Tensor:
+    limits = {
+        f"be on an NPU, not on {tensor.device}": tensor.device.type == "npu",
+        "be contiguous": tensor.is_contiguous(),
+        f"not be {tensor.dtype}": tensor.dtype in dtypes or collective == "barrier",
+        "have a dimension": tensor.dim() > 0 or "alltoall" not in collective,
+    }
+    for limit, is_met in limits.items():
+        if not is_met:
+            raise RuntimeError(f"HCCL {collective}: '{argument}' must {limit}.")
+    return host(tensor)
+
+
+def _host_group(boxed: Any) -> Any:
+    """A group that reaches the same gloo backend with CPU tensors."""
+    group = dist.ProcessGroup.unbox(boxed)
+    if group not in _host_groups:
+        twin = dist.ProcessGroup(dist.HashStore(), group.rank(), group.size())
+        gloo = dist.ProcessGroup.BackendType.GLOO
+        twin._register_backend(torch.device("cpu"), gloo, group._get_backend(torch.device("npu")))
+        twin._set_default_backend(gloo)
+        _host_groups[group] = twin
+    return _host_groups[group].boxed()
+
+
+class _Batch(dist.Work):
+    """Before CANN 9 a batch of sends and receives has one work."""
+
+    def __init__(self, works: list[dist.Work]) -> None:
+        super().__init__()
+        self._works = works
+
+    def wait(self, timeout: Any = None) -> bool:
+        while self._works:
+            self._works.pop().wait()
+        return True
+
+
+def _batch_isend_irecv(
+    backend: Any, kinds: Sequence[str], tensors: Sequence[Tensor], peers: Sequence[int]
+) -> _Batch:
+    works = []
+    for kind, tensor, peer in zip(kinds, tensors, peers, strict=True):
+        start = backend.send if kind == "isend" else backend.recv
+        works.append(start([_checked(kind, "tensor", _MOVABLE, tensor)], peer, 0))
+    return _Batch(works)

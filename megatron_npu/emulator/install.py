@@ -1,0 +1,20 @@
+"""Put our kernels behind a torch_npu that has just been imported."""
+
+import os
+import warnings
+from pathlib import Path
+
+import torch
+
+from megatron_npu.backends import EMULATOR_VARIABLE
+from megatron_npu.emulator import hccl, kernels
+from megatron_npu.emulator.build import KERNELS
+
+
+def install() -> None:
+    torch.ops.load_library(str(Path(os.environ[EMULATOR_VARIABLE]) / KERNELS))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        torch.ops.npu_emulator.install()
+        kernels.install()
+        hccl.install()

@@ -1,0 +1,21 @@
+"""The errors we raise on purpose. Each message names the cause and the remedy."""
+
+
+class MegatronNpuError(Exception):
+    """Base class. Our commands print these as one message, with no traceback."""
+
+
+class SetupError(MegatronNpuError, RuntimeError):
+    """The installed packages, the devices or the tools do not fit."""
+
+
+class PatchError(MegatronNpuError, RuntimeError):
+    """Megatron does not look as a patch expects."""
+
+
+class OptionError(MegatronNpuError, ValueError):
+    """An option, argument or input is unknown or invalid."""
+
+
+class UnsupportedError(MegatronNpuError, ValueError):
+    """A feature was asked for that we can neither honour nor safely ignore."""

@@ -1,0 +1,22 @@
+"""Notices to the user: once each, on the first rank only."""
+
+import functools
+import logging
+import os
+import sys
+
+logger = logging.getLogger("megatron_npu")
+
+
+def is_first_rank() -> bool:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is not None and distributed.is_initialized():
+        return distributed.get_rank() == 0
+    return os.environ.get("RANK", "0") == "0"
+
+
+@functools.cache
+def notice(message: str) -> None:
+    # A warning, because that is the lowest level that shows when logging is not configured.
+    if is_first_rank():
+        logger.warning("megatron_npu: %s", message)

@@ -1,0 +1,19 @@
+"""Attention masks. As in Megatron and torch_npu, True hides a key."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+
+def causal_mask(queries: int, keys: int, device: torch.device) -> Tensor:
+    """[queries, keys], aligned at the bottom right: the last query sees every key."""
+    positions = torch.arange(keys - queries, keys, device=device)
+    return torch.arange(keys, device=device) > positions[:, None]
+
+
+@functools.lru_cache(maxsize=8)
+def shared_causal_mask(size: int, device: torch.device) -> Tensor:
+    """A square causal mask that callers must not write to."""
+    with torch.inference_mode(False):  # it may be saved for backward later
+        return causal_mask(size, size, device)

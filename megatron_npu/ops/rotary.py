@@ -1,0 +1,81 @@
+"""Rotary position embedding: turn pairs of channels by the given angles."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from megatron_npu.ops.cache import once_per_tensor
+from megatron_npu.ops.dispatch import takes_npu_kernel
+
+
+def rotary(x: Tensor, angles: Tensor, *, interleaved: bool = False) -> Tensor:
+    """Rotate x [s, b, heads, d] by angles [s or more, 1 or b, 1, r]; channels past r pass through.
+
+    Channel i pairs with i + r/2 or, if `interleaved`, with its neighbour.
+    """
+    width = angles.shape[-1]
+    if width < x.shape[-1]:
+        turned, rest = x.split([width, x.shape[-1] - width], dim=-1)
+        return torch.cat([rotary(turned, angles, interleaved=interleaved), rest], dim=-1)
+    cos, sin = _cos_and_sin(angles, len(x), x.dtype)
+    if takes_npu_kernel("npu_rotary_mul", x, lambda: _npu_limits(x, cos, interleaved)):
+        return torch.ops.npu.npu_rotary_mul(x, cos, sin, "interleave" if interleaved else "half")
+    if cos.requires_grad:
+        first, second = _pairs(x, interleaved)
+        turned = torch.stack([-second, first], dim=-1 if interleaved else -2).flatten(-2)
+        return x * cos + turned * sin
+    return _Rotary.apply(x, cos, sin, interleaved)
+
+
+@once_per_tensor
+def _cos_and_sin(angles: Tensor, length: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    return angles[:length].cos().to(dtype), angles[:length].sin().to(dtype)
+
+
+def _npu_limits(x: Tensor, cos: Tensor, interleaved: bool) -> dict[str, bool]:
+    if x.dim() != 4 or cos.dim() != 4:
+        return {"4 dimensions": False}
+    length, batch, heads, width = x.shape
+    limits = {
+        "an even head size below 896": width % 2 == 0 and width < 896,
+        "a batch and a head count below 1000": max(batch, heads) < 1000,
+        "constant angles, one row per position": not cos.requires_grad and len(cos) == length,
+        "angles shared by all heads": cos.shape[2] == 1,
+    }
+    if interleaved:
+        limits["batch * heads below 1000 when interleaved"] = batch * heads < 1000
+        limits["angles shared by the batch when interleaved"] = cos.shape[1] == 1
+    return limits
+
+
+def _pairs(x: Tensor, interleaved: bool) -> tuple[Tensor, ...]:
+    return (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, dim=-1)
+
+
+class _Rotary(torch.autograd.Function):
+    """Accumulates into its result: no rotated copy of the input, and no activation saved."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        ctx.interleaved = interleaved
+        first, second = _pairs(sin, interleaved)
+        return _mix(x, cos, -first, second, interleaved)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        cos, sin = ctx.saved_tensors
+        first, second = _pairs(sin, ctx.interleaved)
+        return _mix(grad, cos, second, -first, ctx.interleaved), None, None, None
+
+
+def _mix(x: Tensor, cos: Tensor, to_first: Tensor, to_second: Tensor, interleaved: bool) -> Tensor:
+    result = x * cos
+    first, second = _pairs(x, interleaved)
+    result_first, result_second = _pairs(result, interleaved)
+    result_first.addcmul_(second, to_first)
+    result_second.addcmul_(first, to_second)
+    return result

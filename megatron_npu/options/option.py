@@ -1,0 +1,34 @@
+"""What an option is. Its flag, config field, file key, validation and docs derive from this."""
+
+import argparse
+from dataclasses import dataclass
+from typing import Any
+
+from megatron_npu.errors import OptionError
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str
+    type: type
+    default: Any
+    help: str
+    choices: tuple[Any, ...] | None = None
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+    def check(self, value: Any) -> Any:
+        """Return `value` if the option can take it."""
+        # Not isinstance: True would pass for an int.
+        if type(value) is not self.type or (self.choices and value not in self.choices):
+            expected = f"one of {self.choices}" if self.choices else f"a {self.type.__name__}"
+            raise OptionError(f"{self.name} must be {expected}, not {value!r}.")
+        return value
+
+    def add_flag(self, group: "argparse._ActionsContainer", default: Any) -> None:
+        parsing: dict[str, Any] = {"type": self.type, "choices": self.choices}
+        if self.type is bool:
+            parsing = {"action": argparse.BooleanOptionalAction}
+        group.add_argument(self.flag, dest=self.name, default=default, help=self.help, **parsing)

@@ -1,0 +1,6 @@
+"""Replace, wrap and add Megatron's attributes, keep the record, and undo."""
+
+from megatron_npu.patching.patcher import Patcher
+from megatron_npu.patching.record import Patch
+
+__all__ = ["Patch", "Patcher"]

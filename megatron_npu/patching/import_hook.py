@@ -1,0 +1,45 @@
+"""Run the bodies of chosen modules inside a context manager, whenever they get imported."""
+
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from types import ModuleType
+
+Context = Callable[[], AbstractContextManager[None]]
+
+
+class _Loader(SourceFileLoader):
+    def __init__(self, loader: SourceFileLoader, context: Context) -> None:
+        super().__init__(loader.name, loader.path)
+        self._context = context
+
+    def exec_module(self, module: ModuleType) -> None:
+        with self._context():
+            super().exec_module(module)
+
+
+class ImportHook:
+    """A finder that finds nothing itself, so `find_spec` answers as it did before."""
+
+    def __init__(self, matches: Callable[[str], bool], context: Context) -> None:
+        self._matches = matches
+        self._context = context
+
+    def install(self) -> None:
+        sys.meta_path.insert(0, self)
+
+    def remove(self) -> None:
+        sys.meta_path.remove(self)
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if not self._matches(name):
+            return None
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            if (spec := finder.find_spec(name, path, target)) is not None:
+                if isinstance(spec.loader, SourceFileLoader):
+                    spec.loader = _Loader(spec.loader, self._context)
+                return spec
+        return None

@@ -1,0 +1,52 @@
+"""Find the objects that dotted targets name, and the namespaces that may alias them."""
+
+import importlib
+import importlib.util
+import sys
+from types import ModuleType
+from typing import Any
+from unittest.mock import NonCallableMock
+
+
+def is_megatron(module_name: object) -> bool:
+    return isinstance(module_name, str) and module_name.startswith("megatron.")
+
+
+def megatron_modules() -> list[ModuleType]:
+    return [module for name, module in list(sys.modules.items()) if is_megatron(name) and module]
+
+
+def belongs_to_megatron(value: object) -> bool:
+    """Whether each alias of `value` means Megatron's object, and not None, say, or torch's Adam."""
+    # Without Transformer Engine, Megatron's TE classes are mocks.
+    return isinstance(value, NonCallableMock) or is_megatron(getattr(value, "__module__", None))
+
+
+def why_absent(package: str) -> str | None:
+    """Import an optional part of Megatron, such as megatron.training, or say why we cannot."""
+    spec = importlib.util.find_spec(package)
+    if spec is None or spec.origin is None:
+        return f"{package} is not installed"
+    try:
+        importlib.import_module(package)
+    except ModuleNotFoundError as error:
+        if is_megatron(error.name):
+            raise
+        return f"{package} needs {error.name}, which is not installed"
+    return None
+
+
+def resolve(path: str) -> Any:
+    """Return the module or class at a dotted path. Raise LookupError if there is none."""
+    found: Any = importlib.import_module("megatron")
+    for name in path.split(".")[1:]:
+        # A submodule first: packages often export a function under their submodule's name.
+        is_package = isinstance(found, ModuleType) and hasattr(found, "__path__")
+        child = f"{found.__name__}.{name}"
+        if is_package and (child in sys.modules or importlib.util.find_spec(child)):
+            found = importlib.import_module(child)
+        elif hasattr(found, name):
+            found = getattr(found, name)
+        else:
+            raise LookupError(child)
+    return found

@@ -1,0 +1,88 @@
+"""Adam with the constructor and the saved state of Transformer Engine's FusedAdam."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from megatron_npu.errors import UnsupportedError
+from megatron_npu.ops.adamw import adamw_
+
+
+class FusedAdam(torch.optim.Optimizer):
+    """As in TE, `step` is one integer per group; Megatron's checkpoints rely on that."""
+
+    use_fused_kernel = True
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        *,
+        adam_w_mode: bool = True,
+        bias_correction: bool = True,
+        **te_features: Any,
+    ) -> None:
+        asked_for = [name for name, value in te_features.items() if value]
+        if not bias_correction:
+            asked_for.append("bias_correction=False")
+        if asked_for:
+            raise UnsupportedError(
+                f"Our Adam lacks Transformer Engine's {', '.join(asked_for)}. Turn off "
+                "use_precision_aware_optimizer and optimizer_cuda_graph."
+            )
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, {**defaults, "bias_correction": True})
+        self.adam_w_mode = adam_w_mode
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        for group in self.param_groups:
+            # Empty groups count too, so that every rank saves the same number.
+            group["step"] = int(group.get("step", 0)) + 1
+            batches = defaultdict(list)
+            for param in group["params"]:
+                if param.grad is not None:
+                    batches[param.device, param.dtype].append(param)
+            for params in batches.values():
+                self._update(params, group)
+        return loss
+
+    def _update(self, params: list[torch.Tensor], group: dict[str, Any]) -> None:
+        for param in params:
+            if not self.state[param]:
+                moments = ("exp_avg", "exp_avg_sq")
+                self.state[param] = {name: torch.zeros_like(param) for name in moments}
+        params = [param for param in params if param.numel()]
+        if not params:
+            return
+        grads: list[Any] = [param.grad for param in params]
+        weight_decay = group["weight_decay"]
+        if weight_decay and not self.adam_w_mode:
+            grads, weight_decay = list(torch._foreach_add(grads, params, alpha=weight_decay)), 0.0
+        adamw_(
+            params,
+            grads,
+            [self.state[param]["exp_avg"] for param in params],
+            [self.state[param]["exp_avg_sq"] for param in params],
+            step=group["step"],
+            lr=float(group["lr"]),
+            betas=group["betas"],
+            eps=group["eps"],
+            weight_decay=weight_decay,
+            fused=self.use_fused_kernel,
+        )
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        # torch.optim.AdamW, stock Megatron's fallback, keeps the step with each parameter.
+        steps = [state.pop("step") for state in self.state.values() if "step" in state]
+        if steps:
+            for group in self.param_groups:
+                group["step"] = int(steps[0])

@@ -1,0 +1,113 @@
+"""Let Megatron import anywhere, by answering its import statements and nobody else's.
+
+While the body of a Megatron module runs, `__import__` is ours. It looks at who is asking, so
+`sys.modules` and `find_spec` never learn of a stand-in.
+"""
+
+import builtins
+import importlib
+import importlib.util
+import threading
+import typing
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+import typing_extensions
+
+from megatron_npu.errors import UnsupportedError
+from megatron_npu.patching import Patcher
+from megatron_npu.patching.import_hook import ImportHook
+from megatron_npu.patching.targets import is_megatron
+
+# We stand in for these, so a copy that is installed, broken or not, must stay out of Megatron.
+_REPLACED = {"transformer_engine", "transformer_engine_torch", "apex", "amp_C"}
+# Megatron's kernels for these are written for CUDA.
+_CUDA_ONLY = {"triton", "flash_attn", "flash_attn_3", "fused_weight_gradient_mlp_cuda"}
+# These import triton with no guard, and every model imports them.
+_NEED_TRITON = {
+    "megatron.core.transformer.moe.paged_stash",
+    "megatron.core.transformer.moe.ops.paged_stash",
+}
+
+
+class _NoTriton:
+    """Lets kernels be defined, and raises when one is launched."""
+
+    def __getattr__(self, name: str) -> "_NoTriton":
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> "_NoTriton":
+        return self
+
+    def __getitem__(self, grid: object) -> NoReturn:
+        raise UnsupportedError(
+            "This Megatron feature launches a Triton kernel, which needs the cuda backend with "
+            "triton installed. Turn the feature off."
+        )
+
+
+class _Gate:
+    def __init__(self, hidden: set[str]) -> None:
+        self._hidden = hidden
+        self._lock = threading.Lock()
+        self._depth = 0
+
+    @contextmanager
+    def closed(self) -> Iterator[None]:
+        with self._lock:
+            if self._depth == 0:
+                self._real_import = builtins.__import__
+                builtins.__import__ = self._import
+            self._depth += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._depth -= 1
+                if self._depth == 0:
+                    builtins.__import__ = self._real_import
+
+    def _import(
+        self,
+        name: str,
+        globals: Mapping[str, Any] | None = None,
+        locals: Mapping[str, Any] | None = None,
+        fromlist: Sequence[str] | None = (),
+        level: int = 0,
+    ) -> Any:
+        importer = (globals or {}).get("__name__")
+        if level == 0 and is_megatron(importer):
+            package = name.partition(".")[0]
+            if package in self._hidden:
+                if package == "triton" and importer in _NEED_TRITON:
+                    return _NoTriton()
+                raise ModuleNotFoundError(f"megatron_npu hides {name} from Megatron", name=name)
+            if name == "typing" and any(not hasattr(typing, item) for item in fromlist or ()):
+                # Newer Megatron takes `override` and `Self` from Python 3.12's typing.
+                return SimpleNamespace(**{**vars(typing_extensions), **vars(typing)})
+        return self._real_import(name, globals, locals, fromlist, level)
+
+
+def import_megatron(patcher: Patcher) -> None:
+    """Import megatron.core, and keep answering for the modules that get imported later."""
+    hidden = _REPLACED | {
+        package
+        for package in _CUDA_ONLY
+        if patcher.backend.name != "cuda" or importlib.util.find_spec(package) is None
+    }
+    patcher.record(
+        "megatron.core",
+        "wrap",
+        why="Import without apex, Transformer Engine or triton, and on Python 3.10 and 3.11",
+    )
+    hook = ImportHook(is_megatron, _Gate(hidden).closed)
+    hook.install()
+    patcher.on_undo(hook.remove)
+    # Megatron announces fallbacks that our patches are about to replace.
+    warnings.filterwarnings("ignore", ".*(Apex|Transformer Engine).* not installed", module="megatron")
+    importlib.import_module("megatron.core")

@@ -1,0 +1,22 @@
+"""apex's two layer-norm functions. Megatron calls `apply`, and inspects `forward`."""
+
+from collections.abc import Sequence
+
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class FusedLayerNormAffineFunction:
+    @staticmethod
+    def forward(x: Tensor, weight: Tensor, bias: Tensor, shape: Sequence[int], eps: float) -> Tensor:
+        return F.layer_norm(x, shape, weight, bias, eps)
+
+    apply = forward
+
+
+class FastLayerNormFN:
+    @staticmethod
+    def forward(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return F.layer_norm(x, weight.shape, weight, bias, eps)
+
+    apply = forward

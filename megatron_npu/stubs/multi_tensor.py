@@ -1,0 +1,35 @@
+"""apex's multi-tensor norm and scale, on `_foreach` operators and with no wait for the device."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def multi_tensor_l2norm(
+    chunk_size: int,
+    noop_flag: Tensor,
+    tensor_lists: Sequence[Sequence[Tensor]],
+    per_tensor: bool,
+    *args: object,
+) -> tuple[Tensor, Tensor | None]:
+    """The fp32 norm of all the tensors together, of shape [1], and if asked that of each."""
+    tensors = [tensor for tensor_list in tensor_lists for tensor in tensor_list]
+    if not tensors:
+        return torch.zeros(1, device=noop_flag.device), None
+    norms = torch.stack(torch._foreach_norm(tensors, 2, dtype=torch.float32))
+    return torch.linalg.vector_norm(norms).reshape(1), norms if per_tensor else None
+
+
+def multi_tensor_scale(
+    chunk_size: int, noop_flag: Tensor, tensor_lists: Sequence[Sequence[Tensor]], scale: float
+) -> None:
+    """Set each tensor of the second list to its partner in the first, times `scale`."""
+    sources, destinations = map(list, tensor_lists)
+    if not sources:
+        return
+    if all(source is destination for source, destination in zip(*tensor_lists, strict=True)):
+        torch._foreach_mul_(destinations, scale)
+    else:
+        scaled = sources if scale == 1 else torch._foreach_mul(sources, scale)
+        torch._foreach_copy_(destinations, scaled)

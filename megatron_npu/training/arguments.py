@@ -1,0 +1,169 @@
+"""Our flags in Megatron's parser, and our checks around its validation."""
+
+import argparse
+import functools
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from megatron_npu import options
+from megatron_npu.core.extensions.unsupported import refuse_unsupported
+from megatron_npu.errors import OptionError
+from megatron_npu.legacy import refuse_legacy_models
+from megatron_npu.log import notice
+from megatron_npu.patching import Patcher
+
+Provider = Callable[[argparse.ArgumentParser], argparse.ArgumentParser]
+
+_postponed_printouts: ContextVar[list[Callable[[], None]]] = ContextVar("postponed_printouts")
+
+
+def number(text: str) -> int | float:
+    value = float(text)
+    return int(value) if value.is_integer() else value
+
+
+def add_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    group = parser.add_argument_group("megatron_npu", conflict_handler="resolve")
+    for option in options.OPTIONS.values():
+        option.add_flag(group, options.default(option.name))
+    stock = parser._option_string_actions
+    stock["--rotary-base"].type = number  # published configs write 1e6 and 500000.0
+    backend = stock["--distributed-backend"]
+    backend.choices = [*(backend.choices or ()), "hccl"]
+    return parser
+
+
+def parse_args(
+    original: Callable[..., Any],
+    extra_args_provider: Provider | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    def provider(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        # The script's own flags may repeat ours, which newer Megatron has derived from the config.
+        for option in options.OPTIONS.values():
+            if (derived := parser._option_string_actions.pop(option.flag, None)) is not None:
+                derived.container._remove_action(derived)  # type: ignore[attr-defined]
+        return add_flags(extra_args_provider(parser) if extra_args_provider else parser)
+
+    return original(provider, *args, **kwargs)
+
+
+def validate_args(
+    backend: str, original: Callable[..., Any], args: Any, *rest: Any, **kwargs: Any
+) -> Any:
+    refuse_legacy_models(args)
+    refuse_unsupported(args)
+    _check_virtual_pipeline(args)
+    _choose_loader_mask(args)
+    with _one_printout(), _cuda_connections_as_demanded(backend, args):
+        result = original(args, *rest, **kwargs)
+        _drop_trivial_virtual_pipeline(args)
+    return result
+
+
+def validate_yaml(
+    backend: str, original: Callable[..., Any], args: Any, *rest: Any, **kwargs: Any
+) -> Any:
+    """The same for --yaml-cfg, which splits the settings into sections."""
+    model, parallel = args.language_model, args.model_parallel
+    merged = argparse.Namespace(**{**vars(args), **vars(model), **vars(parallel)})
+    refuse_legacy_models(merged)
+    refuse_unsupported(merged)
+    _check_virtual_pipeline(merged)
+    for name in options.OPTIONS:  # Megatron demands a key for every field of the config
+        setattr(model, name, options.value(merged, name))
+    _choose_loader_mask(args)
+    with _one_printout(), _cuda_connections_as_demanded(backend, merged):
+        result = original(args, *rest, **kwargs)
+        _drop_trivial_virtual_pipeline(parallel)
+    return result
+
+
+def _check_virtual_pipeline(args: Any) -> None:
+    per_stage = getattr(args, "num_layers_per_virtual_pipeline_stage", None)
+    if per_stage and per_stage * args.pipeline_model_parallel_size == args.num_layers:
+        raise OptionError(
+            f"--num-layers-per-virtual-pipeline-stage {per_stage} gives each rank one stage, so "
+            "nothing is interleaved. Lower it, or leave it out."
+        )
+
+
+def _drop_trivial_virtual_pipeline(args: Any) -> None:
+    if getattr(args, "virtual_pipeline_model_parallel_size", None) == 1:
+        args.virtual_pipeline_model_parallel_size = None
+        args.overlap_p2p_comm = args.align_param_gather = False
+
+
+def _choose_loader_mask(args: Any) -> None:
+    """Our attention is causal without a mask, so the loader builds one only if it says more."""
+    resets_mask = getattr(args, "reset_attention_mask", False)
+    wanted = getattr(args, "create_attention_mask_in_dataloader", True)
+    resets_positions = getattr(args, "reset_position_ids", False)
+    args.create_attention_mask_in_dataloader = resets_mask or (wanted and resets_positions)
+    if resets_mask and getattr(args, "pipeline_model_parallel_size", 1) > 1:
+        notice(
+            "--reset-attention-mask takes effect only on the stages to which the script gives the "
+            "mask. megatron_npu.pretrain_gpt gives it to all; NVIDIA's scripts skip the middle ones."
+        )
+
+
+@contextmanager
+def _cuda_connections_as_demanded(backend: str, args: Any) -> Iterator[None]:
+    """Megatron insists on values of a variable that only CUDA reads."""
+    fsdp_flags = ("use_torch_fsdp2", "use_custom_fsdp", "use_megatron_fsdp")
+    uses_fsdp = any(getattr(args, flag, False) for flag in fsdp_flags)
+    name = "CUDA_DEVICE_MAX_CONNECTIONS"
+    if backend == "cuda":
+        yield
+        return
+    previous, os.environ[name] = os.environ.get(name), "8" if uses_fsdp else "1"
+    try:
+        yield
+    finally:
+        del os.environ[name]
+        if previous is not None:
+            os.environ[name] = previous
+
+
+@contextmanager
+def _one_printout() -> Iterator[None]:
+    """Hold Megatron's printout of the arguments back until they are final."""
+    printouts: list[Callable[[], None]] = []
+    token = _postponed_printouts.set(printouts)
+    try:
+        yield
+    finally:
+        _postponed_printouts.reset(token)
+    for printout in printouts:
+        printout()
+
+
+def print_args(original: Callable[..., None], title: str, args: Any) -> None:
+    postponed = _postponed_printouts.get(None)
+    if postponed is None:
+        original(title, args)
+    else:
+        postponed.append(functools.partial(original, title, args))
+
+
+def patch_arguments(patcher: Patcher) -> None:
+    patcher.wrap(
+        "megatron.training.arguments.parse_args",
+        parse_args,
+        why="Our flags, a fractional --rotary-base and --distributed-backend hccl",
+    )
+    for module, validate in (("arguments", validate_args), ("yaml_arguments", validate_yaml)):
+        patcher.wrap(
+            f"megatron.training.{module}.{validate.__name__}",
+            functools.partial(validate, patcher.backend.name),
+            why="Refuse what we lack in one message, and build no needless attention mask",
+        )
+        patcher.wrap(
+            f"megatron.training.{module}._print_args",
+            print_args,
+            why="Print the arguments once, when they are final",
+        )

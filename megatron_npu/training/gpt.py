@@ -1,0 +1,154 @@
+"""The model, data and loss of a GPT, handed to Megatron's own `pretrain`."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
+from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig, MockGPTDataset
+from megatron.core.enums import ModelType
+from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+from megatron.core.package_info import __version__ as release
+from megatron.core.rerun_state_machine import get_rerun_state_machine
+from megatron.core.transformer.spec_utils import import_module
+from torch import Tensor
+
+from megatron_npu.errors import SetupError, UnsupportedError
+from megatron_npu.patching.targets import why_absent
+from megatron_npu.releases import Releases
+
+if absence := why_absent("megatron.training"):
+    raise SetupError(
+        f"{absence}. megatron-core's wheels have it from 0.17; for an older release, put a "
+        "Megatron-LM checkout on PYTHONPATH."
+    )
+
+from megatron.training import arguments, get_args, get_tokenizer, pretrain
+from megatron.training.utils import get_blend_and_blend_per_split
+
+# Flags that only a script can honour, and that this one does not.
+_NOT_HERE = (
+    "check_for_spiky_loss dataloader_inter_document_masking experimental_attention_variant "
+    "fim_data heterogeneous_layers_config_path hybrid_layer_pattern logits_load_dir "
+    "mtp_num_layers per_dataset_sequences_path sft use_varlen_dataset yaml_cfg"
+)
+# Fields of the dataset's config whose flags are named otherwise.
+_DATASET_FLAGS = {
+    "create_attention_mask": "create_attention_mask_in_dataloader",
+    "defer_npy_index_mmap": "dataloader_defer_npy_index_mmap",
+    "fast_cache_load": "dataloader_fast_cache_load",
+    "path_to_cache": "data_cache_path",
+    "random_seed": "seed",
+    "sequence_length": "seq_length",
+}
+
+
+def pretrain_gpt() -> None:
+    vars(datasets)["is_distributed"] = True
+    model_type, defaults = ModelType.encoder_or_decoder, {"tokenizer_type": "GPT2BPETokenizer"}
+    if release in Releases(before="0.18"):
+        pretrain(datasets, build_model, model_type, forward_step, args_defaults=defaults)
+        return
+
+    from megatron.training import argument_utils
+
+    args = arguments.parse_and_validate_args(args_defaults=defaults)
+    _refuse_other_scripts_flags(args)
+    if release in Releases(before="0.19"):
+        config = argument_utils.pretrain_cfg_container_from_args(args)
+        pretrain(config, datasets, build_model, model_type, forward_step)
+    else:  # Megatron builds the model itself
+        model_config = argument_utils.gpt_config_from_args(args)
+        config = argument_utils.pretrain_cfg_container_from_args(args, model_config)
+        pretrain(config, datasets, model_type, forward_step)
+
+
+def _refuse_other_scripts_flags(args: Any) -> None:
+    if given := [name for name in _NOT_HERE.split() if getattr(args, name, None)]:
+        flags = ", ".join("--" + name.replace("_", "-") for name in given)
+        raise UnsupportedError(
+            f"megatron_npu.pretrain_gpt lacks {flags}. Run NVIDIA's pretrain_gpt.py under "
+            "megatron_npu.run instead."
+        )
+
+
+def _call(function: Callable[..., Any], *args: Any, **offered: Any) -> Any:
+    """Pass those of the keywords that this release's function takes."""
+    taken = inspect.signature(function).parameters
+    return function(*args, **{name: value for name, value in offered.items() if name in taken})
+
+
+def build_model(pre_process: bool = True, post_process: bool = True, **placement: Any) -> Any:
+    args = get_args()
+    _refuse_other_scripts_flags(args)
+    config = placement.pop("config", None) or arguments.core_transformer_config_from_args(args)
+    if args.spec is not None:
+        spec = import_module(args.spec)
+    else:
+        spec = _call(
+            gpt_layer_specs.get_gpt_decoder_block_spec,
+            config,
+            args.transformer_impl == "transformer_engine",
+            normalization=args.normalization,
+            qk_l2_norm=getattr(args, "qk_l2_norm", False),
+            vp_stage=placement.get("vp_stage"),
+        )
+    return GPTModel(
+        config,
+        spec,
+        args.padded_vocab_size,
+        args.max_position_embeddings,
+        pre_process=pre_process,
+        post_process=post_process,
+        fp16_lm_cross_entropy=args.fp16_lm_cross_entropy,
+        share_embeddings_and_output_weights=not args.untie_embeddings_and_output_weights,
+        position_embedding_type=args.position_embedding_type,
+        rotary_percent=args.rotary_percent,
+        rotary_base=args.rotary_base,
+        rope_scaling=args.use_rope_scaling,
+        rope_scaling_factor=args.rope_scaling_factor,
+        seq_len_interpolation_factor=args.rotary_seq_len_interpolation_factor,
+        **placement,
+    )
+
+
+def datasets(sample_counts: list[int], vp_stage: int | None = None) -> Any:
+    """Every rank reads its own batch, so none is broadcast and every stage has the mask."""
+    args = get_args()
+    flags = {
+        field.name: _DATASET_FLAGS.get(field.name, field.name)
+        for field in dataclasses.fields(GPTDatasetConfig)
+        if field.init
+    }
+    settings = {name: getattr(args, flag) for name, flag in flags.items() if hasattr(args, flag)}
+    settings["blend"], settings["blend_per_split"] = get_blend_and_blend_per_split(args)
+    config = GPTDatasetConfig(**settings, tokenizer=get_tokenizer())
+    kind = MockGPTDataset if args.mock_data else GPTDataset
+    return BlendedMegatronDatasetBuilder(kind, sample_counts, lambda: True, config).build()
+
+
+def forward_step(batches: Iterator[dict[str, Tensor]], model: Any) -> tuple[Tensor, Any]:
+    batch = {name: tensor.cuda(non_blocking=True) for name, tensor in next(batches).items()}
+    inputs = batch["tokens"], batch["position_ids"], batch.get("attention_mask")
+    return model(*inputs, labels=batch["labels"]), functools.partial(_loss, batch["loss_mask"])
+
+
+def _loss(loss_mask: Tensor, token_losses: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
+    total, tokens = (token_losses.float() * loss_mask).sum(), loss_mask.sum()
+    if get_args().check_for_nan_in_loss_and_grad:
+        get_rerun_state_machine().validate_result(
+            result=total,
+            rejection_func=lambda loss: not torch.isfinite(loss),
+            message="the loss is NaN or infinite",
+            tolerance=0.0,
+            fatal=True,
+        )
+    report: Any = torch.stack([total.detach(), tokens])
+    if release in Releases(before="0.13"):  # later releases sum over the replicas themselves
+        torch.distributed.all_reduce(report, group=parallel_state.get_data_parallel_group())
+        report = tuple(report)
+    return total, tokens.int(), {"lm loss": report}

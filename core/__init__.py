@@ -1,6 +1,7 @@
 """Mirrors megatron.core. The replacement for `megatron/core/X/y.py` lives in `core/X/y.py`."""
 
 from megatron_npu.core.datasets.utils import patch_datasets
+from megatron_npu.core.dist_checkpointing import patch_dist_checkpointing
 from megatron_npu.core.extensions.transformer_engine import patch_transformer_engine
 from megatron_npu.core.fusions import patch_fusions
 from megatron_npu.core.jit import patch_jit
@@ -13,6 +14,7 @@ from megatron_npu.core.transformer import patch_transformer
 __all__ = [
     "patch_cross_entropy",
     "patch_datasets",
+    "patch_dist_checkpointing",
     "patch_fusions",
     "patch_jit",
     "patch_norms",

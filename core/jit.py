@@ -13,8 +13,15 @@ def eager(func: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def patch_jit(patcher: Patcher) -> None:
-    why = "Compiling needs triton or a C++ compiler, so jit_fuser functions run eagerly"
-    patcher.record("megatron.core.jit.jit_fuser", "replace", why=why)
+    patcher.apply(
+        "megatron.core.jit.jit_fuser",
+        "replace",
+        lambda: _run_eagerly(patcher),
+        why="Compiling needs triton or a C++ compiler, so jit_fuser functions run eagerly",
+    )
+
+
+def _run_eagerly(patcher: Patcher) -> None:
     for module in megatron_modules():
         if "jit_fuser" in vars(module):
             patcher.assign(module, "jit_fuser", eager)

@@ -34,7 +34,9 @@ class Adaptation:
             f"backend: {self._patcher.backend}",
             f"Megatron: {self.megatron_version} in {self.megatron_path}",
         ]
-        lines += [f"{patch.status:8}{patch.target}\n{'':8}  {patch.reason}" for patch in self.patches]
+        lines += [
+            f"{patch.status:8}{patch.target}\n{'':8}  {patch.reason}" for patch in self.patches
+        ]
         return "\n".join(lines)
 
     def undo(self) -> None:

@@ -18,6 +18,7 @@ def patch_megatron(patcher: Patcher) -> None:
     core.patch_cross_entropy(patcher)
     core.patch_transformer(patcher)
     core.patch_optimizer(patcher)
+    core.patch_dist_checkpointing(patcher)
     core.patch_datasets(patcher)
 
     training.patch_arguments(patcher)

@@ -31,7 +31,9 @@ class _ExtraState(nn.Module):
     def set_extra_state(self, state: Any) -> None:
         pass
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
         state_dict.setdefault(f"{prefix}_extra_state")
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
@@ -87,12 +89,17 @@ class TELinear(_ExtraState):
         self.bias = nn.Parameter(torch.zeros(output_size, **like)) if bias else None
         if config.perform_initialization:
             # This stream of random numbers is the same on every tensor rank.
-            tracker, name = tensor_parallel.get_cuda_rng_tracker(), get_data_parallel_rng_tracker_name()
+            tracker, name = (
+                tensor_parallel.get_cuda_rng_tracker(),
+                get_data_parallel_rng_tracker_name(),
+            )
             with nullcontext() if config.use_cpu_initialization else tracker.fork(name):
                 init_method(self.weight)
         for parameter in self.parameters():
             vars(parameter).update(
-                allreduce=True, sequence_parallel=config.sequence_parallel, tensor_model_parallel=False
+                allreduce=True,
+                sequence_parallel=config.sequence_parallel,
+                tensor_model_parallel=False,
             )
         _describe(self, None)
 
@@ -119,7 +126,9 @@ class TELayerNormColumnParallelLinear(ColumnParallelLinear):
 
     def __init__(self, input_size: int, output_size: int, *, config: Any, **kwargs: Any) -> None:
         super().__init__(input_size, output_size, config=config, **kwargs)
-        self.layer_norm_weight, self.layer_norm_bias = torch_norm.norm_parameters(config, input_size)
+        self.layer_norm_weight, self.layer_norm_bias = torch_norm.norm_parameters(
+            config, input_size
+        )
         # The norm's parameters come first, as in TE: optimizer state is saved by position.
         for name in ("weight", "bias"):
             self._parameters[name] = self._parameters.pop(name)
@@ -151,7 +160,11 @@ class TELayerNormColumnParallelLinear(ColumnParallelLinear):
 
 class TEDotProductAttention(_ExtraState, DotProductAttention):
     def __init__(
-        self, *args: Any, k_channels: int | None = None, v_channels: int | None = None, **kwargs: Any
+        self,
+        *args: Any,
+        k_channels: int | None = None,
+        v_channels: int | None = None,
+        **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
         if v_channels is not None:

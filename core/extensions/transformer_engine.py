@@ -32,7 +32,9 @@ _LAYERS = {
     )
 }
 # Megatron checks these for None, and then builds plain MLPs and sequential experts.
-_LACKING = dict.fromkeys(("TEColumnParallelGroupedLinear", "TERowParallelGroupedLinear", "TEFusedMLP"))
+_LACKING = dict.fromkeys(
+    ("TEColumnParallelGroupedLinear", "TERowParallelGroupedLinear", "TEFusedMLP")
+)
 
 # The modules that look for TE as they are imported, and the releases in which they do.
 _SPEC_MODULES = {
@@ -47,6 +49,11 @@ _SPEC_MODULES = {
 
 def get_te_version() -> Version:
     return TE_VERSION
+
+
+def require(original: Callable[..., None], requirement: str, *args: Any, **kwargs: Any) -> None:
+    if requirement != "transformer_engine":
+        original(requirement, *args, **kwargs)
 
 
 def fused_apply_rotary_pos_emb(
@@ -86,21 +93,28 @@ def get_block_submodules(
 
 def patch_transformer_engine(patcher: Patcher) -> None:
     core, extension = "megatron.core", "megatron.core.extensions.transformer_engine"
-    answers: dict[str, Any] = {"HAVE_TE": True, **_LAYERS, **_LACKING}
+    answers: dict[str, Any] = {**_LAYERS, **_LACKING}
     fused_rope = {"fused_apply_rotary_pos_emb": fused_apply_rotary_pos_emb}
 
-    # Before anything changes: a module that hears of TE while it is imported goes on to import TE.
-    for module in _SPEC_MODULES:
-        importlib.import_module(f"{core}.{module}")
     patcher.replace(
         f"{core}.utils.get_te_version", get_te_version, why=f"Report TE {TE_VERSION} to Megatron"
     )
     patcher.add_module(
         extension, why="This module cannot be imported without TE", releases=Releases(before="0.13")
     )
+    # HAVE_TE stays False here: a module that reads True goes on to import TE itself.
     patcher.add(extension, answers | fused_rope, why="Our layers under TE's names")
+    patcher.wrap(
+        f"{core}.models.backends.require",
+        require,
+        why="TE specs may be built",
+        releases=Releases(since="0.20"),
+    )
+    answers["HAVE_TE"] = True
     if patcher.release in Releases(since="0.13"):
-        answers["TESpecProvider"] = importlib.import_module(f"{extension}_spec_provider").TESpecProvider
+        answers["TESpecProvider"] = importlib.import_module(
+            f"{extension}_spec_provider"
+        ).TESpecProvider
     for module, releases in _SPEC_MODULES.items():
         patcher.add(f"{core}.{module}", answers, why="TE specs build our layers", releases=releases)
     patcher.add(

@@ -13,7 +13,11 @@ from megatron_npu.stubs.multi_tensor import multi_tensor_l2norm, multi_tensor_sc
 
 
 def get_megatron_optimizer(
-    original: Callable[..., Any], config: Any, model_chunks: Sequence[Any], *args: Any, **kwargs: Any
+    original: Callable[..., Any],
+    config: Any,
+    model_chunks: Sequence[Any],
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     optimizer = original(config, model_chunks, *args, **kwargs)
     for member in getattr(optimizer, "chained_optimizers", [optimizer]):

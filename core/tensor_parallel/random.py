@@ -8,12 +8,9 @@ from megatron_npu.patching import Patcher
 
 
 def _default_generator(device: Any) -> torch.Generator:
-    current = torch.cuda.current_device()  # this also creates an NPU's generators
-    if not isinstance(current, int):
-        return torch.default_generator
+    current = torch.cuda.current_device()  # this also creates the device's generators
     index = device if isinstance(device, int) else torch.device(device).index
-    generators = getattr(torch, "npu", torch.cuda).default_generators
-    return generators[current if index in (None, -1) else index]
+    return torch.cuda.default_generators[current if index in (None, -1) else index]
 
 
 def _get_cuda_rng_state(device: Any = "cuda", clone: bool = False, graph_safe: bool = False) -> Any:

@@ -63,7 +63,9 @@ class DotProductAttention(StockDotProductAttention):
         # Query-key layer scaling divides before the softmax and multiplies inside it.
         scale = self.softmax_scale * (self.scale_mask_softmax.scale or 1)
         with tensor_parallel.get_cuda_rng_tracker().fork() if fork else contextlib.nullcontext():
-            return attention(query, key, value, scale=scale, causal=causal, mask=mask, dropout=dropout)
+            return attention(
+                query, key, value, scale=scale, causal=causal, mask=mask, dropout=dropout
+            )
 
     def masking(self, mask: Any, scores_shape: tuple[int, ...], causal: bool) -> Masking:
         # As in stock, a mask over queries and keys says it all: it may show a prefix whole.

@@ -22,7 +22,11 @@ def _can_fuse_rope(config: Any) -> bool:
 
 
 def _is_plain_swiglu(config: Any) -> bool:
-    altered = ("glu_linear_offset", "activation_func_clamp_value", "activation_func_tanh_clamp_scale")
+    altered = (
+        "glu_linear_offset",
+        "activation_func_clamp_value",
+        "activation_func_tanh_clamp_scale",
+    )
     return _is_swiglu(config) and not any(getattr(config, name, None) for name in altered)
 
 
@@ -127,9 +131,12 @@ def _init(
 
 def patch(patcher: Patcher) -> None:
     config = "megatron.core.transformer.transformer_config.TransformerConfig"
-    why = "Our options are fields of every config, and its fusions default to on"
-    if patcher.record(f"{config}.__init__", "wrap", why=why):
-        _add_fields(patcher)
+    patcher.apply(
+        f"{config}.__init__",
+        "wrap",
+        lambda: _add_fields(patcher),
+        why="Our options are fields of every config, and its fusions default to on",
+    )
     patcher.wrap(
         f"{config}.__post_init__",
         post_init,

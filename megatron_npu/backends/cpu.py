@@ -97,7 +97,7 @@ def _redirect_devices() -> None:
         # Other libraries, torch among them, must not go looking for a GPU.
         is_available=lambda: redirect.caller_is_megatron(),
         device_count=lambda: _local_ranks() if redirect.caller_is_megatron() else 0,
-        current_device=returning(CPU),
+        current_device=returning(0),
         device=_Scope,
         set_device=returning(None),
         empty_cache=returning(None),
@@ -180,6 +180,7 @@ def _redirect_random_numbers() -> None:
             manual_seed=lambda seed: generator.manual_seed(seed),
             initial_seed=lambda: generator.initial_seed(),
         )
+    assign(torch.cuda, default_generators=(generator,) * _local_ranks())
     # The host and the "device" share this generator, so the change is no mistake.
     logging.getLogger("megatron.core.tensor_parallel.random").addFilter(
         lambda record: not str(record.msg).startswith("CPU RNG state changed")

@@ -63,6 +63,8 @@ def _close_gaps() -> None:
         _lazy_init=lambda: npu._lazy_init(),
         _lazy_call=lambda function, **kwargs: npu._lazy_call(function),
     )
+    # torch_npu fills this tuple on first use, and before 26.1 does not pass it on.
+    npu._lazy_call(lambda: redirect.assign(torch.cuda, default_generators=npu.default_generators))
     redirect.name_tensor_types_cuda("torch.npu.")
     redirect.silence_nvtx()
     redirect.assign(torch, load=_keeping_the_path(torch.load))

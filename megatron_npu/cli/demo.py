@@ -45,7 +45,9 @@ def run(args: argparse.Namespace) -> int:
     from megatron_npu.cli.demo_training import train
 
     device = "an emulated NPU" if adaptation.emulated else f"the {adaptation.backend} backend"
-    print(f"Training on {len(text):,} bytes with Megatron {adaptation.megatron_version}, on {device}.")
+    print(
+        f"Training on {len(text):,} bytes with Megatron {adaptation.megatron_version}, on {device}."
+    )
     result = train(text, args.steps)
     # The emulator's speed says nothing about any device.
     speed = None if adaptation.emulated else round(result.tokens_per_second)

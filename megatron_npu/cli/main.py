@@ -16,7 +16,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     subparsers = parser.add_subparsers(dest="subcommand", required=True, metavar="COMMAND")
     for name, module in COMMANDS.items():
-        module.add_arguments(subparsers.add_parser(name, help=module.__doc__, description=module.__doc__))
+        module.add_arguments(
+            subparsers.add_parser(name, help=module.__doc__, description=module.__doc__)
+        )
     args = parser.parse_args(argv)
     try:
         return COMMANDS[args.subcommand].run(args)

@@ -21,5 +21,7 @@ def emulator_environment() -> dict[str, str]:
     }
     first = {"LD_LIBRARY_PATH": cann / "lib64", "PYTHONPATH": Path(__file__).with_name("site")}
     for variable, folder in first.items():
-        environment[variable] = os.pathsep.join(filter(None, [str(folder), os.environ.get(variable)]))
+        environment[variable] = os.pathsep.join(
+            filter(None, [str(folder), os.environ.get(variable)])
+        )
     return environment

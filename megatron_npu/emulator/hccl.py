@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from megatron_npu.backends.redirect import assign
 from megatron_npu.emulator.kernels.registry import host
 
 _SCATTERABLE = {
@@ -18,7 +19,7 @@ _SCATTERABLE = {
 }
 _REDUCIBLE = _SCATTERABLE | {torch.bool, torch.uint8}
 _MOVABLE = _REDUCIBLE | {torch.float64}
-_BITWISE = (dist.ReduceOp.BAND, dist.ReduceOp.BOR, dist.ReduceOp.BXOR)
+_BITWISE = [int(op) for op in (dist.ReduceOp.BAND, dist.ReduceOp.BOR, dist.ReduceOp.BXOR)]
 
 _library = torch.library.Library("c10d", "IMPL")
 _host_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
@@ -26,8 +27,11 @@ _host_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 def install() -> None:
     dist.Backend.register_backend("hccl", _create_backend, extended_api=True, devices=["npu"])
-    # torch_npu's batch_isend_irecv calls this method of ProcessGroupHCCL.
-    dist.ProcessGroupGloo.batch_isend_irecv = _batch_isend_irecv  # type: ignore[attr-defined]
+    # torch_npu calls these on the backend itself, past the dispatcher.
+    gloo = dist.ProcessGroupGloo
+    assign(
+        gloo, allgather=_taking_npu_tensors(gloo.allgather), batch_isend_irecv=_batch_isend_irecv
+    )
     for name in torch._C._dispatch_get_all_op_names():
         if name.startswith("c10d::"):
             op = getattr(torch.ops.c10d, name.removeprefix("c10d::")).default
@@ -36,16 +40,27 @@ def install() -> None:
 
 
 def _create_backend(options: Any, hccl_options: Any) -> Any:
-    return dist.ProcessGroupGloo(options.store, options.group_rank, options.group_size, options.timeout)
+    return dist.ProcessGroupGloo(
+        options.store, options.group_rank, options.group_size, options.timeout
+    )
+
+
+def _taking_npu_tensors(method: Callable[..., Any]) -> Callable[..., Any]:
+    def to_host(tensor: Tensor) -> Tensor:
+        return tensor if tensor.is_cpu else _checked(method.__name__, "tensor", _MOVABLE, tensor)
+
+    return lambda backend, *args: method(backend, *tree_map_only(Tensor, to_host, args))
 
 
 def _collective(op: Any, *args: Any) -> Any:
     name = op._schema.name.removeprefix("c10d::").strip("_")
     given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False))
-    dtypes = _SCATTERABLE if "reduce_scatter" in name else _REDUCIBLE if "reduce" in name else _MOVABLE
+    dtypes = (
+        _SCATTERABLE if "reduce_scatter" in name else _REDUCIBLE if "reduce" in name else _MOVABLE
+    )
     if name == "recv_any_source":
         raise RuntimeError("HCCL cannot receive from any source; name the sender.")
-    if "reduce_op" in given and any(dist.ReduceOp.unbox(given["reduce_op"]) == o for o in _BITWISE):
+    if "reduce_op" in given and given["reduce_op"].op() in _BITWISE:
         raise RuntimeError(f"HCCL {name}: 'op' must not be a bitwise reduction.")
     on_host = {
         argument: tree_map_only(Tensor, functools.partial(_checked, name, argument, dtypes), value)

@@ -23,5 +23,7 @@ def run_tool(variable: str, *arguments: object, stdin: str = "") -> str:
     command = [*tool, *map(str, arguments)]
     result = subprocess.run(command, input=stdin, text=True, capture_output=True, check=False)
     if result.returncode:
-        raise SetupError(f"Building the emulator failed:\n{shlex.join(command)}\n{result.stderr[-4000:]}")
+        raise SetupError(
+            f"Building the emulator failed:\n{shlex.join(command)}\n{result.stderr[-4000:]}"
+        )
     return result.stdout

@@ -35,7 +35,9 @@ def attention(
     if causal and (mask is not None or queries > keys):
         future = causal_mask(queries, keys, query.device)[None, None]
         causal, mask = False, future if mask is None else mask | future
-    if takes_npu_kernel("npu_fusion_attention", query, lambda: _npu_limits(query, key, value, dropout)):
+    if takes_npu_kernel(
+        "npu_fusion_attention", query, lambda: _npu_limits(query, key, value, dropout)
+    ):
         return _npu_attention(query, key, value, scale, causal, mask, dropout)
 
     q, k, v = (x.permute(1, 2, 0, 3) for x in (query, key, value))

@@ -12,11 +12,12 @@ Context = Callable[[], AbstractContextManager[None]]
 class _Loader(SourceFileLoader):
     def __init__(self, loader: SourceFileLoader, context: Context) -> None:
         super().__init__(loader.name, loader.path)
+        self._inner = loader  # it may be another hook's
         self._context = context
 
     def exec_module(self, module: ModuleType) -> None:
         with self._context():
-            super().exec_module(module)
+            self._inner.exec_module(module)
 
 
 class ImportHook:

@@ -3,14 +3,15 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from types import ModuleType
 from typing import Any, NoReturn
 
 from megatron_npu.backends import Backend
 from megatron_npu.errors import PatchError
 from megatron_npu.patching import signatures, targets
+from megatron_npu.patching.import_hook import ImportHook
 from megatron_npu.patching.record import Action, Patch, Status
 from megatron_npu.releases import ALL, NEWEST, OLDEST, Releases, is_known
 
@@ -18,61 +19,89 @@ _MISSING = object()
 
 
 class Patcher:
-    """Patches one Megatron release. Targets are dotted paths that start with `megatron.`."""
+    """Patches one Megatron release. Targets are dotted paths that start with `megatron.`.
+
+    A part of Megatron that is not imported yet, such as megatron.training, is patched as it gets
+    imported: that import configures the process's logging, which a library's host would not want.
+    """
 
     def __init__(self, release: str, backend: Backend, script: dict[str, Any]) -> None:
         self.release = release
         self.backend = backend
         self.patches: list[Patch] = []
         self._scripts = [script, vars(sys.modules["__main__"])]
-        self._why_absent = functools.cache(targets.why_absent)
+        self._waiting: dict[str, list[Callable[[], None]]] = {}
         self._journal = ExitStack()
 
     def replace(self, target: str, value: Any, *, why: str, releases: Releases = ALL) -> None:
         """Put `value` in the place of an attribute that must exist."""
-        if self.record(target, "replace", why=why, releases=releases):
+
+        def change() -> None:
             owner, name, original = self._find(target)
             if inspect.isfunction(_unbound(original)):
                 self._check_signature(target, _unbound(original), value)
             self.swap(owner, name, _bound_like(original, value))
 
+        self.apply(target, "replace", change, why=why, releases=releases)
+
     def wrap(
         self, target: str, wrapper: Callable[..., Any], *, why: str, releases: Releases = ALL
     ) -> None:
         """Send calls of a function or method to `wrapper(original, *args, **kwargs)`."""
-        if self.record(target, "wrap", why=why, releases=releases):
+
+        def change() -> None:
             owner, name, original = self._find(target)
             function = _unbound(original)
             self._check_signature(target, function, functools.partial(wrapper, function))
             self.swap(owner, name, _bound_like(original, wrapped(function, wrapper)))
 
+        self.apply(target, "wrap", change, why=why, releases=releases)
+
     def add(
         self, target: str, values: Mapping[str, Any], *, why: str, releases: Releases = ALL
     ) -> None:
         """Give a module or class names that it lacks, or leaves empty without some package."""
-        if self.record(target, "add", why=why, releases=releases):
+
+        def change() -> None:
             owner = self._resolve(target)
             for name, value in values.items():
                 self.swap(owner, name, value)
 
+        self.apply(target, "add", change, why=why, releases=releases)
+
     def add_module(self, target: str, *, why: str, releases: Releases = ALL) -> None:
         """Provide an empty module in the place of one that cannot be imported."""
-        if self.record(target, "add", why=why, releases=releases) and target not in sys.modules:
-            package, _, name = target.rpartition(".")
-            sys.modules[target] = ModuleType(target)
-            self.on_undo(lambda: sys.modules.pop(target))
-            self.assign(self._resolve(package), name, sys.modules[target])
 
-    def record(self, target: str, action: Action, *, why: str, releases: Releases = ALL) -> bool:
-        """Enter a patch in the record, and say whether it is to be applied here."""
+        def change() -> None:
+            if target not in sys.modules:
+                package, _, name = target.rpartition(".")
+                sys.modules[target] = ModuleType(target)
+                self.on_undo(lambda: sys.modules.pop(target))
+                self.assign(self._resolve(package), name, sys.modules[target])
+
+        self.apply(target, "add", change, why=why, releases=releases)
+
+    def apply(
+        self,
+        target: str,
+        action: Action,
+        change: Callable[[], None],
+        *,
+        why: str,
+        releases: Releases = ALL,
+    ) -> None:
+        """Enter a patch in the record, and make the change if this Megatron needs it."""
         package = ".".join(target.split(".")[:2])
         status: Status = "applied"
-        if package != "megatron.core" and (absence := self._why_absent(package)):
-            status, why = "absent", f"{why} ({absence})"
+        if not targets.is_installed(package):
+            status, why = "absent", f"{why} ({package} is not installed)"
         elif self.release not in releases:
             status = "native"
+        elif package == "megatron.core" or package in sys.modules:
+            change()
+        else:
+            self._after_import(package, change)
         self.patches.append(Patch(target, action, releases, status, why))
-        return status == "applied"
 
     def assign(self, owner: Any, name: str, value: Any) -> None:
         """Set one attribute until `undo`."""
@@ -96,11 +125,35 @@ class Patcher:
                 namespace[alias] = value
                 self.on_undo(functools.partial(namespace.__setitem__, alias, original))
 
+    def install(self, hook: ImportHook) -> None:
+        hook.install()
+        self.on_undo(hook.remove)
+
     def on_undo(self, callback: Callable[[], object]) -> None:
         self._journal.callback(callback)
 
     def undo(self) -> None:
         self._journal.close()
+
+    def _after_import(self, package: str, change: Callable[[], None]) -> None:
+        if package not in self._waiting:
+            self._waiting[package] = []
+            self.install(ImportHook(package.__eq__, functools.partial(self._importing, package)))
+        self._waiting[package].append(change)
+
+    @contextmanager
+    def _importing(self, package: str) -> Iterator[None]:
+        yield
+        earlier, self._journal = self._journal, ExitStack()
+        try:
+            for change in self._waiting[package]:
+                change()
+        except BaseException:
+            self.undo()  # all of this package's patches or none; its import fails with them
+            raise
+        finally:
+            earlier.push(self._journal)
+            self._journal = earlier
 
     def _namespaces(self) -> list[dict[str, Any]]:
         return [*map(vars, targets.megatron_modules()), *self._scripts]

@@ -22,18 +22,10 @@ def belongs_to_megatron(value: object) -> bool:
     return isinstance(value, NonCallableMock) or is_megatron(getattr(value, "__module__", None))
 
 
-def why_absent(package: str) -> str | None:
-    """Import an optional part of Megatron, such as megatron.training, or say why we cannot."""
+def is_installed(package: str) -> bool:
+    """Whether a part of Megatron, such as megatron.training, is there."""
     spec = importlib.util.find_spec(package)
-    if spec is None or spec.origin is None:
-        return f"{package} is not installed"
-    try:
-        importlib.import_module(package)
-    except ModuleNotFoundError as error:
-        if is_megatron(error.name):
-            raise
-        return f"{package} needs {error.name}, which is not installed"
-    return None
+    return spec is not None and spec.origin is not None
 
 
 def resolve(path: str) -> Any:

@@ -7,34 +7,35 @@ While the body of a Megatron module runs, `__import__` is ours. It looks at who 
 import builtins
 import importlib
 import importlib.util
+import linecache
+import sys
 import threading
-import typing
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from types import SimpleNamespace
+from types import FrameType
 from typing import Any, NoReturn
 
-import typing_extensions
-
-from megatron_npu.errors import UnsupportedError
+from megatron_npu.errors import MegatronNpuError, UnsupportedError
 from megatron_npu.patching import Patcher
 from megatron_npu.patching.import_hook import ImportHook
 from megatron_npu.patching.targets import is_megatron
+from megatron_npu.stubs.python import backport
 
 # We stand in for these, so a copy that is installed, broken or not, must stay out of Megatron.
 _REPLACED = {"transformer_engine", "transformer_engine_torch", "apex", "amp_C"}
 # Megatron's kernels for these are written for CUDA.
 _CUDA_ONLY = {"triton", "flash_attn", "flash_attn_3", "fused_weight_gradient_mlp_cuda"}
-# These import triton with no guard, and every model imports them.
-_NEED_TRITON = {
-    "megatron.core.transformer.moe.paged_stash",
-    "megatron.core.transformer.moe.ops.paged_stash",
-}
+
+
+class _HiddenError(ModuleNotFoundError, MegatronNpuError):
+    """Megatron catches this where the package is optional. Elsewhere it is our message."""
 
 
 class _NoTriton:
     """Lets kernels be defined, and raises when one is launched."""
+
+    __version__ = "3.0.0"  # kernels choose their dialect by it
 
     def __getattr__(self, name: str) -> "_NoTriton":
         if name.startswith("__"):
@@ -49,6 +50,13 @@ class _NoTriton:
             "This Megatron feature launches a Triton kernel, which needs the cuda backend with "
             "triton installed. Turn the feature off."
         )
+
+
+def _is_unguarded(importer: FrameType) -> bool:
+    """Whether the import statement stands outside any `try`, so that Megatron has no fallback."""
+    if importer.f_globals["__name__"].startswith("megatron.core.inference."):
+        return False  # here the `try` is around the import of the whole module
+    return not linecache.getline(importer.f_code.co_filename, importer.f_lineno).startswith(" ")
 
 
 class _Gate:
@@ -80,16 +88,18 @@ class _Gate:
         fromlist: Sequence[str] | None = (),
         level: int = 0,
     ) -> Any:
-        importer = (globals or {}).get("__name__")
+        importer = (globals or {}).get("__name__", "")
         if level == 0 and is_megatron(importer):
             package = name.partition(".")[0]
             if package in self._hidden:
-                if package == "triton" and importer in _NEED_TRITON:
+                if package == "triton" and _is_unguarded(sys._getframe(1)):
                     return _NoTriton()
-                raise ModuleNotFoundError(f"megatron_npu hides {name} from Megatron", name=name)
-            if name == "typing" and any(not hasattr(typing, item) for item in fromlist or ()):
-                # Newer Megatron takes `override` and `Self` from Python 3.12's typing.
-                return SimpleNamespace(**{**vars(typing_extensions), **vars(typing)})
+                raise _HiddenError(
+                    f"{importer} needs {package}, which megatron_npu keeps out of Megatron.",
+                    name=name,
+                )
+            if (newer := backport(importer, name, fromlist or ())) is not None:
+                return newer
         return self._real_import(name, globals, locals, fromlist, level)
 
 
@@ -100,14 +110,14 @@ def import_megatron(patcher: Patcher) -> None:
         for package in _CUDA_ONLY
         if patcher.backend.name != "cuda" or importlib.util.find_spec(package) is None
     }
-    patcher.record(
+    patcher.apply(
         "megatron.core",
         "wrap",
+        lambda: patcher.install(ImportHook(is_megatron, _Gate(hidden).closed)),
         why="Import without apex, Transformer Engine or triton, and on Python 3.10 and 3.11",
     )
-    hook = ImportHook(is_megatron, _Gate(hidden).closed)
-    hook.install()
-    patcher.on_undo(hook.remove)
     # Megatron announces fallbacks that our patches are about to replace.
-    warnings.filterwarnings("ignore", ".*(Apex|Transformer Engine).* not installed", module="megatron")
+    warnings.filterwarnings(
+        "ignore", ".*(Apex|Transformer Engine).* not installed", module="megatron"
+    )
     importlib.import_module("megatron.core")

@@ -8,7 +8,9 @@ from torch import Tensor
 
 class FusedLayerNormAffineFunction:
     @staticmethod
-    def forward(x: Tensor, weight: Tensor, bias: Tensor, shape: Sequence[int], eps: float) -> Tensor:
+    def forward(
+        x: Tensor, weight: Tensor, bias: Tensor, shape: Sequence[int], eps: float
+    ) -> Tensor:
         return F.layer_norm(x, shape, weight, bias, eps)
 
     apply = forward

@@ -18,16 +18,16 @@ from megatron.core.transformer.spec_utils import import_module
 from torch import Tensor
 
 from megatron_npu.errors import SetupError, UnsupportedError
-from megatron_npu.patching.targets import why_absent
+from megatron_npu.patching.targets import is_installed
 from megatron_npu.releases import Releases
 
-if absence := why_absent("megatron.training"):
+if not is_installed("megatron.training"):
     raise SetupError(
-        f"{absence}. megatron-core's wheels have it from 0.17; for an older release, put a "
-        "Megatron-LM checkout on PYTHONPATH."
+        "megatron.training is not installed. megatron-core's wheels have it from 0.17; for an "
+        "older release, put a Megatron-LM checkout on PYTHONPATH."
     )
 
-from megatron.training import arguments, get_args, get_tokenizer, pretrain
+from megatron.training import arguments, get_args, get_tokenizer, global_vars, pretrain
 from megatron.training.utils import get_blend_and_blend_per_split
 
 # Flags that only a script can honour, and that this one does not.
@@ -61,10 +61,17 @@ def pretrain_gpt() -> None:
     if release in Releases(before="0.19"):
         config = argument_utils.pretrain_cfg_container_from_args(args)
         pretrain(config, datasets, build_model, model_type, forward_step)
-    else:  # Megatron builds the model itself
-        model_config = argument_utils.gpt_config_from_args(args)
-        config = argument_utils.pretrain_cfg_container_from_args(args, model_config)
-        pretrain(config, datasets, model_type, forward_step)
+        return
+
+    # From here on Megatron builds the model itself.
+    model_config = argument_utils.gpt_config_from_args(args)
+    config = argument_utils.pretrain_cfg_container_from_args(args, model_config)
+    if release in Releases(since="0.20"):
+        global_vars.set_run_config(config)
+    if release in Releases(since="0.20", before="0.21"):
+        global_vars.initialize_runtime_services(args, training=True)
+        argument_utils.resolve_tokenizer_vocab_size(config, args.padded_vocab_size)
+    pretrain(config, datasets, model_type, forward_step)
 
 
 def _refuse_other_scripts_flags(args: Any) -> None:

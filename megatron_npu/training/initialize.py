@@ -6,6 +6,7 @@ import os
 import torch.distributed as dist
 
 from megatron_npu.patching import Patcher
+from megatron_npu.releases import Releases
 
 
 def compile_dependencies() -> None:
@@ -18,9 +19,19 @@ def compile_dependencies() -> None:
     importlib.invalidate_caches()
 
 
+def skip_warm_up(*args: object, **kwargs: object) -> None:
+    """The functions that it would compile ahead of time run eagerly."""
+
+
 def patch_initialize(patcher: Patcher) -> None:
     patcher.replace(
         "megatron.training.initialize._compile_dependencies",
         compile_dependencies,
         why="There is no CUDA compiler",
+    )
+    patcher.replace(
+        "megatron.training.kernel_warmup.warmup_training_kernels",
+        skip_warm_up,
+        why="Nothing is compiled, and the warm-up ends in calls that need a GPU",
+        releases=Releases(since="0.20"),
     )

@@ -83,7 +83,9 @@ class Norm:
 
     classes: ClassVar[tuple[type, type]] = (LayerNorm, RMSNorm)
 
-    def __new__(cls, config: Any, hidden_size: int, eps: float = 1e-5, *args: Any, **kwargs: Any) -> Any:
+    def __new__(
+        cls, config: Any, hidden_size: int, eps: float = 1e-5, *args: Any, **kwargs: Any
+    ) -> Any:
         layer_norm_class, rms_norm_class = cls.classes
         chosen = rms_norm_class if config.normalization == "RMSNorm" else layer_norm_class
         return chosen(config, hidden_size, eps)

@@ -60,7 +60,11 @@ def _problem(query: Tensor, key: Tensor, value: Tensor, heads: int, layout: str)
     require(q.shape[1] == heads, "head_num", "be the number of query heads")
     width = q.shape[3]
     require(width <= 768, "query", "have a head size up to 768")
-    require(key.shape[-1] % width == 0 and (key.dim() == 3 or key.shape[3] == width), "key", "have the query's head size")
+    require(
+        key.shape[-1] % width == 0 and (key.dim() == 3 or key.shape[3] == width),
+        "key",
+        "have the query's head size",
+    )
     k, v = (_to_bnsd(x, layout, key.shape[-1] // width) for x in (key, value))
     require(len(k) == len(q), "key", "have the query's batch size")
     groups = k.shape[1]
@@ -96,12 +100,20 @@ def _hidden(
         agrees = sparse_mode == 1 or not (skipped & ~hidden).any()
         require(agrees, "atten_mask", "hide all that pre_tockens and next_tockens skip")
     else:
-        is_triangle = torch.equal(atten_mask.bool(), torch.ones(2048, 2048, dtype=torch.bool).triu(1))
-        require(is_triangle, "atten_mask", "be the 2048 by 2048 mask that is True above the diagonal")
+        is_triangle = torch.equal(
+            atten_mask.bool(), torch.ones(2048, 2048, dtype=torch.bool).triu(1)
+        )
+        require(
+            is_triangle, "atten_mask", "be the 2048 by 2048 mask that is True above the diagonal"
+        )
         if sparse_mode != 2:
             ahead = ahead - (keys - queries)
         hidden = (ahead > next_tockens) | (ahead < -pre_tockens) if sparse_mode == 4 else ahead > 0
-    require(inner_precise == 2 or not hidden.all(-1).any(), "inner_precise", "be 2 if a query sees no key")
+    require(
+        inner_precise == 2 or not hidden.all(-1).any(),
+        "inner_precise",
+        "be 2 if a query sees no key",
+    )
     return hidden
 
 

@@ -16,7 +16,11 @@ def _rotation(x: Tensor, r1: Tensor, r2: Tensor, mode: str) -> Tensor:
     require(r1.dtype == x.dtype, "r1", "have the input's dtype, which older releases demand")
     require_like("r2", r2, r1)
     require(r1.dim() == x.dim() and r1.shape[-1] == width, "r1", "have the input's rank and width")
-    require(_fits_a_layout(x, r1, mode), "r1", f"broadcast as mode '{mode}' allows, with B and N below 1000")
+    require(
+        _fits_a_layout(x, r1, mode),
+        "r1",
+        f"broadcast as mode '{mode}' allows, with B and N below 1000",
+    )
 
     pairs = torch.arange(width // 2)
     first, second = (pairs, pairs + width // 2) if mode == "half" else (2 * pairs, 2 * pairs + 1)

@@ -1,0 +1,36 @@
+"""What newer Megatron takes from Python 3.12's standard library, for 3.10 and 3.11."""
+
+import sys
+import typing
+import warnings
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import typing_extensions
+
+# These pass `skip_file_prefixes` to warnings.warn.
+_SKIP_FILES = (
+    "megatron.core.process_groups_config",
+    "megatron.core.models.common.language_module.language_module",
+)
+
+
+class _Warnings:
+    def __getattr__(self, name: str) -> Any:
+        return getattr(warnings, name)
+
+    def warn(
+        self, message: Any, category: Any = None, stacklevel: int = 1, *args: Any, **kwargs: Any
+    ) -> None:
+        kwargs.pop("skip_file_prefixes", None)  # it only picks the line that is blamed
+        warnings.warn(message, category, stacklevel + 1, *args, **kwargs)
+
+
+def backport(importer: str, module: str, names: Sequence[str]) -> Any:
+    """A stand-in for a standard module that is too old for this import statement, or None."""
+    if module == "typing" and not all(hasattr(typing, name) for name in names):
+        return SimpleNamespace(**{**vars(typing_extensions), **vars(typing)})
+    if module == "warnings" and importer in _SKIP_FILES and sys.version_info < (3, 12):
+        return _Warnings()
+    return None

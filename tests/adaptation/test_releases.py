@@ -1,0 +1,58 @@
+"""The patch contract with the installed release, and what happens with one that we do not know."""
+
+import json
+import shutil
+
+import pytest
+
+from tests.support import ADAPTATION, before_python_path, command_line, python, release_in
+
+pytestmark = pytest.mark.host
+
+
+@pytest.mark.smoke
+def test_patches_lists_every_patch_with_its_status():
+    patches = json.loads(command_line("patches", "--json").stdout)
+    assert [patch["target"] for patch in patches] == [patch.target for patch in ADAPTATION.patches]
+    has_training = (ADAPTATION.megatron_path.parent / "training").is_dir()
+    for patch in patches:
+        is_absent = patch["target"].startswith("megatron.training") and not has_training
+        assert patch["status"] in (["absent"] if is_absent else ["applied", "native"])
+        assert patch["reason"]
+        assert patch["target"] in ADAPTATION.report()
+
+
+@pytest.fixture
+def future(tmp_path):
+    """A copy of the installed Megatron that calls itself 0.99."""
+    shutil.copytree(ADAPTATION.megatron_path, tmp_path / "megatron/core")
+    (tmp_path / "megatron/__init__.py").touch()
+    with (tmp_path / "megatron/core/package_info.py").open("a") as file:
+        file.write("\n__version__ = '0.99.0'\n")
+    return tmp_path
+
+
+@pytest.mark.skipif(not release_in(since="0.21"), reason="a newer release starts from the newest")
+def test_a_newer_release_is_tried_with_a_warning(future):
+    result = command_line("patches", PYTHONPATH=before_python_path(future))
+    assert "Megatron 0.99.0 is newer than 0.21" in result.stderr
+    assert "applied" in result.stdout
+
+
+@pytest.mark.skipif(not release_in(since="0.21"), reason="a newer release starts from the newest")
+def test_a_moved_target_fails_clearly_and_leaves_no_patch_behind(future):
+    with (future / "megatron/core/datasets/utils.py").open("a") as file:
+        file.write("\ndel compile_helpers\n")
+    source = """
+        import sys, megatron_npu
+        try:
+            megatron_npu.exec_adaptation()
+        except megatron_npu.MegatronNpuError as error:
+            print(error)
+        from megatron.core.tensor_parallel.random import _set_cuda_rng_state
+        print(_set_cuda_rng_state.__module__, [f for f in sys.meta_path if "megatron_npu.patching" in repr(f)])
+    """
+    message, state = python(source, PYTHONPATH=before_python_path(future)).stdout.splitlines()[-2:]
+    assert "megatron.core.datasets.utils.compile_helpers does not exist" in message
+    assert "upgrade megatron_npu" in message
+    assert state == "megatron.core.tensor_parallel.random []"

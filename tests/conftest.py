@@ -1,0 +1,107 @@
+"""The suite runs on whichever backend `exec_adaptation()` chooses: tox runs it on two."""
+
+import functools
+import os
+
+import pytest
+
+import megatron_npu
+
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+ADAPTATION = megatron_npu.exec_adaptation()  # before any test module imports Megatron
+
+import torch  # noqa: E402
+from hypothesis import settings  # noqa: E402
+
+from tests.harness import ranks as pools  # noqa: E402
+from tests.harness import workload  # noqa: E402
+from tests.harness.job import Job  # noqa: E402
+
+settings.register_profile("quick", max_examples=25, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(config, items):
+    elsewhere = {"npu": ADAPTATION.backend != "npu", "host": ADAPTATION.backend == "npu"}
+    dropped = [
+        i for i in items if any(i.get_closest_marker(m) for m, off in elsewhere.items() if off)
+    ]
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = [item for item in items if item not in dropped]
+
+
+def pytest_report_header():
+    return ADAPTATION.report().splitlines()[:2]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_rank():
+    torch.cuda.set_device(0)
+    torch.distributed.init_process_group(
+        "nccl", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    yield
+    torch.distributed.destroy_process_group()
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def model_parallel():
+    with workload.model_parallel():
+        yield
+
+
+@pytest.fixture
+def notices(caplog):
+    """A function that returns what megatron_npu has told the user during this test."""
+    megatron_npu.log.notice.cache_clear()
+    return lambda: [
+        record.getMessage() for record in caplog.records if record.name == "megatron_npu"
+    ]
+
+
+@pytest.fixture(scope="session")
+def stock():
+    pool = pools.stock_ranks()
+    yield pool
+    pool.close()
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """`ranks(n)` is a pool of n adapted ranks."""
+    started = {}
+    yield lambda size: started.setdefault(size, pools.adapted_ranks(size))
+    for pool in started.values():
+        pool.close()
+
+
+@pytest.fixture(scope="session")
+def oracle(stock, tmp_path_factory):
+    """`oracle(job)` gives the job with a stock checkpoint to load, and stock's run from it."""
+    histories = {}
+
+    @functools.cache
+    def checkpoint(**shape):
+        folder = str(tmp_path_factory.mktemp("stock"))
+        stock.call(workload.train, Job(**shape, impl="local", steps=2, lr=1e-2, save=folder))
+        return folder
+
+    def run(job):
+        shape = ("style", "layers", "hidden", "ffn", "heads", "groups", "vocabulary", "length")
+        job = job.but(load=checkpoint(**{name: getattr(job, name) for name in shape}))
+        one_rank = Job(
+            **{name: getattr(job, name) for name in (*shape, "dtype", "steps", "frozen", "load")}
+        )
+        if repr(one_rank) not in histories:
+            scaled = {"loss_scale": 256.0} if job.dtype == "float16" else {}
+            histories[repr(one_rank)] = stock.call(
+                workload.train, one_rank.but(impl="local", optimizer=scaled)
+            )
+        return job, histories[repr(one_rank)]
+
+    return run

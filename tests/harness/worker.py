@@ -1,0 +1,30 @@
+"""One rank of a pool: call what the parent sends, until it hangs up."""
+
+import os
+import pkgutil
+import sys
+import traceback
+from multiprocessing.connection import Client
+
+
+def serve(address, setup):
+    connection = Client(address)
+    pkgutil.resolve_name(setup)()
+    import torch
+
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    torch.distributed.init_process_group(os.environ.get("RANKS_BACKEND", "nccl"))
+    while True:
+        try:
+            function, args = connection.recv()
+        except EOFError:
+            return
+        try:
+            failed, result = False, pkgutil.resolve_name(function)(*args)
+        except BaseException:
+            failed, result = True, traceback.format_exc()
+        connection.send((torch.distributed.get_rank(), failed, result))
+
+
+if __name__ == "__main__":
+    serve(*sys.argv[1:])

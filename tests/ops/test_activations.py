@@ -1,0 +1,47 @@
+import pytest
+import torch
+
+from megatron_npu.ops.gelu import exact_gelu
+from megatron_npu.ops.swiglu import swiglu
+from tests.support import DEVICE, FLOATS, check_against_fp64
+
+SWIGLU = ("npu_swiglu", "npu_swiglu_backward")
+
+
+def swiglu_formula(x):
+    gate, up = x.chunk(2, -1)
+    return gate / (1 + torch.exp(-gate)) * up
+
+
+def gelu_formula(x):
+    return x * (1 + torch.erf(x / 2**0.5)) / 2
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_swiglu(dtype):
+    check_against_fp64(swiglu, swiglu_formula, torch.randn(6, 3, 40).to(dtype), kernels=SWIGLU)
+
+
+def test_swiglu_takes_strided_input_and_gradients():
+    def transposed(function):
+        return lambda x: function(x.transpose(0, 1)).transpose(0, 1)
+
+    check_against_fp64(
+        transposed(swiglu), transposed(swiglu_formula), torch.randn(6, 3, 8), kernels=SWIGLU
+    )
+
+
+def test_swiglu_of_no_tokens():
+    check_against_fp64(swiglu, swiglu_formula, torch.randn(0, 8))
+
+
+def test_swiglu_refuses_an_odd_width():
+    with pytest.raises(ValueError, match="even last dimension"):
+        swiglu(torch.randn(2, 7, device=DEVICE))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_exact_gelu(dtype):
+    x = torch.randn(6, 40).to(dtype)
+    check_against_fp64(exact_gelu, gelu_formula, x, kernels=("npu_gelu", "npu_gelu_backward"))
+    check_against_fp64(lambda x: exact_gelu(x, fused=False), gelu_formula, x)

@@ -1,0 +1,114 @@
+"""What several test files share."""
+
+import collections
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import megatron_npu
+from megatron_npu.releases import Releases
+from tests.harness.ranks import ROOT, end
+
+ADAPTATION = megatron_npu.exec_adaptation()
+DEVICE = ADAPTATION.backend
+ON_NPU = DEVICE == "npu"
+FLOATS = [torch.float32, torch.bfloat16, torch.float16]
+# Errors relative to the largest expected value: a few roundings of each type.
+TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 2e-2, torch.float16: 3e-3}
+
+needs_training = pytest.mark.skipif(
+    not (ADAPTATION.megatron_path.parent / "training").is_dir(),
+    reason="before 0.17 megatron.training needs a checkout: run tox with MEGATRON_LM_PATH set",
+)
+needs_emulator = pytest.mark.skipif(not ADAPTATION.emulated, reason="tests the emulator itself")
+
+
+def release_in(since=None, before=None):
+    return ADAPTATION.megatron_version in Releases(since, before)
+
+
+class Calls(TorchDispatchMode):
+    """Counts the operators that are dispatched, in backward too."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts, self.largest = collections.Counter(), 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.counts[op._schema.name] += 1
+        result = op(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            self.largest = max(self.largest, result.untyped_storage().nbytes() // result.itemsize)
+        return result
+
+    @property
+    def npu(self):
+        return {name.removeprefix("npu::") for name in self.counts if name.startswith("npu::")}
+
+
+def assert_close(actual, expected, dtype=torch.float32):
+    actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
+    scale = max(expected.abs().max().item(), 1e-3) if expected.numel() else 1
+    torch.testing.assert_close(actual, expected, rtol=0, atol=TOLERANCE[dtype] * scale)
+
+
+def check_against_fp64(function, formula, *inputs, kernels=()):
+    """Compare the results and the gradients, and on an NPU that just `kernels` ran."""
+    ours = [x.to(DEVICE).requires_grad_() for x in map(torch.Tensor.detach, inputs)]
+    exact = [x.detach().double().requires_grad_() for x in inputs]
+    dtype, expected = inputs[0].dtype, formula(*exact)
+    upstream = torch.randn(expected.shape).to(dtype)
+    with Calls() as calls:
+        actual = function(*ours)
+        grads = torch.autograd.grad(actual, ours, upstream.to(DEVICE))
+    assert calls.npu == (set(kernels) if ON_NPU else set())
+    assert actual.dtype == dtype
+    assert_close(actual, expected, dtype)
+    for grad, wanted in zip(
+        grads, torch.autograd.grad(expected, exact, upstream.double()), strict=True
+    ):
+        assert_close(grad, wanted, dtype)
+
+
+def run(*command, check=True, cwd=ROOT, timeout=600, **environment):
+    """Run a command to its end. A variable given as None is taken out of its environment."""
+    variables = {
+        name: str(value) for name, value in (os.environ | environment).items() if value is not None
+    }
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    process = subprocess.Popen(list(map(str, command)), cwd=cwd, env=variables, **pipes)
+    try:
+        result = subprocess.CompletedProcess(command, None, *process.communicate(timeout=timeout))
+    except BaseException:
+        end(process)
+        raise
+    result.returncode = process.returncode
+    assert not (check and result.returncode), f"{result.stdout[-2000:]}\n{result.stderr[-6000:]}"
+    return result
+
+
+def python(source, *args, **settings):
+    """Run source code in a fresh interpreter."""
+    return run(sys.executable, "-c", textwrap.dedent(source), *args, **settings)
+
+
+def command_line(*args, **settings):
+    return run(sys.executable, "-m", "megatron_npu", *args, **settings)
+
+
+def before_python_path(*folders):
+    return os.pathsep.join(filter(None, [*map(str, folders), os.environ.get("PYTHONPATH")]))
+
+
+def write_files(folder, files):
+    for name, content in files.items():
+        path = Path(folder, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(content))
+    return folder

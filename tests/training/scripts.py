@@ -1,0 +1,40 @@
+"""Run pretraining scripts under torchrun, and read Megatron's log."""
+
+import re
+
+from tests.harness.ranks import torchrun
+from tests.support import run
+
+SMALL = (
+    "--num-layers 2 --hidden-size 64 --num-attention-heads 4 --seq-length 32 "
+    "--max-position-embeddings 32 --micro-batch-size 2 --global-batch-size 4 --train-iters 4 "
+    "--lr 1e-2 --lr-decay-style constant --mock-data --tokenizer-type NullTokenizer "
+    "--vocab-size 4608 --split 90,5,5 --log-interval 1 --eval-iters 1 --eval-interval 100 "
+    "--num-workers 0"
+)
+STYLES = {
+    "gpt2": "",
+    "llama": "--normalization RMSNorm --swiglu --position-embedding-type rope --rotary-base 5e5 "
+    "--group-query-attention --num-query-groups 2 --disable-bias-linear "
+    "--untie-embeddings-and-output-weights",
+}
+OURS = ("-m", "megatron_npu.pretrain_gpt")
+
+
+def pretrain(flags, script=OURS, ranks=1, **settings):
+    return run(*torchrun(ranks), *script, *SMALL.split(), *flags.split(), **settings)
+
+
+def logged(result):
+    """Each iteration's loss and gradient norm, as printed."""
+    pattern = r"iteration +(\d+)/.*lm loss: (\S+) .*grad norm: (\S+) "
+    return {
+        int(i): (float(loss), float(norm)) for i, loss, norm in re.findall(pattern, result.stdout)
+    }
+
+
+def assert_learns(result):
+    steps = logged(result)
+    assert list(steps) == [1, 2, 3, 4]
+    assert steps[4][0] < steps[1][0] - 0.1
+    assert "on test set" in result.stdout

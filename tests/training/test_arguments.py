@@ -1,0 +1,132 @@
+import os
+import sys
+from argparse import Namespace
+
+import pytest
+
+from megatron_npu.errors import OptionError, UnsupportedError
+from tests.support import DEVICE, needs_training
+from tests.training.scripts import SMALL, STYLES
+
+pytestmark = needs_training
+
+
+@pytest.fixture
+def parse(monkeypatch):
+    from megatron.training import arguments
+
+    def parse(flags="", world_size=1, provider=None):
+        monkeypatch.setattr(sys, "argv", ["pretrain.py", *SMALL.split(), *flags.split()])
+        monkeypatch.setenv("WORLD_SIZE", str(world_size))
+        return arguments.validate_args(arguments.parse_args(provider))
+
+    return parse
+
+
+def config_of(args):
+    from megatron.training.arguments import core_transformer_config_from_args
+
+    return core_transformer_config_from_args(args)
+
+
+@pytest.mark.smoke
+def test_megatrons_defaults_stand_and_are_fused(parse):
+    args = parse(STYLES["llama"])
+    config = config_of(args)
+    assert (args.transformer_impl, args.optimization_level) == ("transformer_engine", 2)
+    switches = "gradient_accumulation_fusion apply_rope_fusion bias_activation_fusion masked_softmax_fusion"
+    assert [getattr(config, name) for name in switches.split()] == [True] * 4
+
+
+@pytest.mark.parametrize(
+    ("flags", "field", "value"),
+    [
+        ("--optimization-level 0", "apply_rope_fusion", False),
+        (
+            "--use-fused-rmsnorm --use-fused-swiglu --use-fused-rotary-pos-emb",
+            "apply_rope_fusion",
+            True,
+        ),
+        ("--no-use-fused-rmsnorm", "use_fused_rmsnorm", False),
+        ("--no-use-fused-swiglu", "bias_activation_fusion", False),
+        ("--no-bias-swiglu-fusion", "bias_activation_fusion", False),
+        ("--no-rope-fusion", "apply_rope_fusion", False),
+    ],
+)
+def test_flags_reach_the_config(parse, flags, field, value):
+    assert getattr(config_of(parse(f"{STYLES['llama']} {flags}")), field) == value
+
+
+def test_the_scripts_own_flags_are_added_even_if_they_repeat_ours(parse):
+    def provider(parser):
+        parser.add_argument("--mine", type=int)
+        parser.add_argument("--use-fused-swiglu", action="store_true")
+        return parser
+
+    args = parse("--mine 3 --local-rank 0 --distributed-backend hccl", provider=provider)
+    assert (args.mine, args.use_fused_swiglu, args.distributed_backend) == (3, True, "hccl")
+
+
+@pytest.mark.parametrize(
+    ("text", "base"), [("1e6", 1000000), ("500000.0", 500000), ("100.5", 100.5)]
+)
+def test_rotary_base_takes_a_float(parse, text, base):
+    assert repr(parse(f"--rotary-base {text}").rotary_base) == repr(base)
+
+
+@pytest.mark.parametrize(
+    ("flags", "builds_mask"),
+    [
+        ("", False),
+        ("--reset-attention-mask", True),
+        ("--reset-position-ids", True),
+        ("--reset-position-ids --no-create-attention-mask-in-dataloader", False),
+        ("--reset-attention-mask --no-create-attention-mask-in-dataloader", True),
+    ],
+)
+def test_the_loader_builds_no_needless_mask(parse, flags, builds_mask):
+    assert parse(flags).create_attention_mask_in_dataloader is builds_mask
+
+
+def test_what_we_lack_is_refused_in_one_message_before_any_printout(parse, capsys):
+    with pytest.raises(UnsupportedError, match=r"(?s)fp8=hybrid.*defer_embedding_wgrad_compute"):
+        parse("--fp8-format hybrid --defer-embedding-wgrad-compute")
+    assert "-- arguments --" not in capsys.readouterr().out
+
+
+def test_a_virtual_pipeline_of_one_is_none_in_the_one_printout(parse, capsys):
+    args = parse("--pipeline-model-parallel-size 2 --num-virtual-stages-per-pipeline-rank 1", 2)
+    assert (args.virtual_pipeline_model_parallel_size, args.overlap_p2p_comm) == (None, False)
+    lines = [
+        line
+        for line in capsys.readouterr().out.splitlines()
+        if "virtual_pipeline_model_parallel_size ." in line
+    ]
+    assert [line.split()[-1] for line in lines] == ["None"]
+
+
+def test_virtual_stages_that_interleave_nothing_are_refused(parse):
+    flags = "--pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 1"
+    with pytest.raises(OptionError, match="nothing is interleaved"):
+        parse(flags, 2)
+    assert parse(f"{flags} --num-layers 4", 2).virtual_pipeline_model_parallel_size == 2
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="a GPU has an architecture of its own")
+def test_tensor_parallelism_validates_without_cudas_variable(parse, monkeypatch):
+    from megatron.training.utils import get_device_arch_version
+
+    monkeypatch.delenv("CUDA_DEVICE_MAX_CONNECTIONS", raising=False)
+    assert get_device_arch_version() == 8
+    assert parse("--tensor-model-parallel-size 2", 2).tensor_model_parallel_size == 2
+    assert "CUDA_DEVICE_MAX_CONNECTIONS" not in os.environ
+
+
+def test_a_yaml_config_gets_the_same_checks():
+    from megatron.training.yaml_arguments import validate_yaml
+
+    args = Namespace(
+        language_model=Namespace(fp8="e4m3"), model_parallel=Namespace(tp_comm_overlap=True)
+    )
+    with pytest.raises(UnsupportedError, match=r"(?s)fp8=e4m3.*tp_comm_overlap"):
+        validate_yaml(args)

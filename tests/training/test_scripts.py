@@ -1,0 +1,42 @@
+"""Whole scripts, with Megatron's default flags and no opt-out."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.support import ADAPTATION, needs_training
+from tests.training.scripts import STYLES, assert_learns, logged, pretrain
+
+CHECKOUT = os.environ.get("MEGATRON_LM_PATH")
+PRECISIONS = {"fp32": "", "bf16": "--bf16", "fp16": "--fp16 --initial-loss-scale 256"}
+TWO_LINES = "import megatron_npu\nmegatron_npu.exec_adaptation()\n"
+
+
+@needs_training
+@pytest.mark.smoke
+def test_our_script_trains():
+    result = pretrain(f"{STYLES['llama']} --bf16")
+    assert_learns(result)
+    assert result.stdout.count("-- arguments --") == 1
+
+
+@pytest.mark.host
+@pytest.mark.skipif(needs_training.args[0] is False, reason="megatron.training is installed")
+def test_our_script_says_what_it_needs():
+    result = pretrain("", check=False)
+    assert "put a Megatron-LM checkout on PYTHONPATH" in result.stderr
+
+
+@pytest.mark.skipif(
+    not CHECKOUT or not ADAPTATION.megatron_path.is_relative_to(Path(CHECKOUT).resolve()),
+    reason="NVIDIA's script needs a checkout: run tox -e checkout-cpu with MEGATRON_LM_PATH set",
+)
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("style", STYLES)
+def test_nvidias_script_trains_unedited_and_with_two_lines_added(tmp_path, style, precision):
+    script, flags = Path(CHECKOUT, "pretrain_gpt.py"), f"{STYLES[style]} {PRECISIONS[precision]}"
+    unedited = pretrain(flags, ("-m", "megatron_npu.run", script))
+    assert_learns(unedited)
+    (tmp_path / script.name).write_text(TWO_LINES + script.read_text())
+    assert logged(pretrain(flags, [tmp_path / script.name])) == logged(unedited)

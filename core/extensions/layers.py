@@ -159,6 +159,8 @@ class TELayerNormColumnParallelLinear(ColumnParallelLinear):
 
 
 class TEDotProductAttention(_ExtraState, DotProductAttention):
+    num_attention_heads_per_partition: int
+
     def __init__(
         self,
         *args: Any,

@@ -15,13 +15,14 @@ _LOOKED_UP = (
 # An operator that reaches CANN has computed nothing, and must not report success.
 _FAILING = ("aclopCompileAndExecute", "aclopCompileAndExecuteV2", "aclopExecuteV2")
 _INTERNAL_ERROR = 500000
+_STUB = "__attribute__((weak)) long %s() { return %d; }\n"
 
 
 def build_cann(home: Path, torch_npu: Path) -> None:
     for folder in ("lib64", "opp", "runtime", "compiler"):
         (home / folder).mkdir(parents=True)
     stubs = "".join(
-        f"__attribute__((weak)) long {name}() {{ return {_INTERNAL_ERROR * (name in _FAILING)}; }}\n"
+        _STUB % (name, _INTERNAL_ERROR if name in _FAILING else 0)
         for name in sorted({*_imported_symbols(torch_npu), *_LOOKED_UP.split()})
     )
     libraries = home / "lib64"

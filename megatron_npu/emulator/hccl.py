@@ -19,7 +19,7 @@ _SCATTERABLE = {
 }
 _REDUCIBLE = _SCATTERABLE | {torch.bool, torch.uint8}
 _MOVABLE = _REDUCIBLE | {torch.float64}
-_BITWISE = [int(op) for op in (dist.ReduceOp.BAND, dist.ReduceOp.BOR, dist.ReduceOp.BXOR)]
+_BITWISE = [op.value for op in (dist.ReduceOp.BAND, dist.ReduceOp.BOR, dist.ReduceOp.BXOR)]
 
 _library = torch.library.Library("c10d", "IMPL")
 _host_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
@@ -28,7 +28,7 @@ _host_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 def install() -> None:
     dist.Backend.register_backend("hccl", _create_backend, extended_api=True, devices=["npu"])
     # torch_npu calls these on the backend itself, past the dispatcher.
-    gloo = dist.ProcessGroupGloo
+    gloo: Any = dist.ProcessGroupGloo
     assign(
         gloo, allgather=_taking_npu_tensors(gloo.allgather), batch_isend_irecv=_batch_isend_irecv
     )

@@ -106,8 +106,8 @@ def _choose_loader_mask(args: Any) -> None:
     args.create_attention_mask_in_dataloader = resets_mask or (wanted and resets_positions)
     if resets_mask and getattr(args, "pipeline_model_parallel_size", 1) > 1:
         notice(
-            "--reset-attention-mask takes effect only on the stages to which the script gives the "
-            "mask. megatron_npu.pretrain_gpt gives it to all; NVIDIA's scripts skip the middle ones."
+            "--reset-attention-mask works only on the stages to which the script gives the mask. "
+            "megatron_npu.pretrain_gpt gives it to all; NVIDIA's scripts skip the middle ones."
         )
 
 

@@ -14,7 +14,7 @@ def get_device(
 ) -> torch.device:
     # Also spelt with a backend per device, as "npu:hccl,cpu:gloo".
     if "hccl" in torch.distributed.get_backend():
-        return torch.device(backend, local_rank)
+        return torch.device(backend if local_rank is None else f"{backend}:{local_rank}")
     return original(local_rank)
 
 

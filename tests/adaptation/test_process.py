@@ -13,7 +13,8 @@ import torch
 from tests.harness import workload
 from tests.harness.job import Job
 torch.cuda.set_device(0)
-torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
+store = torch.distributed.HashStore()
+torch.distributed.init_process_group("nccl", store=store, rank=0, world_size=1)
 with torch.compiler.set_stance("fail_on_recompile"):  # so that compiling anything fails
     losses = workload.train(Job("gpt2", steps=2, config={"bias_dropout_fusion": True}))["loss"]
 """
@@ -37,7 +38,7 @@ def snapshot():
         "modules": [name in sys.modules for name in packages],
         "logging": (logging.root.level, list(logging.root.handlers)),
         "argv": list(sys.argv),
-        "warn_once": any(action == "once" and not rest[0] for action, *rest in warnings.filters),
+        "warn_once": ("once", None, Warning, None, 0) in warnings.filters,
     }
 
 before = snapshot()
@@ -57,15 +58,13 @@ facts["options"].append(options())
 import megatron_npu.auto
 megatron_npu.exec_adaptation(config={"patch": {"use_fused_rmsnorm": False}})
 facts["options"].append(options())
-facts["patched_once"] = first is second is megatron_npu.auto.adaptation and post_init is TransformerConfig.__post_init__
+is_one = first is second is megatron_npu.auto.adaptation
+facts["patched_once"] = is_one and post_init is TransformerConfig.__post_init__
 
 from megatron.core.tensor_parallel import random
-ours = random._set_cuda_rng_state
 first.undo()
-facts["undone"] = [
-    random._set_cuda_rng_state.__module__,
-    hasattr(TransformerConfig(num_layers=1, hidden_size=8, num_attention_heads=1), "optimization_level"),
-]
+config = TransformerConfig(num_layers=1, hidden_size=8, num_attention_heads=1)
+facts["undone"] = [random._set_cuda_rng_state.__module__, hasattr(config, "optimization_level")]
 megatron_npu.exec_adaptation()
 facts["options"].append(options())
 """
@@ -110,7 +109,10 @@ import tests.harness.workload
 
 def attributes():
     modules = [module for name, module in sys.modules.items() if name.startswith("megatron.")]
-    classes = [c for m in modules for c in vars(m).values() if inspect.isclass(c) and c.__module__ == m.__name__]
+    classes = [
+        value for module in modules for value in vars(module).values()
+        if inspect.isclass(value) and value.__module__ == module.__name__
+    ]
     return [(owner, dict(vars(owner))) for owner in modules + classes]
 
 before = attributes()
@@ -178,7 +180,8 @@ def test_broken_packages_are_kept_out_of_megatron_and_nobody_else(tmp_path, fact
         tmp_path, {f"{name}/__init__.py": "raise OSError('no libcudnn')" for name in packages}
     )
     check = """
-import pytest, megatron.core.models.bert.bert_layer_specs, megatron.core.models.vision.clip_vit_model
+import pytest
+import megatron.core.models.bert.bert_layer_specs, megatron.core.models.vision.clip_vit_model
 with pytest.raises(OSError, match="no libcudnn"):
     import transformer_engine
 print(losses)

@@ -50,7 +50,8 @@ def test_a_moved_target_fails_clearly_and_leaves_no_patch_behind(future):
         except megatron_npu.MegatronNpuError as error:
             print(error)
         from megatron.core.tensor_parallel.random import _set_cuda_rng_state
-        print(_set_cuda_rng_state.__module__, [f for f in sys.meta_path if "megatron_npu.patching" in repr(f)])
+        hooks = [finder for finder in sys.meta_path if "megatron_npu.patching" in repr(finder)]
+        print(_set_cuda_rng_state.__module__, hooks)
     """
     message, state = python(source, PYTHONPATH=before_python_path(future)).stdout.splitlines()[-2:]
     assert "megatron.core.datasets.utils.compile_helpers does not exist" in message

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 ROOT = Path(__file__).parents[2]
-TIMEOUT = 300
+TIMEOUT = 180
 
 
 def torchrun(ranks):
@@ -59,8 +59,9 @@ class Ranks:
             for connection in self._connections:
                 connection.send((function, args))
             return self._collect()
-        except BaseException:
-            self.close()  # the others may be stuck in a collective
+        except BaseException as error:
+            if self.size > 1 or not isinstance(error, RankError):
+                self.close()  # the others may be stuck in a collective
             raise
 
     def close(self):
@@ -104,7 +105,7 @@ class Ranks:
                     rank, failed, results[rank] = connection.recv()
                 except (EOFError, ConnectionError):
                     self._process.wait(TIMEOUT)
-                    raise RankError(f"A rank died:\n{self._log.read_text()[-6000:]}") from None
+                    raise RuntimeError(f"A rank died:\n{self._log.read_text()[-6000:]}") from None
                 if failed:
                     raise RankError(f"Rank {rank}:\n{results[rank]}")
                 pending.remove(connection)

@@ -68,19 +68,17 @@ def _supply_python_312():
 
 
 def _import_megatron():
-    with mock.patch.object(torch, "compile", lambda f=None, **kwargs: f or (lambda g: g)):
-        try:
-            importlib.import_module("megatron.core")
-        except ModuleNotFoundError as error:  # 0.18 and later define triton kernels on import
-            assert error.name == "triton"
-            for name in [name for name in sys.modules if name.startswith("megatron")]:
-                del sys.modules[name]
-            sys.modules["triton"] = sys.modules["triton.language"] = mock.MagicMock(
-                __version__="3.0"
-            )
-            importlib.import_module("megatron.core")
-            del sys.modules["triton"], sys.modules["triton.language"]
-        importlib.import_module("tests.harness.workload")
+    torch.compile = lambda function=None, **kwargs: function or (lambda later: later)
+    try:
+        importlib.import_module("megatron.core")
+    except ModuleNotFoundError as error:  # 0.18 and later define triton kernels on import
+        assert error.name == "triton"
+        for name in [name for name in sys.modules if name.startswith("megatron")]:
+            del sys.modules[name]
+        sys.modules["triton"] = sys.modules["triton.language"] = mock.MagicMock(__version__="3.0")
+        importlib.import_module("megatron.core")
+        del sys.modules["triton"], sys.modules["triton.language"]
+    importlib.import_module("tests.harness.workload")
 
     random = sys.modules["megatron.core.tensor_parallel.random"]
     random._get_cuda_rng_state = torch.cuda.get_rng_state
@@ -96,7 +94,6 @@ def _let_old_releases_save():
 
 
 def install():
-    torch._dynamo.trace_rules.get_torch_obj_rule_map()  # it must see the real torch.cuda
     _redirect_device()
     _supply_python_312()
     _import_megatron()

@@ -1,6 +1,12 @@
 """Run pretraining scripts under torchrun, and read Megatron's log."""
 
+import functools
 import re
+import tempfile
+
+import numpy
+import torch
+from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
 from tests.harness.ranks import torchrun
 from tests.support import run
@@ -8,8 +14,8 @@ from tests.support import run
 SMALL = (
     "--num-layers 2 --hidden-size 64 --num-attention-heads 4 --seq-length 32 "
     "--max-position-embeddings 32 --micro-batch-size 2 --global-batch-size 4 --train-iters 4 "
-    "--lr 1e-2 --lr-decay-style constant --mock-data --tokenizer-type NullTokenizer "
-    "--vocab-size 4608 --split 90,5,5 --log-interval 1 --eval-iters 1 --eval-interval 100 "
+    "--lr 1e-2 --lr-decay-style constant --tokenizer-type NullTokenizer "
+    "--vocab-size 255 --split 90,5,5 --log-interval 1 --eval-iters 1 --eval-interval 100 "
     "--num-workers 0"
 )
 STYLES = {
@@ -21,8 +27,20 @@ STYLES = {
 OURS = ("-m", "megatron_npu.pretrain_gpt")
 
 
+@functools.cache
+def _corpus():
+    """Skewed random tokens, so that a few steps lower the loss."""
+    folder, random = tempfile.TemporaryDirectory(prefix="corpus"), numpy.random.default_rng(0)
+    builder = IndexedDatasetBuilder(f"{folder.name}/text.bin", dtype=numpy.uint16)
+    for length in random.integers(10, 80, size=200).tolist():
+        builder.add_document(torch.tensor(random.random(length) ** 4 * 250).long(), [length])
+    builder.finalize(f"{folder.name}/text.idx")
+    return folder
+
+
 def pretrain(flags, script=OURS, ranks=1, **settings):
-    return run(*torchrun(ranks), *script, *SMALL.split(), *flags.split(), **settings)
+    data = ("--data-path", f"{_corpus().name}/text")
+    return run(*torchrun(ranks), *script, *SMALL.split(), *data, *flags.split(), **settings)
 
 
 def logged(result):

@@ -34,8 +34,8 @@ def test_megatrons_defaults_stand_and_are_fused(parse):
     args = parse(STYLES["llama"])
     config = config_of(args)
     assert (args.transformer_impl, args.optimization_level) == ("transformer_engine", 2)
-    switches = "gradient_accumulation_fusion apply_rope_fusion bias_activation_fusion masked_softmax_fusion"
-    assert [getattr(config, name) for name in switches.split()] == [True] * 4
+    for switch in ("gradient_accumulation", "apply_rope", "bias_activation", "masked_softmax"):
+        assert getattr(config, f"{switch}_fusion") is True
 
 
 @pytest.mark.parametrize(

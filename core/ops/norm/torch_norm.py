@@ -48,6 +48,8 @@ def normalize(
 
 
 class _Configured(nn.Module):
+    bias: Any
+    eps: Any
     returns_residual = False
 
     def __init__(self, config: Any, hidden_size: int, eps: float) -> None:
@@ -70,11 +72,11 @@ class _Configured(nn.Module):
         )
 
 
-class LayerNorm(_Configured, nn.LayerNorm):  # type: ignore[misc]
+class LayerNorm(_Configured, nn.LayerNorm):
     pass
 
 
-class RMSNorm(_Configured, nn.RMSNorm):  # type: ignore[misc]
+class RMSNorm(_Configured, nn.RMSNorm):
     pass
 
 

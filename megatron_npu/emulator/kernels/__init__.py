@@ -4,7 +4,7 @@ They share no code with `megatron_npu.ops`, so that agreement between the two me
 Each refuses what the documentation rules out.
 """
 
-from megatron_npu.emulator.kernels import activations, attention, norms, rotary, softmax
+from megatron_npu.emulator.kernels import activations, attention, formats, norms, rotary, softmax
 from megatron_npu.emulator.kernels.registry import install
 
-__all__ = ["activations", "attention", "install", "norms", "rotary", "softmax"]
+__all__ = ["activations", "attention", "formats", "install", "norms", "rotary", "softmax"]

@@ -23,7 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def read_text(path: Path | None) -> bytes:
     if path is None:
         topics = importlib.import_module("pydoc_data.topics").topics
-        return "\n".join(dict.fromkeys(topics.values())).encode()
+        # The topics repeat each other, which would leak the held-out text into training.
+        paragraphs = "\n\n".join(topics.values()).split("\n\n")
+        return "\n\n".join(dict.fromkeys(paragraphs)).encode()
     try:
         with path.open("rb") as file:
             text = file.read(MAX_BYTES + 1)

@@ -5,9 +5,7 @@ PYTHON ?= python3
 demo: .venv/.ready
 	.venv/bin/megatron-npu demo
 
-# The first line builds the environment that the others share.
 test: .venv-tox/.ready
-	.venv-tox/bin/tox run -e lint
 	.venv-tox/bin/tox run-parallel --parallel 2 --parallel-no-spinner -m ci
 
 bench: .venv/.ready
@@ -17,11 +15,10 @@ clean:
 	rm -rf .venv .venv-tox .tox
 
 .venv/.ready: setup.py
-	$(PYTHON) -m venv .venv
-	.venv/bin/python scripts/provision.py demo
+	$(PYTHON) scripts/provision.py demo .venv
 	touch $@
 
 .venv-tox/.ready:
 	$(PYTHON) -m venv .venv-tox
-	.venv-tox/bin/pip install --quiet "tox>=4.21" tox-ignore-env-name-mismatch
+	.venv-tox/bin/pip install --quiet "tox>=4.21"
 	touch $@

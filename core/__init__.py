@@ -8,6 +8,8 @@ from megatron_npu.core.jit import patch_jit
 from megatron_npu.core.ops.loss.cross_entropy import patch_cross_entropy
 from megatron_npu.core.ops.norm import patch_norms
 from megatron_npu.core.optimizer import patch_optimizer
+from megatron_npu.core.parallel_state import patch_parallel_state
+from megatron_npu.core.pipeline_parallel.p2p_communication import patch_pipeline_parallel
 from megatron_npu.core.tensor_parallel import patch_tensor_parallel
 from megatron_npu.core.transformer import patch_transformer
 
@@ -19,6 +21,8 @@ __all__ = [
     "patch_jit",
     "patch_norms",
     "patch_optimizer",
+    "patch_parallel_state",
+    "patch_pipeline_parallel",
     "patch_tensor_parallel",
     "patch_transformer",
     "patch_transformer_engine",

@@ -14,7 +14,9 @@ def patch_megatron(patcher: Patcher) -> None:
     core.patch_transformer_engine(patcher)
     core.patch_norms(patcher)
     core.patch_fusions(patcher)
+    core.patch_parallel_state(patcher)
     core.patch_tensor_parallel(patcher)
+    core.patch_pipeline_parallel(patcher)
     core.patch_cross_entropy(patcher)
     core.patch_transformer(patcher)
     core.patch_optimizer(patcher)
@@ -23,5 +25,6 @@ def patch_megatron(patcher: Patcher) -> None:
 
     training.patch_arguments(patcher)
     training.patch_initialize(patcher)
+    training.patch_checkpointing(patcher)
     training.patch_devices(patcher)
     training.patch_logging(patcher)

@@ -19,3 +19,7 @@ class OptionError(MegatronNpuError, ValueError):
 
 class UnsupportedError(MegatronNpuError, ValueError):
     """A feature was asked for that we can neither honour nor safely ignore."""
+
+
+class CheckpointError(MegatronNpuError, ValueError):
+    """A checkpoint does not fit the model or the optimizer that is to load it."""

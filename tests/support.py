@@ -21,6 +21,8 @@ ON_NPU = DEVICE == "npu"
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 # Errors relative to the largest expected value: a few roundings of each type.
 TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 2e-2, torch.float16: 3e-3}
+# On the loss of a training step.
+LIMITS = {"float32": 1e-4, "bfloat16": 2e-3, "float16": 2e-3}
 
 needs_training = pytest.mark.skipif(
     not (ADAPTATION.megatron_path.parent / "training").is_dir(),
@@ -56,6 +58,12 @@ def assert_close(actual, expected, dtype=torch.float32):
     actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
     scale = max(expected.abs().max().item(), 1e-3) if expected.numel() else 1
     torch.testing.assert_close(actual, expected, rtol=0, atol=TOLERANCE[dtype] * scale)
+
+
+def assert_trains_like(history, expected, dtype="float32"):
+    assert history["loss"] == pytest.approx(expected["loss"], abs=LIMITS[dtype], rel=0)
+    relative = 1e-4 if dtype == "float32" else 1e-2
+    assert history["grad_norm"] == pytest.approx(expected["grad_norm"], rel=relative)
 
 
 def check_against_fp64(function, formula, *inputs, kernels=()):

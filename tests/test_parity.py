@@ -5,9 +5,8 @@ import torch
 
 from tests.harness import workload
 from tests.harness.job import Job
-from tests.support import ON_NPU, Calls
+from tests.support import LIMITS, ON_NPU, Calls, assert_trains_like
 
-LIMITS = {"float32": 1e-4, "bfloat16": 2e-3, "float16": 2e-3}
 FORWARD_AND_BACKWARD = {
     "llama": {
         *("npu_fusion_attention", "npu_fusion_attention_grad"),
@@ -17,12 +16,6 @@ FORWARD_AND_BACKWARD = {
     },
     "gpt2": {"npu_fusion_attention", "npu_fusion_attention_grad", "npu_gelu", "npu_gelu_backward"},
 }
-
-
-def assert_trains_like(history, expected, dtype="float32"):
-    assert history["loss"] == pytest.approx(expected["loss"], abs=LIMITS[dtype], rel=0)
-    relative = 1e-4 if dtype == "float32" else 1e-2
-    assert history["grad_norm"] == pytest.approx(expected["grad_norm"], rel=relative)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 The linear layers are Megatron's own underneath. Checkpoints and LoRA code see TE's.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from typing import Any
 
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from megatron_npu import options
 from megatron_npu.core.ops.norm import torch_norm
-from megatron_npu.core.process_groups import tensor_parallel_group
+from megatron_npu.core.parallel_state import tensor_parallel_group
 from megatron_npu.core.transformer.attention_mask import Masking, read_mask
 from megatron_npu.core.transformer.dot_product_attention import DotProductAttention
 from megatron_npu.errors import UnsupportedError
@@ -180,3 +180,11 @@ class TEDotProductAttention(_ExtraState, DotProductAttention):
         if causal and mask is not None and mask.shape == (scores_shape[0], scores_shape[3]):
             mask = None
         return read_mask(mask, scores_shape, causal=causal)
+
+
+def transformer_impl(models: Iterable[nn.Module]) -> str | None:
+    """Which kind of layers these models have, if they have any."""
+    kinds = {type(module) for model in models for module in model.modules()}
+    if any(issubclass(kind, TEDotProductAttention) for kind in kinds):
+        return "transformer_engine"
+    return "local" if any(issubclass(kind, DotProductAttention) for kind in kinds) else None

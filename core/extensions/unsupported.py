@@ -20,6 +20,7 @@ _MUST_BE_OFF = {
     "offloading activations needs Transformer Engine; recompute them instead": (
         "cpu_offloading fine_grained_activation_offloading"
     ),
+    "this speed-up is NCCL's; results are the same without it": "nccl_ub use_sharp",
     "this needs Transformer Engine's kernels": (
         "qk_clip log_max_attention_logit batch_invariant_mode use_precision_aware_optimizer"
     ),

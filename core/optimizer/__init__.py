@@ -6,6 +6,7 @@ from typing import Any
 from megatron.core.utils import get_model_config
 
 from megatron_npu import options
+from megatron_npu.core.optimizer import distrib_optimizer, optimizer
 from megatron_npu.errors import UnsupportedError
 from megatron_npu.patching import Patcher
 from megatron_npu.stubs.adam import FusedAdam
@@ -19,11 +20,11 @@ def get_megatron_optimizer(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    optimizer = original(config, model_chunks, *args, **kwargs)
-    for member in getattr(optimizer, "chained_optimizers", [optimizer]):
+    result = original(config, model_chunks, *args, **kwargs)
+    for member in getattr(result, "chained_optimizers", [result]):
         if isinstance(inner := getattr(member, "optimizer", None), FusedAdam):
             inner.use_fused_kernel = options.fuses(get_model_config(model_chunks[0]), "adamw")
-    return optimizer
+    return result
 
 
 def quantize_param_shard(model_params: Sequence[Any], *args: Any, **kwargs: Any) -> None:
@@ -41,11 +42,8 @@ def patch_optimizer(patcher: Patcher) -> None:
         {"Adam": FusedAdam, "USING_PYTORCH_OPTIMIZER": False},
         why="Fused AdamW without apex",
     )
-    patcher.add(
-        f"{package}.distrib_optimizer",
-        {"Adam": FusedAdam, "HAVE_APEX_OR_TE": True, "USING_TE_OPTIMIZER": True},
-        why="The distributed optimizer saves and resumes our Adam as it does TE's",
-    )
+    optimizer.patch(patcher)
+    distrib_optimizer.patch(patcher)
     patcher.wrap(
         f"{package}.get_megatron_optimizer",
         get_megatron_optimizer,

@@ -1,5 +1,6 @@
 """The vocab-parallel embedding, and what the parallel linear layers expect of apex."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch.nn.functional as F
@@ -28,12 +29,30 @@ def embedding_forward(self: Any, input_: Tensor) -> Tensor:
     return mappings.reduce_from_tensor_model_parallel_region(output, **group)
 
 
+def linear_with_frozen_weight(
+    original: Callable[..., Tensor],
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    if bias is None or not bias.requires_grad:
+        return original(input, weight, bias, *args, **kwargs)
+    return original(input, weight, None, *args, **kwargs) + bias
+
+
 def patch(patcher: Patcher) -> None:
     module = "megatron.core.tensor_parallel.layers"
     patcher.replace(
         f"{module}.VocabParallelEmbedding.forward",
         embedding_forward,
         why="Assigning through a boolean mask makes the host wait",
+    )
+    patcher.wrap(
+        f"{module}.linear_with_frozen_weight",
+        linear_with_frozen_weight,
+        why="Stock gives no gradient to a trained bias beside a frozen weight",
     )
     patcher.add(
         module,

@@ -1,6 +1,12 @@
 """Mirrors megatron.core.transformer."""
 
-from megatron_npu.core.transformer import dot_product_attention, mlp, transformer_config
+from megatron_npu.core.transformer import (
+    dot_product_attention,
+    mlp,
+    transformer_block,
+    transformer_config,
+    transformer_layer,
+)
 from megatron_npu.patching import Patcher
 
 
@@ -8,3 +14,5 @@ def patch_transformer(patcher: Patcher) -> None:
     transformer_config.patch(patcher)
     dot_product_attention.patch(patcher)
     mlp.patch(patcher)
+    transformer_layer.patch(patcher)
+    transformer_block.patch(patcher)

@@ -11,7 +11,10 @@ from megatron.core.transformer.enums import AttnBackend
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 from megatron_npu import options
+from megatron_npu.backends.determinism import request_deterministic_algorithms
 from megatron_npu.core.extensions.unsupported import refuse_unsupported
+from megatron_npu.core.tensor_parallel.mc2 import check_mc2
+from megatron_npu.core.transformer.transformer_block import check_num_layer_list
 from megatron_npu.errors import OptionError
 from megatron_npu.patching import Patcher
 from megatron_npu.patching.patcher import wrapped
@@ -44,13 +47,19 @@ _SWITCHES: dict[str, Callable[[Any], bool]] = {
 
 
 def post_init(original: Callable[[Any], None], self: Any) -> None:
-    options.checked({name: options.value(self, name) for name in options.OPTIONS})
+    vars(self).update(
+        options.checked({name: options.value(self, name) for name in options.OPTIONS})
+    )
     refuse_unsupported(self)
     _choose_fusions(self)
     self.attention_backend = _as_attention_backend(self.attention_backend)
     if self.virtual_pipeline_model_parallel_size == 1:
         self.virtual_pipeline_model_parallel_size, self.overlap_p2p_comm = None, False
+    check_num_layer_list(self)
     original(self)
+    check_mc2(self)
+    if self.use_deter_comp:
+        request_deterministic_algorithms()
 
 
 def _choose_fusions(config: Any) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from megatron_npu.backends.redirect import assign
+from megatron_npu.emulator.kernels.mc2 import COMMUNICATORS
 from megatron_npu.emulator.kernels.registry import host
 
 _SCATTERABLE = {
@@ -30,7 +31,10 @@ def install() -> None:
     # torch_npu calls these on the backend itself, past the dispatcher.
     gloo: Any = dist.ProcessGroupGloo
     assign(
-        gloo, allgather=_taking_npu_tensors(gloo.allgather), batch_isend_irecv=_batch_isend_irecv
+        gloo,
+        allgather=_taking_npu_tensors(gloo.allgather),
+        batch_isend_irecv=_batch_isend_irecv,
+        get_hccl_comm_name=_get_hccl_comm_name,
     )
     for name in torch._C._dispatch_get_all_op_names():
         if name.startswith("c10d::"):
@@ -50,6 +54,12 @@ def _taking_npu_tensors(method: Callable[..., Any]) -> Callable[..., Any]:
         return tensor if tensor.is_cpu else _checked(method.__name__, "tensor", _MOVABLE, tensor)
 
     return lambda backend, *args: method(backend, *tree_map_only(Tensor, to_host, args))
+
+
+def _get_hccl_comm_name(backend: Any, rank: int) -> str:
+    name = f"hccl-{id(backend)}"
+    COMMUNICATORS[name] = backend
+    return name
 
 
 def _collective(op: Any, *args: Any) -> Any:

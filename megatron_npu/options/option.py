@@ -1,6 +1,7 @@
 """What an option is. Its flag, config field, file key, validation and docs derive from this."""
 
 import argparse
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,13 +15,20 @@ class Option:
     default: Any
     help: str
     choices: tuple[Any, ...] | None = None
+    # Makes the value out of a flag's text or out of what code passes. Raises ValueError.
+    parse: Callable[[Any], Any] | None = None
 
     @property
     def flag(self) -> str:
         return "--" + self.name.replace("_", "-")
 
     def check(self, value: Any) -> Any:
-        """Return `value` if the option can take it."""
+        """Return `value` in the option's own form, if the option can take it."""
+        if self.parse is not None:
+            try:
+                return None if value is None else self.parse(value)
+            except ValueError as error:
+                raise OptionError(f"{self.name} must be {error}, not {value!r}.") from None
         # Not isinstance: True would pass for an int.
         if type(value) is not self.type or (self.choices and value not in self.choices):
             expected = f"one of {self.choices}" if self.choices else f"a {self.type.__name__}"
@@ -28,7 +36,7 @@ class Option:
         return value
 
     def add_flag(self, group: "argparse._ActionsContainer", default: Any) -> None:
-        parsing: dict[str, Any] = {"type": self.type, "choices": self.choices}
+        parsing: dict[str, Any] = {"type": self.parse or self.type, "choices": self.choices}
         if self.type is bool:
             parsing = {"action": argparse.BooleanOptionalAction}
         group.add_argument(self.flag, dest=self.name, default=default, help=self.help, **parsing)

@@ -1,8 +1,15 @@
 """Mirrors megatron.training, which may not be installed: nothing here imports it at the top."""
 
 from megatron_npu.training.arguments import patch_arguments
+from megatron_npu.training.checkpointing import patch_checkpointing
 from megatron_npu.training.devices import patch_devices
 from megatron_npu.training.initialize import patch_initialize
 from megatron_npu.training.log_handler import patch_logging
 
-__all__ = ["patch_arguments", "patch_devices", "patch_initialize", "patch_logging"]
+__all__ = [
+    "patch_arguments",
+    "patch_checkpointing",
+    "patch_devices",
+    "patch_initialize",
+    "patch_logging",
+]

@@ -3,13 +3,15 @@
 import argparse
 import functools
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
 from megatron_npu import options
+from megatron_npu.backends.determinism import request_deterministic_algorithms, seed_everything
 from megatron_npu.core.extensions.unsupported import refuse_unsupported
+from megatron_npu.core.transformer.transformer_block import check_num_layer_list
 from megatron_npu.errors import OptionError
 from megatron_npu.legacy import refuse_legacy_models
 from megatron_npu.log import notice
@@ -55,14 +57,8 @@ def parse_args(
 def validate_args(
     backend: str, original: Callable[..., Any], args: Any, *rest: Any, **kwargs: Any
 ) -> Any:
-    refuse_legacy_models(args)
-    refuse_unsupported(args)
-    _check_virtual_pipeline(args)
-    _choose_loader_mask(args)
-    with _one_printout(), _cuda_connections_as_demanded(backend, args):
-        result = original(args, *rest, **kwargs)
-        _drop_trivial_virtual_pipeline(args)
-    return result
+    with _our_validation(backend, args, settings=args, parallel=args):
+        return original(args, *rest, **kwargs)
 
 
 def validate_yaml(
@@ -71,16 +67,28 @@ def validate_yaml(
     """The same for --yaml-cfg, which splits the settings into sections."""
     model, parallel = args.language_model, args.model_parallel
     merged = argparse.Namespace(**{**vars(args), **vars(model), **vars(parallel)})
-    refuse_legacy_models(merged)
-    refuse_unsupported(merged)
-    _check_virtual_pipeline(merged)
-    for name in options.OPTIONS:  # Megatron demands a key for every field of the config
-        setattr(model, name, options.value(merged, name))
+    # Megatron demands a key for every field of the config.
+    ours = options.checked({name: options.value(merged, name) for name in options.OPTIONS})
+    vars(model).update(ours)
+    vars(merged).update(ours)
+    with _our_validation(backend, args, settings=merged, parallel=parallel):
+        return original(args, *rest, **kwargs)
+
+
+@contextmanager
+def _our_validation(backend: str, args: Any, *, settings: Any, parallel: Any) -> Iterator[None]:
+    """Our checks, Megatron's, our last changes, and then one printout."""
+    refuse_legacy_models(settings)
+    refuse_unsupported(settings)
+    _check_virtual_pipeline(settings)
+    check_num_layer_list(settings)
     _choose_loader_mask(args)
-    with _one_printout(), _cuda_connections_as_demanded(backend, merged):
-        result = original(args, *rest, **kwargs)
+    with _one_printout(), _cuda_variables(backend, settings), _uneven_stages_allowed(args):
+        yield
         _drop_trivial_virtual_pipeline(parallel)
-    return result
+    if options.value(settings, "use_deter_comp"):
+        request_deterministic_algorithms()
+        seed_everything(args.seed)
 
 
 def _check_virtual_pipeline(args: Any) -> None:
@@ -111,22 +119,34 @@ def _choose_loader_mask(args: Any) -> None:
         )
 
 
-@contextmanager
-def _cuda_connections_as_demanded(backend: str, args: Any) -> Iterator[None]:
-    """Megatron insists on values of a variable that only CUDA reads."""
+def _cuda_variables(backend: str, args: Any) -> AbstractContextManager[Any]:
+    """Megatron insists on values of variables that only CUDA and NCCL read."""
+    if backend == "cuda":
+        return nullcontext()
     fsdp_flags = ("use_torch_fsdp2", "use_custom_fsdp", "use_megatron_fsdp")
     uses_fsdp = any(getattr(args, flag, False) for flag in fsdp_flags)
-    name = "CUDA_DEVICE_MAX_CONNECTIONS"
-    if backend == "cuda":
-        yield
-        return
-    previous, os.environ[name] = os.environ.get(name), "8" if uses_fsdp else "1"
+    demanded = {"CUDA_DEVICE_MAX_CONNECTIONS": "8" if uses_fsdp else "1", "NCCL_ALGO": "Ring"}
+    return _temporarily(os.environ, demanded)
+
+
+def _uneven_stages_allowed(args: Any) -> AbstractContextManager[Any]:
+    """Megatron demands equal stages unless it knows the size of the first."""
+    counts = options.value(args, "num_layer_list")
+    return _temporarily(
+        vars(args), {"decoder_first_pipeline_num_layers": counts[0]} if counts else {}
+    )
+
+
+@contextmanager
+def _temporarily(mapping: MutableMapping[str, Any], values: Mapping[str, Any]) -> Iterator[None]:
+    previous = {name: mapping[name] for name in values if name in mapping}
+    mapping.update(values)
     try:
         yield
     finally:
-        del os.environ[name]
-        if previous is not None:
-            os.environ[name] = previous
+        for name in values:
+            del mapping[name]
+        mapping.update(previous)
 
 
 @contextmanager

@@ -1,8 +1,14 @@
+import copy
+
 import pytest
 import torch
 from megatron.core.fp8_utils import quantize_param_shard
+from megatron.core.optimizer import ChainedOptimizer
 
 from megatron_npu.errors import UnsupportedError
+from tests.harness import workload
+from tests.harness.job import Job
+from tests.support import Calls
 
 
 def test_quantizing_no_parameter_is_harmless_and_any_other_is_refused():
@@ -10,3 +16,84 @@ def test_quantizing_no_parameter_is_harmless_and_any_other_is_refused():
     weight = torch.zeros(4, dtype=torch.float8_e4m3fn)
     with pytest.raises(UnsupportedError, match="no fp8"):
         quantize_param_shard([weight], [torch.zeros(4)], [0], None)
+
+
+MOE = Job(
+    impl="local",
+    distributed_optimizer=True,
+    config={
+        "num_moe_experts": 2,
+        "expert_model_parallel_size": 2,
+        "moe_grouped_gemm": False,
+        "moe_token_dispatcher_type": "allgather",
+    },
+)
+
+
+def count_gathers(job):
+    """How often each bucket group's weights are gathered, by a step and by the two kinds."""
+    with workload.layout(job):
+        trainer = workload.Trainer(job)
+        trainer.step(0)
+        (model,) = trainer.wrapped
+        assert len(model.bucket_groups) == len(model.expert_parallel_bucket_groups) == 1
+        counts = []
+        for action in (
+            trainer.optimizer.step_with_ready_grads,
+            lambda: model.start_param_sync(dense_or_moe_group="dense"),
+            lambda: model.start_param_sync(dense_or_moe_group="moe"),
+            model.start_param_sync,
+        ):
+            with Calls() as calls:
+                action()
+            counts.append(sum(n for name, n in calls.counts.items() if "allgather" in name))
+        dense = torch.cat(
+            [p.detach().flatten() for p in model.parameters() if getattr(p, "allreduce", True)]
+        )
+        return counts, dense.tolist()
+
+
+def test_each_bucket_is_gathered_once_a_step(ranks):
+    (counts, weights), (_, twins) = ranks(2).call_all(count_gathers, MOE)
+    assert counts == [2, 1, 1, 2]
+    assert weights == twins
+
+
+@pytest.mark.parametrize("wanted", [False, True])
+def test_zero_gradients_are_counted_only_if_asked(model_parallel, wanted):
+    trainer = workload.Trainer(Job(optimizer={"log_num_zeros_in_grad": wanted}))
+    parameters = list(trainer.models[0].parameters())
+    for parameter in parameters:
+        parameter.main_grad.fill_(1).view(-1)[:3] = 0
+    members = getattr(trainer.optimizer, "chained_optimizers", [trainer.optimizer])
+    with Calls() as calls:
+        _, _, zeros = ChainedOptimizer(members).step()
+    assert (zeros or 0) == (3 * len(parameters) if wanted else 0)
+    assert bool(calls.counts["aten::count_nonzero"]) == wanted
+
+
+@pytest.fixture
+def distributed_optimizer(model_parallel):
+    trainer = workload.Trainer(Job(distributed_optimizer=True))
+    trainer.step(0)
+    return getattr(trainer.optimizer, "chained_optimizers", [trainer.optimizer])[0]
+
+
+@pytest.mark.parametrize("prefix", ["", "pre_"])
+def test_saved_groups_are_matched_by_identity_and_not_by_position(distributed_optimizer, prefix):
+    expected = [group["wd_mult"] for group in distributed_optimizer.optimizer.param_groups]
+    assert sorted(expected) == [0, 1]
+    state = copy.deepcopy(distributed_optimizer.state_dict())
+    groups = state["optimizer"]["param_groups"]
+    groups.reverse()
+    for group in groups:
+        group["tag"] = group[f"{prefix}wd_mult"] = group.pop("wd_mult")
+    distributed_optimizer.load_state_dict(state)
+    assert [group["tag"] for group in distributed_optimizer.optimizer.param_groups] == expected
+
+
+def test_a_group_that_was_not_saved_is_an_error(distributed_optimizer):
+    state = copy.deepcopy(distributed_optimizer.state_dict())
+    del state["optimizer"]["param_groups"][0]
+    with pytest.raises((ValueError, KeyError)):
+        distributed_optimizer.load_state_dict(state)

@@ -48,6 +48,11 @@ def precision(job):
     return {"params_dtype": dtype, "bf16": dtype == torch.bfloat16, "fp16": dtype == torch.float16}
 
 
+def layout(job, seed=1234):
+    experts = job.config.get("expert_model_parallel_size", 1)
+    return model_parallel(job.tp, job.pp, job.vpp, experts, seed)
+
+
 def make_config(job):
     settings = {
         "num_layers": job.layers,
@@ -188,7 +193,7 @@ def checkpoint_metadata():
 def train(job):
     """Return the loss, gradient norm and seconds of each step."""
     history = {"loss": [], "grad_norm": [], "seconds": []}
-    with model_parallel(job.tp, job.pp, job.vpp, job.config.get("expert_model_parallel_size", 1)):
+    with layout(job):
         trainer = Trainer(job)
         for step in range(job.first_step, job.first_step + job.steps):
             started = time.perf_counter()
@@ -203,3 +208,11 @@ def train(job):
 def state_keys(job):
     with model_parallel():
         return list(make_model(job).state_dict())
+
+
+def train_from_file(job, path):
+    """Return the first step's loss on the weights of a torch-format file."""
+    with layout(job):
+        trainer = Trainer(job)
+        trainer.models[0].load_state_dict(torch.load(path, "cpu", weights_only=False)[0][0])
+        return trainer.step(job.first_step)[0]

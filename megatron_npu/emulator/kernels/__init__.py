@@ -4,7 +4,15 @@ They share no code with `megatron_npu.ops`, so that agreement between the two me
 Each refuses what the documentation rules out.
 """
 
-from megatron_npu.emulator.kernels import activations, attention, formats, norms, rotary, softmax
+from megatron_npu.emulator.kernels import (
+    activations,
+    attention,
+    formats,
+    mc2,
+    norms,
+    rotary,
+    softmax,
+)
 from megatron_npu.emulator.kernels.registry import install
 
-__all__ = ["activations", "attention", "formats", "install", "norms", "rotary", "softmax"]
+__all__ = ["activations", "attention", "formats", "install", "mc2", "norms", "rotary", "softmax"]

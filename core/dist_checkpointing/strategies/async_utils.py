@@ -1,0 +1,30 @@
+"""Hand the persistent checkpoint worker host tensors."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from megatron_npu.patching import Patcher
+from megatron_npu.releases import Releases
+
+
+def schedule_async_call(
+    backend: str, original: Callable[..., None], self: Any, async_req: Any
+) -> None:
+    # Stock shares the device's memory with the worker, which takes CUDA's IPC. The trainer waits
+    # for the copies either way.
+    if backend != "cuda" and async_req.async_fn and async_req.preload_fn:
+        rank, _, *rest = async_req.async_fn_args
+        staged = [rank, async_req.preload_fn(), *rest]
+        async_req = async_req._replace(async_fn_args=staged, preload_fn=None)
+    original(self, async_req)
+
+
+def patch(patcher: Patcher) -> None:
+    module = "megatron.core.dist_checkpointing.strategies.async_utils"
+    patcher.wrap(
+        f"{module}.PersistentAsyncCaller.schedule_async_call",
+        functools.partial(schedule_async_call, patcher.backend.name),
+        why="The checkpoint worker gets copies on the host, and not the device's memory",
+        releases=Releases(before="0.20"),
+    )

@@ -1,0 +1,43 @@
+"""Stage a checkpoint's tensors on the host, so that training may go on while they are written."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch.distributed.checkpoint import filesystem
+
+from megatron_npu.patching import Patcher
+from megatron_npu.releases import Releases
+
+
+def preload_tensors(write_buckets: list[Any], non_blocking: bool = True) -> list[Any]:
+    """Blocking copies, of host tensors too: the next step writes to the originals."""
+    return [
+        (path, key, (objects, [(item, tensor.to("cpu", copy=True)) for item, tensor in tensors]))
+        for path, key, (objects, tensors) in write_buckets
+    ]
+
+
+def _write_item() -> Callable[..., Any]:
+    """torch's function, with a default for the parameter that it gained in 2.8."""
+    if "serialization_format" not in inspect.signature(filesystem._write_item).parameters:
+        return filesystem._write_item
+    default = filesystem.SerializationFormat.TORCH_SAVE
+    return functools.partial(filesystem._write_item, serialization_format=default)
+
+
+def patch(patcher: Patcher) -> None:
+    module = "megatron.core.dist_checkpointing.strategies.filesystem_async"
+    patcher.replace(
+        f"{module}.FileSystemWriterAsync.preload_tensors",
+        preload_tensors,
+        why="An asynchronous save must not see the next step's values",
+        releases=Releases(before="0.20"),
+    )
+    patcher.add(
+        module,
+        {"_write_item": _write_item()},
+        why="Saving torch_dist fails on a newer torch",
+        releases=Releases(before="0.13"),
+    )

@@ -1,0 +1,70 @@
+"""Process groups. Megatron builds them all; this names them, and keeps NCCL's tuning off HCCL."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+from megatron.core import parallel_state
+
+from megatron_npu.log import logger, notice
+from megatron_npu.patching import Patcher
+
+
+def tensor_parallel_group(layer: Any) -> Any:
+    """A layer's group, which Megatron 0.12 keeps in a global and later releases on the layer."""
+    if (group := getattr(layer, "tp_group", None)) is not None:
+        return group
+    if getattr(layer, "is_expert", False):
+        return parallel_state.get_expert_tensor_parallel_group()
+    return parallel_state.get_tensor_model_parallel_group()
+
+
+def initialize_model_parallel(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    result = original(*args, **kwargs)
+    groups = {
+        "tensor": parallel_state.get_tensor_model_parallel_group(),
+        "pipeline": parallel_state.get_pipeline_model_parallel_group(),
+        "data": parallel_state.get_data_parallel_group(),
+        "expert": parallel_state.get_expert_model_parallel_group(),
+    }
+    members = [
+        f"{name} {dist.get_process_group_ranks(group)}"
+        for name, group in groups.items()
+        if isinstance(group, dist.ProcessGroup)  # an encoder's pipeline groups are a list
+    ]
+    logger.info("Rank %d is in the groups: %s", dist.get_rank(), ", ".join(members))
+    return result
+
+
+def get_nccl_options(
+    backend: str, original: Callable[..., Any], pg_name: str, nccl_comm_cfgs: dict[str, Any]
+) -> Any:
+    if backend == "cuda":
+        return original(pg_name, nccl_comm_cfgs)
+    if pg_name in nccl_comm_cfgs:
+        notice(f"NCCL's tuning of process groups has no effect on the {backend} backend.")
+    return None
+
+
+def patch_parallel_state(patcher: Patcher) -> None:
+    module = "megatron.core.parallel_state"
+    patcher.wrap(
+        f"{module}.initialize_model_parallel",
+        initialize_model_parallel,
+        why="Log the groups that a rank is in",
+    )
+    patcher.wrap(
+        f"{module}.get_nccl_options",
+        functools.partial(get_nccl_options, patcher.backend.name),
+        why="HCCL's options lack the fields that Megatron sets",
+    )
+    patcher.add(
+        module,
+        {
+            "get_expert_parallel_group": parallel_state.get_expert_model_parallel_group,
+            "get_expert_parallel_rank": parallel_state.get_expert_model_parallel_rank,
+            "get_expert_parallel_world_size": parallel_state.get_expert_model_parallel_world_size,
+        },
+        why="ModelLink's names for the expert group",
+    )

@@ -1,0 +1,1 @@
+"""Mirrors megatron.core.pipeline_parallel."""

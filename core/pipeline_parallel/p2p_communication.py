@@ -1,0 +1,42 @@
+"""Exchange activations and gradients with the neighbouring stages in one batch."""
+
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron_npu.patching import Patcher
+from megatron_npu.releases import Releases
+
+
+def batched_p2p_ops(
+    *,
+    tensor_send_prev: Tensor | None,
+    tensor_recv_prev: Tensor | None,
+    tensor_send_next: Tensor | None,
+    tensor_recv_next: Tensor | None,
+    group: Any,
+    prev_pipeline_rank: int,
+    next_pipeline_rank: int,
+) -> list[Any]:
+    # Messages between two ranks pair up in order. With two stages both neighbours are one rank,
+    # so all that goes forward must come before all that goes back.
+    exchanges = (
+        (dist.isend, tensor_send_next, next_pipeline_rank),
+        (dist.irecv, tensor_recv_prev, prev_pipeline_rank),
+        (dist.isend, tensor_send_prev, prev_pipeline_rank),
+        (dist.irecv, tensor_recv_next, next_pipeline_rank),
+    )
+    ops = [
+        dist.P2POp(op, tensor, peer, group) for op, tensor, peer in exchanges if tensor is not None
+    ]
+    return dist.batch_isend_irecv(ops) if ops else []
+
+
+def patch_pipeline_parallel(patcher: Patcher) -> None:
+    patcher.replace(
+        "megatron.core.pipeline_parallel.p2p_communication._batched_p2p_ops",
+        batched_p2p_ops,
+        why="With two stages, stock's order swaps an activation and a gradient",
+        releases=Releases(before="0.20"),
+    )

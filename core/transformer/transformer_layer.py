@@ -1,0 +1,44 @@
+"""Refuse weights that are named for the other `--transformer-impl`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from megatron_npu.errors import CheckpointError
+from megatron_npu.patching import Patcher
+
+_NORM_NAMES = {
+    "local": ("input_layernorm.weight", "pre_mlp_layernorm.weight"),
+    "transformer_engine": (
+        "self_attention.linear_qkv.layer_norm_weight",
+        "mlp.linear_fc1.layer_norm_weight",
+    ),
+}
+
+
+def load_from_state_dict(
+    original: Callable[..., None],
+    self: Any,
+    state_dict: Any,
+    prefix: str,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    original(self, state_dict, prefix, *args, **kwargs)  # its hooks may rename keys
+    # Megatron retries a failed load with strict=False, which would leave these norms untrained.
+    ours = dict(self.named_parameters())
+    for impl, names in _NORM_NAMES.items():
+        for name in names:
+            if prefix + name in state_dict and name not in ours:
+                raise CheckpointError(
+                    f"These weights are named for {impl} layers ({prefix}{name}), and this model's "
+                    f"are not. Pass --transformer-impl {impl}. A torch_dist checkpoint's weights "
+                    "load under either."
+                )
+
+
+def patch(patcher: Patcher) -> None:
+    patcher.wrap(
+        "megatron.core.transformer.transformer_layer.TransformerLayer._load_from_state_dict",
+        load_from_state_dict,
+        why="A torch-format file loads only under the --transformer-impl that saved it",
+    )

@@ -1,0 +1,52 @@
+"""Matrix products fused with a collective, over the gloo backend that `hcom` names."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_npu.emulator.kernels.registry import kernel, require
+
+# Filled by the backends' `get_hccl_comm_name`.
+COMMUNICATORS: dict[str, Any] = {}
+
+
+def _backend(x1: Tensor, x2: Tensor, hcom: str, world_size: int, bias: Tensor | None) -> Any:
+    require(x1.dtype in (torch.float16, torch.bfloat16), "input", "be fp16 or bf16")
+    require(x2.dtype == x1.dtype, "x2", "have the input's dtype")
+    require(x1.dim() == 2 and x1.is_contiguous(), "input", "be a contiguous matrix")
+    require(x2.dim() == 2 and len(x2) == x1.shape[1], "x2", "be a matrix with the input's k rows")
+    require(x2.is_contiguous() or x2.t().is_contiguous(), "x2", "be contiguous or transposed")
+    require(256 <= x1.shape[1] < 65535, "input", "have k from 256 to 65534")
+    require(bias is None or not bias.any(), "bias", "be zero")
+    require(hcom in COMMUNICATORS, "hcom", "come from get_hccl_comm_name")
+    require(world_size == COMMUNICATORS[hcom].size(), "world_size", "be the communicator's size")
+    require(world_size in (2, 4, 8), "world_size", "be 2, 4 or 8 on Atlas A2")
+    return COMMUNICATORS[hcom]
+
+
+@kernel
+def npu_all_gather_base_mm(
+    input: Tensor,
+    x2: Tensor,
+    hcom: str,
+    world_size: int,
+    bias: Tensor | None = None,
+    gather_output: bool = True,
+) -> tuple[Tensor, Tensor]:
+    parts = [torch.empty_like(input) for _ in range(world_size)]
+    _backend(input, x2, hcom, world_size, bias).allgather([parts], [input]).wait()
+    gathered = torch.cat(parts)
+    product = (gathered.float() @ x2.float()).to(input.dtype)
+    return product, gathered if gather_output else input.new_empty(0)
+
+
+@kernel
+def npu_mm_reduce_scatter_base(
+    input: Tensor, x2: Tensor, hcom: str, world_size: int, bias: Tensor | None = None
+) -> Tensor:
+    backend = _backend(input, x2, hcom, world_size, bias)
+    require(len(input) % world_size == 0, "input", "have a multiple of world_size rows")
+    product = (input.float() @ x2.float()).to(input.dtype)
+    backend.allreduce([product]).wait()
+    return product.chunk(world_size)[backend.rank()]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from megatron.core.dist_checkpointing.dict_utils import nested_items_iter
+from megatron.core.dist_checkpointing.dict_utils import nested_values
 
 from megatron_npu.core.optimizer.distrib_optimizer import POSITIONAL_FORMATS, refuse_other_order
 from megatron_npu.patching import Patcher
@@ -14,10 +14,8 @@ def load_base_checkpoint(
 ) -> Any:
     result = original(load_dir, args, *rest, **kwargs)
     asked_for = kwargs.get("sharded_state_dict") or {}
-    is_positional = any(
-        key == "param_state_sharding_type" and value in POSITIONAL_FORMATS
-        for _, key, value in nested_items_iter({"optimizer": asked_for.get("optimizer")})
-    )
+    entries = nested_values(asked_for.get("optimizer") or {})
+    is_positional = any(isinstance(entry, str) and entry in POSITIONAL_FORMATS for entry in entries)
     if is_positional and result[0]:
         saved_impl = getattr(result[0].get("args"), "transformer_impl", None)
         refuse_other_order(saved_impl, getattr(args, "transformer_impl", None))

@@ -1,5 +1,6 @@
 """Mirrors megatron.core. The replacement for `megatron/core/X/y.py` lives in `core/X/y.py`."""
 
+from megatron_npu.core.activation_policy.recompute import patch_recomputation
 from megatron_npu.core.datasets.utils import patch_datasets
 from megatron_npu.core.dist_checkpointing import patch_dist_checkpointing
 from megatron_npu.core.extensions.transformer_engine import patch_transformer_engine
@@ -23,6 +24,7 @@ __all__ = [
     "patch_optimizer",
     "patch_parallel_state",
     "patch_pipeline_parallel",
+    "patch_recomputation",
     "patch_tensor_parallel",
     "patch_transformer",
     "patch_transformer_engine",

@@ -179,7 +179,7 @@ class TEDotProductAttention(_ExtraState, DotProductAttention):
         # Hosts pass their tokenizer's [batch, keys] mask, which shows where True and TE ignores.
         if causal and mask is not None and mask.shape == (scores_shape[0], scores_shape[3]):
             mask = None
-        return read_mask(mask, scores_shape, causal=causal)
+        return read_mask(mask, scores_shape, causal=causal, reader=self)
 
 
 def transformer_impl(models: Iterable[nn.Module]) -> str | None:

@@ -3,6 +3,7 @@
 from megatron_npu.core.transformer import (
     dot_product_attention,
     mlp,
+    module,
     transformer_block,
     transformer_config,
     transformer_layer,
@@ -12,6 +13,7 @@ from megatron_npu.patching import Patcher
 
 def patch_transformer(patcher: Patcher) -> None:
     transformer_config.patch(patcher)
+    module.patch(patcher)
     dot_product_attention.patch(patcher)
     mlp.patch(patcher)
     transformer_layer.patch(patcher)

@@ -4,10 +4,13 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from megatron_npu.errors import OptionError
 from megatron_npu.ops.cache import once_per_tensor
 from megatron_npu.ops.masks import causal_mask
+
+_passes = WeakIdKeyDictionary()
 
 
 class Masking(NamedTuple):
@@ -15,7 +18,9 @@ class Masking(NamedTuple):
     mask: Tensor | None  # four dimensions; True hides
 
 
-def read_mask(mask: Tensor | None, scores_shape: tuple[int, ...], *, causal: bool) -> Masking:
+def read_mask(
+    mask: Tensor | None, scores_shape: tuple[int, ...], *, causal: bool, reader: object
+) -> Masking:
     """What `mask`, and causality on top if asked for, hide of [b, heads, sq, sk] scores."""
     if mask is None:
         return Masking(causal, None)
@@ -27,11 +32,20 @@ def read_mask(mask: Tensor | None, scores_shape: tuple[int, ...], *, causal: boo
         )
     if mask.dtype not in (torch.bool, torch.uint8):
         raise OptionError(f"An attention mask is boolean, True where hidden, not {mask.dtype}.")
-    return _simplified(mask, *scores_shape[2:], causal)
+    return _simplified(mask, *scores_shape[2:], causal, _forward_pass(mask, reader))
+
+
+def _forward_pass(mask: Tensor, reader: object) -> int:
+    """A layer that reads a mask again starts a new pass: numpy or `.data` may have refilled it."""
+    count, readers = _passes.get(mask, (0, set()))
+    if id(reader) in readers:
+        count, readers = count + 1, set()
+    _passes[mask] = count, readers | {id(reader)}
+    return count
 
 
 @once_per_tensor
-def _simplified(mask: Tensor, queries: int, keys: int, causal: bool) -> Masking:
+def _simplified(mask: Tensor, queries: int, keys: int, causal: bool, forward_pass: int) -> Masking:
     future = causal_mask(queries, keys, mask.device)[None, None]
     hidden = mask.bool() | future if causal else mask[(None,) * (4 - mask.dim())].bool().clone()
     # Worth one wait for the device: causal kernels skip half the work, and read no mask.

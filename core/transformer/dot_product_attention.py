@@ -15,7 +15,7 @@ from megatron_npu.core.transformer.attention_mask import Masking, read_mask
 from megatron_npu.errors import UnsupportedError
 from megatron_npu.log import notice
 from megatron_npu.ops.attention import attention
-from megatron_npu.ops.masks import causal_mask
+from megatron_npu.ops.masks import causal_mask, window_mask
 from megatron_npu.patching import Patcher
 
 
@@ -24,8 +24,9 @@ class DotProductAttention(StockDotProductAttention):
 
     def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
-        if config.window_size is not None and not hasattr(self.scale_mask_softmax, "window_size"):
-            raise UnsupportedError("window_size needs Megatron 0.15 or later.")
+        # Stock ignores a window before 0.15, and from then until 0.20 lets it replace the mask.
+        self.window_size = getattr(self.scale_mask_softmax, "window_size", config.window_size)
+        self.scale_mask_softmax.window_size = None
         unfused = config.attention_backend in (AttnBackend.unfused, AttnBackend.local)
         self.fused = options.fuses(config, "attention") and not unfused
         if self.fused and (feature := self._feature_without_kernel()):
@@ -52,9 +53,13 @@ class DotProductAttention(StockDotProductAttention):
         causal, mask = self.masking(
             attention_mask, (batch, heads, queries, len(key)), "causal" in mask_type.name
         )
+        if self.window_size is not None:
+            outside = window_mask(queries, len(key), *self.window_size, query.device)[None, None]
+            mask = outside if mask is None else mask | outside
         if not self.fused:
             if causal:
-                mask = causal_mask(queries, len(key), query.device)[None, None]
+                future = causal_mask(queries, len(key), query.device)[None, None]
+                mask = future if mask is None else mask | future
             return super().forward(query, key, value, mask)
 
         dropout = self.attention_dropout.p if self.training else 0.0
@@ -70,11 +75,10 @@ class DotProductAttention(StockDotProductAttention):
     def masking(self, mask: Any, scores_shape: tuple[int, ...], causal: bool) -> Masking:
         # As in stock, a mask over queries and keys says it all: it may show a prefix whole.
         says_it_all = mask is not None and mask.shape[-2:] == scores_shape[2:]
-        return read_mask(mask, scores_shape, causal=causal and not says_it_all)
+        return read_mask(mask, scores_shape, causal=causal and not says_it_all, reader=self)
 
     def _feature_without_kernel(self) -> str | None:
         features = {
-            "sliding window": getattr(self.scale_mask_softmax, "window_size", None),
             "softmax offset": getattr(self, "softmax_offset", None),
             "logit softcapping": getattr(self, "softcap", None),
         }

@@ -6,82 +6,19 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch.nn.functional as F
-from megatron.core.transformer.enums import AttnBackend
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 from megatron_npu import options
-from megatron_npu.backends.determinism import request_deterministic_algorithms
-from megatron_npu.core.extensions.unsupported import refuse_unsupported
-from megatron_npu.core.tensor_parallel.mc2 import check_mc2
-from megatron_npu.core.transformer.transformer_block import check_num_layer_list
-from megatron_npu.errors import OptionError
+from megatron_npu.core.transformer.module import SWITCHES, check_config
 from megatron_npu.patching import Patcher
 from megatron_npu.patching.patcher import wrapped
 
 
-def _can_fuse_rope(config: Any) -> bool:
-    return not (getattr(config, "mrope_section", None) or config.flash_decode)
-
-
-def _is_plain_swiglu(config: Any) -> bool:
-    altered = (
-        "glu_linear_offset",
-        "activation_func_clamp_value",
-        "activation_func_tanh_clamp_scale",
-    )
-    return _is_swiglu(config) and not any(getattr(config, name, None) for name in altered)
-
-
-def _is_swiglu(config: Any) -> bool:
-    return config.gated_linear_unit and config.activation_func is F.silu
-
-
-# Megatron's fusion switches, which are off in a plain config. Ours default to None, "on if that
-# changes no result", so that an explicit False can still be told apart and honoured.
-_SWITCHES: dict[str, Callable[[Any], bool]] = {
-    "apply_rope_fusion": _can_fuse_rope,
-    "bias_activation_fusion": _is_plain_swiglu,
-    "masked_softmax_fusion": lambda config: True,
-}
-
-
 def post_init(original: Callable[[Any], None], self: Any) -> None:
-    vars(self).update(
-        options.checked({name: options.value(self, name) for name in options.OPTIONS})
-    )
-    refuse_unsupported(self)
-    _choose_fusions(self)
-    self.attention_backend = _as_attention_backend(self.attention_backend)
+    check_config(self)
     if self.virtual_pipeline_model_parallel_size == 1:
         self.virtual_pipeline_model_parallel_size, self.overlap_p2p_comm = None, False
-    check_num_layer_list(self)
     original(self)
-    check_mc2(self)
-    if self.use_deter_comp:
-        request_deterministic_algorithms()
-
-
-def _choose_fusions(config: Any) -> None:
-    for switch, is_harmless in _SWITCHES.items():
-        if getattr(config, switch) is None:
-            setattr(config, switch, is_harmless(config))
-    # MLA's fused RoPE is a triton kernel.
-    if not options.fuses(config, "rotary") or config.multi_latent_attention:
-        config.apply_rope_fusion = False
-    if not options.fuses(config, "swiglu") and _is_plain_swiglu(config):
-        config.bias_activation_fusion = False
-    if not options.fuses(config, "softmax"):
-        config.masked_softmax_fusion = False
-
-
-def _as_attention_backend(backend: Any) -> Any:
-    if not isinstance(backend, str):
-        return backend
-    if backend not in AttnBackend.__members__:
-        names = ", ".join(AttnBackend.__members__)
-        raise OptionError(f"attention_backend must be one of {names}, not {backend!r}.")
-    return AttnBackend[backend]
 
 
 def _option_fields() -> dict[str, dataclasses.Field[Any]]:
@@ -112,7 +49,7 @@ def _add_fields(patcher: Patcher) -> None:
     """Extend the dataclasses that exist. Those defined later inherit the fields by themselves."""
     stock = dict(TransformerConfig.__dataclass_fields__)
     ours = _option_fields()
-    for name in _SWITCHES:
+    for name in SWITCHES:
         ours[name] = copy.copy(stock[name])
         ours[name].default = None
 
@@ -131,7 +68,7 @@ def _init(
     names: tuple[str, ...], original: Callable[..., None], self: Any, /, *args: Any, **kwargs: Any
 ) -> None:
     for name in names:
-        if name in _SWITCHES:
+        if name in SWITCHES:
             kwargs.setdefault(name, None)
         else:
             setattr(self, name, kwargs.pop(name, options.value(self, name)))

@@ -38,29 +38,40 @@ class _Finished(dist.Work):
 
 
 def add_missing_reductions() -> None:
-    for name, substitute in (
-        ("all_reduce", _all_reduce),
-        ("reduce", _reduce),
-        ("reduce_scatter_tensor", _reduce_scatter_tensor),
-    ):
-        original = getattr(dist, name)
-        assign(dist, **{name: functools.wraps(original)(functools.partial(substitute, original))})
+    assign(
+        dist,
+        all_reduce=_completed(dist.all_reduce, _all_reduce),
+        reduce=_completed(dist.reduce, _reduce),
+        reduce_scatter_tensor=_completed(dist.reduce_scatter_tensor, _reduce_scatter_tensor),
+    )
+
+
+def _completed(native: Callable[..., Any], substitute: Callable[..., Any]) -> Callable[..., Any]:
+    """`substitute` returns NotImplemented for what HCCL can do."""
+
+    @functools.wraps(native)
+    def collective(*args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            result = substitute(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        return native(*args, **kwargs)
+
+    return collective
 
 
 def _all_reduce(
-    native: Callable[..., Any],
     tensor: torch.Tensor,
     op: Any = ReduceOp.SUM,
     group: Any = None,
     async_op: bool = False,
 ) -> Any:
     if not _hccl_lacks(tensor, op, group):
-        return native(tensor, op, group, async_op)
+        return NotImplemented
     return _deliver(tensor, _reduce_on_host(tensor, op, group), async_op)
 
 
 def _reduce(
-    native: Callable[..., Any],
     tensor: torch.Tensor,
     dst: int | None = None,
     op: Any = ReduceOp.SUM,
@@ -69,14 +80,13 @@ def _reduce(
     group_dst: int | None = None,
 ) -> Any:
     if not _hccl_lacks(tensor, op, group):
-        return native(tensor, dst, op, group, async_op, group_dst)
+        return NotImplemented
     result = _reduce_on_host(tensor, op, group)
     is_root = dist.get_rank() == dst or dist.get_rank(group) == group_dst
     return _deliver(tensor, result if is_root else tensor, async_op)
 
 
 def _reduce_scatter_tensor(
-    native: Callable[..., Any],
     output: torch.Tensor,
     input: torch.Tensor,
     op: Any = ReduceOp.SUM,
@@ -84,7 +94,7 @@ def _reduce_scatter_tensor(
     async_op: bool = False,
 ) -> Any:
     if not _hccl_lacks(input, op, group, also=(torch.bool, torch.uint8)):
-        return native(output, input, op, group, async_op)
+        return NotImplemented
     shards = _reduce_on_host(input, op, group).view(dist.get_world_size(group), *output.shape)
     return _deliver(output, shards[dist.get_rank(group)], async_op)
 

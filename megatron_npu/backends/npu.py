@@ -4,7 +4,6 @@ import functools
 import importlib
 import importlib.util
 import warnings
-from pathlib import Path
 from typing import Any
 
 from megatron_npu.errors import SetupError
@@ -75,7 +74,9 @@ def _keeping_the_path(load: Any) -> Any:
     """`transfer_to_npu` rewrites "cuda" in every positional string, file names included."""
 
     @functools.wraps(load)
-    def load_path(f: Any, *args: Any, **kwargs: Any) -> Any:
-        return load(Path(f) if isinstance(f, str) else f, *args, **kwargs)
+    def load_path(
+        f: Any, map_location: Any = None, pickle_module: Any = None, **kwargs: Any
+    ) -> Any:
+        return load(f=f, map_location=map_location, pickle_module=pickle_module, **kwargs)
 
     return load_path

@@ -17,3 +17,12 @@ def shared_causal_mask(size: int, device: torch.device) -> Tensor:
     """A square causal mask that callers must not write to."""
     with torch.inference_mode(False):  # it may be saved for backward later
         return causal_mask(size, size, device)
+
+
+@functools.lru_cache(maxsize=4)
+def window_mask(queries: int, keys: int, left: int, right: int, device: torch.device) -> Tensor:
+    """Hides the keys more than `left` before or `right` after their query; -1 is no limit."""
+    with torch.inference_mode(False):
+        positions = torch.arange(keys - queries, keys, device=device)
+        ahead = torch.arange(keys, device=device) - positions[:, None]
+        return (ahead < -(keys if left < 0 else left)) | (ahead > (queries if right < 0 else right))

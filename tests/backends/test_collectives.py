@@ -50,3 +50,12 @@ def test_reduce_reduce_scatter_and_bitwise_operators(ranks):
     first, second = ranks(2).call_all(other_reductions)
     assert first[1:] == (2 * NOW, 2, 0b1010)
     assert second == (NOW, 1, 5, 0b1010)
+
+
+def test_collectives_still_compile():
+    def reduced(x):
+        dist.all_reduce(x)
+        return x + 1
+
+    compiled = torch.compile(reduced, backend="eager", fullgraph=True)
+    assert compiled(torch.ones(2, device="cuda")).tolist() == [2, 2]

@@ -56,4 +56,4 @@ def test_streams_events_and_nvtx():
 def test_a_path_that_says_cuda_is_left_alone(tmp_path):
     path = str(tmp_path / "from_cuda.pt")
     torch.save(torch.arange(3, device="cuda"), path)
-    assert torch.load(path).tolist() == [0, 1, 2]
+    assert torch.load(path).tolist() == torch.load(path, "cpu", mmap=True).tolist() == [0, 1, 2]

@@ -10,7 +10,7 @@ from megatron_npu.errors import OptionError, UnsupportedError
 from tests.harness import workload
 from tests.harness.job import Job
 from tests.ops.test_attention import KERNELS, SCALE, formula, operands
-from tests.support import DEVICE, ON_NPU, Calls, check_against_fp64, release_in
+from tests.support import DEVICE, ON_NPU, Calls, assert_close, check_against_fp64, release_in
 
 pytestmark = pytest.mark.usefixtures("model_parallel")
 FUTURE = torch.ones(12, 12, dtype=torch.bool).triu(1)
@@ -71,8 +71,9 @@ def test_a_causal_te_layer_ignores_a_tokenizers_mask_as_te_does():
 
 def test_a_mask_is_read_once_for_all_layers():
     inputs, mask = [x.to(DEVICE) for x in operands()], FUTURE[None, None].to(DEVICE)
+    first, second = build(), build()
     with Calls() as calls:
-        build()(*inputs, mask), build()(*inputs, mask)
+        first(*inputs, mask), second(*inputs, mask)
     assert calls.counts["aten::all"] == 1
 
 
@@ -93,13 +94,29 @@ def test_query_key_layer_scaling_cancels():
     check(build(apply_query_key_layer_scaling=True), None, FUTURE)
 
 
-def test_a_sliding_window_is_honoured_or_refused(notices):
-    if release_in(before="0.15"):
-        with pytest.raises(UnsupportedError, match="window_size"):
-            build(window_size=(3, 0))
-        return
-    check(build(window_size=(3, 0)), None, FUTURE | torch.ones_like(FUTURE).tril(-4), fused=False)
-    assert "sliding window" in notices()[0]
+@pytest.mark.parametrize("level", [0, 2])
+@pytest.mark.parametrize("mask", [None, DOCUMENTS], ids=["alone", "with a mask"])
+def test_a_sliding_window(mask, level):
+    hidden = (FUTURE if mask is None else mask) | torch.ones_like(FUTURE).tril(-4)
+    check(build(window_size=(3, 0), optimization_level=level), mask, hidden, fused=level > 0)
+
+
+@pytest.mark.skipif(not release_in(since="0.15"), reason="softmax offsets came with 0.15")
+def test_a_softmax_offset_takes_megatrons_attention_with_a_notice(notices):
+    def with_a_sink(query, key, value):  # one more key, with score 0 and value 0
+        key, value = (torch.cat([torch.zeros_like(x[:1]), x]) for x in (key, value))
+        return formula(query, key, value, causal=True)
+
+    module = build(softmax_type="off-by-one")
+    check_against_fp64(lambda *qkv: module(*qkv, None), with_a_sink, *operands())
+    assert "softmax offset" in notices()[0]
+
+
+def test_a_refilled_mask_is_read_again():
+    module, inputs, mask = build(), operands(), FUTURE.to(DEVICE, copy=True)
+    module(*(x.to(DEVICE) for x in inputs), mask)
+    mask.data.copy_(DOCUMENTS)
+    assert_close(module(*(x.to(DEVICE) for x in inputs), mask), formula(*inputs, mask=DOCUMENTS))
 
 
 def test_dropout_draws_from_the_tensor_parallel_stream_and_only_in_training():

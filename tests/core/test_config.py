@@ -67,9 +67,9 @@ def test_a_virtual_pipeline_of_one_is_none():
     assert (config.virtual_pipeline_model_parallel_size, config.overlap_p2p_comm) == (None, False)
 
 
-def fused_operators(impl="transformer_engine", dtype="float32", **config):
+def fused_operators(impl="transformer_engine", dtype="float32", made=None, **config):
     """Which fused forms a Llama runs: torch_npu's kernels, or our autograd functions."""
-    model = workload.make_model(Job(impl=impl, dtype=dtype, config=config))
+    model = workload.make_model(Job(impl=impl, dtype=dtype, config=config), made)
     with Calls() as calls:
         logits = model(torch.zeros(2, 32, dtype=torch.long).cuda(), None, None)
     seen, pending = set(), [logits.grad_fn]
@@ -119,3 +119,23 @@ def test_the_attention_backend_that_is_asked_for_runs(model_parallel, monkeypatc
     is_fused = backend not in ("unfused", "local")
     assert ("attention" in ran) == is_fused
     assert ("maskedsoftmax" in ran) == (ON_NPU and not is_fused)
+
+
+def test_fields_that_are_set_later_count_when_the_model_is_built(model_parallel):
+    config = workload.make_config(Job())
+    assert fused_operators(made=config) == ALL
+    config.optimization_level = 0
+    assert fused_operators(made=config) == set()
+    config.optimization_level = 2
+    assert fused_operators(made=config) == ALL
+    config.apply_rope_fusion, config.activation_func_clamp_value = False, 7.0
+    assert fused_operators(made=config) == ALL - {"rotary", "swiglu"}
+    config.fp8 = "hybrid"
+    with pytest.raises(UnsupportedError, match="fp8"):
+        workload.make_model(Job(), config)
+
+
+def test_replacing_the_activation_drags_no_fusion_along(model_parallel):
+    gelu = {"gated_linear_unit": False, "activation_func": torch.nn.functional.gelu}
+    config = dataclasses.replace(workload.make_config(Job()), **gelu)
+    assert fused_operators(made=config) == ALL - {"swiglu"}

@@ -165,9 +165,19 @@ def test_an_mlps_exact_gelu_is_exact(gated):
 @pytest.mark.parametrize("base", [10000, 500000.5])
 def test_rope_through_megatron(base, interleaved):
     config = workload.make_config(Job(config={"rotary_interleaved": interleaved}))
+    config.apply_rope_fusion = True
     freqs = RotaryEmbedding(16, 1.0, interleaved, rotary_base=base)(10)
     angles = torch.arange(10.0)[:, None, None, None] * base ** (-torch.arange(0, 16, 2) / 16)
     x = torch.randn(10, 2, 3, 16)
     expected = complex_product(x.double(), angles, interleaved)
     assert_close(apply_rotary_pos_emb(x.to(DEVICE), freqs, config), expected)
     assert_close(apply_rotary_pos_emb(x.to(DEVICE), freqs, config, mscale=1.5), 1.5 * expected)
+
+
+@pytest.mark.parametrize("style", ["gpt2", "llama"])
+def test_a_small_zero_centered_weight_counts_in_bf16(style):
+    job = Job(style, dtype="bfloat16", config={"layernorm_zero_centered_gamma": True})
+    norm, x = te.TENorm(workload.make_config(job), 64), torch.randn(8, 64, device=DEVICE).bfloat16()
+    before = norm(x)
+    torch.nn.init.constant_(norm.weight, 0.003)  # 1.003 is 1 in bf16
+    assert (norm(x) != before).float().mean() > 0.3

@@ -180,7 +180,7 @@ class Trainer:
         _, grad_norm, _ = self.optimizer.step()
         # Only the last stage has losses, and each of its ranks has as many.
         total = torch.tensor(
-            [sum(report["loss"].item() for report in reports), len(reports)]
+            [sum(report["loss"].item() for report in reports), float(len(reports))]
         ).cuda()
         dist.all_reduce(total)
         return (total[0] / total[1]).item(), None if grad_norm is None else float(grad_norm)

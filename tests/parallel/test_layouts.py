@@ -36,6 +36,10 @@ ON_TWO_RANKS = {
     ),
     "full recomputation": LLAMA.but(tp=2, config=FULL | SP),
     "selective recomputation": GPT2.but(pp=2, config=SELECTIVE),
+    "recomputed MLPs": GPT2.but(tp=2, config=SELECTIVE | {"recompute_modules": ["mlp"]}),
+    "recomputed norms": LLAMA.but(
+        impl="local", config=SELECTIVE | {"recompute_modules": ["layernorm"]}
+    ),
     "frozen weights": LLAMA.but(frozen="linear_fc2", tp=2, config=FUSION | SP),
     "frozen weights, overlapped": LLAMA.but(
         frozen="linear_proj", distributed_optimizer=True, ddp=OVERLAP, config=FUSION

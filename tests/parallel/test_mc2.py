@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from megatron.core.transformer.module import MegatronModule
 
 from tests.harness import workload
 from tests.harness.job import Job
@@ -93,5 +94,5 @@ def test_an_moe_model_fuses_its_dense_layers_and_not_its_experts(ranks):
 
 @pytest.mark.parametrize("config", [{}, SP | {"optimization_level": 1}], ids=str)
 def test_it_is_ignored_with_a_notice_where_it_cannot_apply(notices, config):
-    workload.make_config(Job(tp=2, config=config | {"use_mc2": True}))
+    MegatronModule(workload.make_config(Job(tp=2, config=config | {"use_mc2": True})))
     assert "use_mc2 is ignored" in notices()[0]

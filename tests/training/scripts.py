@@ -38,9 +38,12 @@ def _corpus():
     return folder
 
 
+def data_flags():
+    return f"--data-path {_corpus().name}/text"
+
+
 def pretrain(flags, script=OURS, ranks=1, **settings):
-    data = ("--data-path", f"{_corpus().name}/text")
-    return run(*torchrun(ranks), *script, *SMALL.split(), *data, *flags.split(), **settings)
+    return run(*torchrun(ranks), *script, *f"{SMALL} {data_flags()} {flags}".split(), **settings)
 
 
 def logged(result):

@@ -3,6 +3,7 @@ import sys
 from argparse import Namespace
 
 import pytest
+from megatron.core.transformer.module import MegatronModule
 
 from megatron_npu.errors import OptionError, UnsupportedError
 from tests.support import DEVICE, needs_training
@@ -26,7 +27,7 @@ def parse(monkeypatch):
 def config_of(args):
     from megatron.training.arguments import core_transformer_config_from_args
 
-    return core_transformer_config_from_args(args)
+    return MegatronModule(core_transformer_config_from_args(args)).config
 
 
 @pytest.mark.smoke
@@ -130,3 +131,21 @@ def test_a_yaml_config_gets_the_same_checks():
     )
     with pytest.raises(UnsupportedError, match=r"(?s)fp8=e4m3.*tp_comm_overlap"):
         validate_yaml(args)
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="there they work")
+@pytest.mark.parametrize("flag", ["--profile", "--record-memory-history"])
+def test_cudas_profilers_are_refused_early(parse, flag):
+    with pytest.raises(UnsupportedError, match="CUDA's tools"):
+        parse(flag)
+
+
+def test_uneven_stages_pass_megatrons_validation(parse):
+    flags = "--num-layers 5 --pipeline-model-parallel-size 2 --num-layer-list"
+    args = parse(f"{flags} 2,3", 2)
+    assert (config_of(args).num_layer_list, args.decoder_first_pipeline_num_layers) == (
+        [2, 3],
+        None,
+    )
+    with pytest.raises(OptionError, match="add up to the 5 layers"):
+        parse(f"{flags} 2,2", 2)

@@ -41,10 +41,12 @@ def normalize(
     """LayerNorm, or RMSNorm if there is no bias."""
     if x.element_size() > weight.element_size():  # an fp32 residual stream in a 16-bit model
         x = x.to(weight.dtype)
-    gain = weight + 1 if zero_centered else weight
+    dtype = x.dtype
+    if zero_centered:  # in fp32, since 1 + w in 16 bits rounds a small w away
+        x, weight, bias = x.float(), weight.float() + 1, None if bias is None else bias.float()
     if bias is None:
-        return rms_norm(x, gain, eps, fused=fused)
-    return layer_norm(x, gain, bias, eps)
+        return rms_norm(x, weight, eps, fused=fused).to(dtype)
+    return layer_norm(x, weight, bias, eps).to(dtype)
 
 
 class _Configured(nn.Module):

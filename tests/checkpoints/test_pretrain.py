@@ -1,0 +1,160 @@
+"""Checkpoints through Megatron's own `pretrain`, run again and again in a pool of ranks."""
+
+import contextlib
+import io
+import os
+import signal
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+from megatron_npu.errors import CheckpointError
+from tests.harness.ranks import RankError, adapted_ranks
+from tests.support import needs_training, release_in
+from tests.training.scripts import SMALL, STYLES, data_flags, logged
+
+pytestmark = needs_training
+LLAMA = f"{STYLES['llama']} --eval-iters 0"
+DISTRIBUTED = f"{LLAMA} --bf16 --use-distributed-optimizer"
+
+
+@pytest.fixture(scope="module")
+def pool():
+    """Its own, because `pretrain` leaves much behind in a process."""
+    ranks = adapted_ranks(2)
+    yield ranks
+    ranks.close()
+
+
+def run_pretrain(flags, die_in_save=None):
+    """Return what was printed and the final weights, or the CheckpointError's message."""
+    from megatron.training import training
+
+    from megatron_npu.training.gpt import pretrain_gpt
+
+    sys.argv = ["pretrain_gpt.py", *SMALL.split(), *flags.split()]
+    models, setup, save = [], training.setup_model_and_optimizer, training.save_checkpoint
+
+    def keep_model(*args, **kwargs):
+        result = setup(*args, **kwargs)
+        models.extend(result[0])
+        return result
+
+    def save_or_die(iteration, *args, **kwargs):
+        if iteration == die_in_save:
+            die_while_writing()
+        return save(iteration, *args, **kwargs)
+
+    spies = {"setup_model_and_optimizer": keep_model, "save_checkpoint": save_or_die}
+    try:
+        with (
+            mock.patch.multiple(training, **spies),
+            contextlib.redirect_stdout(io.StringIO()) as out,
+        ):
+            pretrain_gpt()
+    except CheckpointError as error:
+        return str(error)
+    finally:
+        training.destroy_global_state()
+    weights = [p.detach().float().cpu().numpy().tobytes() for m in models for p in m.parameters()]
+    return logged(SimpleNamespace(stdout=out.getvalue())), weights
+
+
+def die_while_writing():
+    """From now on this rank kills itself after it has written a part of its tensors."""
+    save, rank_process = torch.save, os.getpid()
+
+    def save_a_part(value, file, *args, **kwargs):
+        if isinstance(file, str | Path) and "model_optim_rng" in str(file):
+            Path(file).write_bytes(b"PK\3\4")
+        elif not isinstance(value, torch.Tensor):
+            return save(value, file, *args, **kwargs)
+        os.kill(rank_process, signal.SIGKILL)  # older releases write in a forked child
+        os._exit(1)
+
+    torch.save = save_a_part
+
+
+def rewind(folder, iteration):
+    Path(folder, "latest_checkpointed_iteration.txt").write_text(str(iteration))
+    Path(folder, "latest_train_state.pt").unlink(missing_ok=True)
+
+
+CASES = {
+    "torch": "--eval-iters 0 --ckpt-format torch --tensor-model-parallel-size 2 --sequence-parallel",
+    "torch, distributed": f"{DISTRIBUTED} --ckpt-format torch",
+    "torch_dist, fp16": f"{LLAMA} --fp16 --initial-loss-scale 64 --pipeline-model-parallel-size 2 "
+    "--num-layers 3 --num-layer-list 1,2",
+    "torch_dist, distributed": f"{DISTRIBUTED} --overlap-grad-reduce --overlap-param-gather",
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_resumed_run_ends_with_the_same_bits(pool, tmp_path, case):
+    flags = f"{data_flags()} {CASES[case]} --hidden-dropout 0.1 --attention-dropout 0.1"
+    whole = pool.call_all(run_pretrain, f"{flags} --save {tmp_path} --save-interval 2")
+    rewind(tmp_path, 2)
+    resumed = pool.call_all(run_pretrain, f"{flags} --load {tmp_path}")
+    assert resumed[-1][0] == {step: whole[-1][0][step] for step in (3, 4)}
+    assert [weights for _, weights in resumed] == [weights for _, weights in whole]
+
+
+def test_torch_format_files_load_only_under_the_layers_that_saved_them(pool, tmp_path):
+    flags = f"{data_flags()} {LLAMA} --ckpt-format torch"
+    pool.call(run_pretrain, f"{flags} --save {tmp_path} --save-interval 4")
+    message = pool.call(
+        run_pretrain, f"{flags} --load {tmp_path} --finetune --transformer-impl local"
+    )
+    assert "Pass --transformer-impl transformer_engine" in message
+
+
+def save_as_stock_would(flags):
+    """Without our record of the layers in the optimizer's state."""
+    from megatron.core.optimizer import DistributedOptimizer
+
+    with mock.patch.object(
+        DistributedOptimizer, "state_dict", DistributedOptimizer.state_dict.__wrapped__
+    ):
+        run_pretrain(flags)
+
+
+def test_stocks_optimizer_state_by_position_is_refused_by_the_other_layers(pool, tmp_path):
+    by_position = "" if release_in(since="0.15") else "--no-ckpt-fully-parallel-save"
+    flags = f"{data_flags()} {DISTRIBUTED} {by_position}"
+    pool.call(
+        save_as_stock_would, f"{flags} --transformer-impl local --save {tmp_path} --save-interval 2"
+    )
+    rewind(tmp_path, 2)
+    assert "Pass --transformer-impl local" in pool.call(run_pretrain, f"{flags} --load {tmp_path}")
+    steps, _ = pool.call_all(run_pretrain, f"{flags} --load {tmp_path} --no-load-optim")[-1]
+    assert list(steps) == [3, 4]
+
+
+@pytest.mark.parametrize("ckpt_format", ["torch", "torch_dist"])
+def test_a_save_killed_half_way_leaves_the_previous_checkpoint_loadable(
+    pool, tmp_path, ckpt_format
+):
+    flags = f"{data_flags()} {LLAMA} --ckpt-format {ckpt_format}"
+    _, expected = pool.call(run_pretrain, flags)
+    flags += f" --save {tmp_path} --save-interval 2 --load {tmp_path}"
+    with pytest.raises((RuntimeError, RankError), match="rank died|Connection"):
+        pool.call(run_pretrain, flags, 4)
+    assert list((tmp_path / "iter_0000004").rglob("*"))
+    steps, weights = pool.call_all(run_pretrain, flags)[-1]
+    assert (list(steps), weights) == ([3, 4], expected)
+
+
+def determinism():
+    state = torch.are_deterministic_algorithms_enabled(), os.environ.get("HCCL_DETERMINISTIC")
+    torch.use_deterministic_algorithms(False)
+    return *state, os.environ.get("PYTHONHASHSEED")
+
+
+def test_use_deter_comp_gives_runs_that_repeat(pool):
+    flags = f"{data_flags()} {DISTRIBUTED} --use-deter-comp --seed 7 --use-flash-attn"
+    assert pool.call_all(run_pretrain, flags) == pool.call_all(run_pretrain, flags)
+    assert pool.call_all(determinism) == [(True, "true", "7")] * 2

@@ -14,6 +14,7 @@ import torch
 
 from megatron_npu.errors import CheckpointError
 from tests.harness.ranks import RankError, adapted_ranks
+from tests.harness.workload import destroy_groups
 from tests.support import needs_training, release_in
 from tests.training.scripts import SMALL, STYLES, data_flags, logged
 
@@ -60,6 +61,7 @@ def run_pretrain(flags, die_in_save=None):
         return str(error)
     finally:
         training.destroy_global_state()
+        destroy_groups()
     weights = [p.detach().float().cpu().numpy().tobytes() for m in models for p in m.parameters()]
     return logged(SimpleNamespace(stdout=out.getvalue())), weights
 
@@ -85,7 +87,7 @@ def rewind(folder, iteration):
 
 
 CASES = {
-    "torch": "--eval-iters 0 --ckpt-format torch --tensor-model-parallel-size 2 --sequence-parallel",
+    "torch": "--ckpt-format torch --tensor-model-parallel-size 2 --sequence-parallel",
     "torch, distributed": f"{DISTRIBUTED} --ckpt-format torch",
     "torch_dist, fp16": f"{LLAMA} --fp16 --initial-loss-scale 64 --pipeline-model-parallel-size 2 "
     "--num-layers 3 --num-layer-list 1,2",
@@ -141,7 +143,7 @@ def test_a_save_killed_half_way_leaves_the_previous_checkpoint_loadable(
     flags = f"{data_flags()} {LLAMA} --ckpt-format {ckpt_format}"
     _, expected = pool.call(run_pretrain, flags)
     flags += f" --save {tmp_path} --save-interval 2 --load {tmp_path}"
-    with pytest.raises((RuntimeError, RankError), match="rank died|Connection"):
+    with pytest.raises((RuntimeError, RankError), match=r"rank died|Connection"):
         pool.call(run_pretrain, flags, 4)
     assert list((tmp_path / "iter_0000004").rglob("*"))
     steps, weights = pool.call_all(run_pretrain, flags)[-1]

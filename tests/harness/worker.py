@@ -1,5 +1,6 @@
 """One rank of a pool: call what the parent sends, until it hangs up."""
 
+import gc
 import os
 import pkgutil
 import sys
@@ -14,6 +15,7 @@ def serve(address, setup):
 
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     torch.distributed.init_process_group(os.environ.get("RANKS_BACKEND", "nccl"))
+    gc.freeze()  # so that collecting after each call is quick
     while True:
         try:
             function, args = connection.recv()
@@ -23,6 +25,7 @@ def serve(address, setup):
             failed, result = False, pkgutil.resolve_name(function)(*args)
         except BaseException:
             failed, result = True, traceback.format_exc()
+        gc.collect()  # frees the models, and with them their process groups
         connection.send((torch.distributed.get_rank(), failed, result))
 
 

@@ -41,6 +41,14 @@ def model_parallel(tp=1, pp=1, vpp=None, ep=1, seed=1234):
         yield
     finally:
         parallel_state.destroy_model_parallel()
+        destroy_groups()
+
+
+def destroy_groups():
+    """Megatron leaves its groups alive, and each of gloo's has a thread that polls."""
+    for group in list(dist.distributed_c10d._world.pg_map):
+        if group is not dist.group.WORLD:
+            dist.destroy_process_group(group)
 
 
 def precision(job):

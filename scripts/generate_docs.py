@@ -1,10 +1,13 @@
 """Rewrite the tables in docs/ that derive from the code: `python -m scripts.generate_docs`."""
 
+import collections
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from megatron_npu import exec_adaptation
 from megatron_npu.options import OPTIONS
+from megatron_npu.releases import NEWEST, OLDEST
 
 DOCS = Path(__file__).parents[1] / "docs"
 _BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -24,7 +27,22 @@ def options() -> str:
     return _table(("Option", "Flag", "Default", "Meaning"), rows)
 
 
-TABLES = {"options": options}
+def releases() -> str:
+    """A row for each thing that the patches do, whichever release is installed."""
+    first, last = (int(version.split(".")[1]) for version in (OLDEST, NEWEST))
+    versions = [f"0.{minor}" for minor in range(first, last + 1)]
+    features = collections.defaultdict(list)
+    for patch in exec_adaptation().patches:
+        reason = patch.reason.removesuffix(" (megatron.training is not installed)")
+        features[patch.target.split(".")[1], reason].append(patch.releases)
+    rows = [
+        (part, reason, *("x" if any(v in span for span in spans) else "" for v in versions))
+        for (part, reason), spans in features.items()
+    ]
+    return _table(("Part", "Why it is patched", *versions), rows)
+
+
+TABLES = {"options": options, "releases": releases}
 
 
 def regenerated(page: str) -> str:

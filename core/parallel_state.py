@@ -37,6 +37,11 @@ def initialize_model_parallel(original: Callable[..., Any], *args: Any, **kwargs
     return result
 
 
+def destroy_model_parallel(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    original(*args, **kwargs)
+    parallel_state._EMBEDDING_GLOBAL_RANKS = parallel_state._POSITION_EMBEDDING_GLOBAL_RANKS = None
+
+
 def get_nccl_options(
     backend: str, original: Callable[..., Any], pg_name: str, nccl_comm_cfgs: dict[str, Any]
 ) -> Any:
@@ -53,6 +58,11 @@ def patch_parallel_state(patcher: Patcher) -> None:
         f"{module}.initialize_model_parallel",
         initialize_model_parallel,
         why="Log the groups that a rank is in",
+    )
+    patcher.wrap(
+        f"{module}.destroy_model_parallel",
+        destroy_model_parallel,
+        why="The embedding ranks of one layout would survive into the next",
     )
     patcher.wrap(
         f"{module}.get_nccl_options",

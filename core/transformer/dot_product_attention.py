@@ -1,6 +1,7 @@
 """The one attention module, under both the local and the TE layer specs."""
 
 import contextlib
+import copy
 from typing import Any
 
 from megatron.core import tensor_parallel
@@ -23,8 +24,9 @@ class DotProductAttention(StockDotProductAttention):
     """Fused attention, unless the config asks for Megatron's own or for what only that has."""
 
     def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
-        super().__init__(config, *args, **kwargs)
-        # Stock ignores a window before 0.15, and from then until 0.20 lets it replace the mask.
+        super().__init__(_as_stock_takes_it(config), *args, **kwargs)
+        self.config = config
+        # We apply the window ourselves: before 0.20 stock lets it replace the mask.
         self.window_size = getattr(self.scale_mask_softmax, "window_size", config.window_size)
         self.scale_mask_softmax.window_size = None
         unfused = config.attention_backend in (AttnBackend.unfused, AttnBackend.local)
@@ -83,6 +85,14 @@ class DotProductAttention(StockDotProductAttention):
             "logit softcapping": getattr(self, "softcap", None),
         }
         return next((name for name, setting in features.items() if setting is not None), None)
+
+
+def _as_stock_takes_it(config: Any) -> Any:
+    """Before 0.15 stock refuses a sliding window."""
+    if config.window_size is not None and not hasattr(config, "window_attn_skip_freq"):
+        config = copy.copy(config)
+        config.window_size = None
+    return config
 
 
 def patch(patcher: Patcher) -> None:

@@ -8,7 +8,7 @@ from megatron.core.tensor_parallel import random
 
 from tests.harness import workload
 from tests.harness.job import Job
-from tests.support import DEVICE, Calls, assert_close, release_in
+from tests.support import DEVICE, Calls, assert_close
 
 SLOW_ON_AN_NPU = {"aten::index", "aten::index_put_", "aten::_index_put_impl_", "aten::nonzero"}
 
@@ -28,7 +28,7 @@ def compare_cross_entropy(dtype, fused):
         function, group = tensor_parallel.vocab_parallel_cross_entropy, []
         if fused:
             function = fused_vocab_parallel_cross_entropy
-            group = [parallel_state.get_tensor_model_parallel_group()] * release_in(since="0.13")
+            group = [parallel_state.get_tensor_model_parallel_group()]
         with Calls() as calls:
             loss = function(mine.clone(), target.to(DEVICE), *group)
             forward = set(calls.counts)

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+import torch
+
 from megatron_npu.core.extensions.layers import transformer_impl
 from megatron_npu.errors import CheckpointError
 from megatron_npu.patching import Patcher
@@ -79,6 +81,11 @@ def load_state_dict(original: Callable[..., None], self: Any, state_dict: dict[s
     original(self, state_dict)
 
 
+def set_main_param_and_states(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    with torch.no_grad():
+        original(*args, **kwargs)
+
+
 def refuse_other_order(saved_impl: str | None, our_impl: str | None) -> None:
     if saved_impl and our_impl and saved_impl != our_impl:
         raise CheckpointError(
@@ -135,4 +142,9 @@ def patch(patcher: Patcher) -> None:
         load_groups_by_identity,
         why="Matching parameter groups by position can restore the wrong weight decay",
         releases=Releases(before="0.13"),
+    )
+    patcher.wrap(
+        f"{optimizer}._set_main_param_and_optimizer_states",
+        set_main_param_and_states,
+        why="In fp32 a shard is a view of its parameter, and loading it fails in autograd",
     )

@@ -1,6 +1,8 @@
 """Checkpoints through megatron.core, which every release's wheel has."""
 
+import os
 import pkgutil
+from unittest import mock
 
 import pytest
 import torch
@@ -111,7 +113,8 @@ def save_while_training(job, folder, persistent):
         request = checkpoints.save(
             trainer, folder, BY_POSITION, async_sharded_save=True, **strategy
         )
-        queue.schedule_async_request(request)
+        with mock.patch.dict(os.environ, RANKS_CHILD_SETUP="megatron_npu:exec_adaptation"):
+            queue.schedule_async_request(request)
         result = [trainer.step(2), trainer.step(3)], fingerprint(trainer)
         queue.maybe_finalize_async_calls(blocking=True)
         queue.close()

@@ -31,3 +31,5 @@ def serve(address, setup):
 
 if __name__ == "__main__":
     serve(*sys.argv[1:])
+elif setup := os.environ.get("RANKS_CHILD_SETUP"):  # as a script's first lines would
+    pkgutil.resolve_name(setup)()

@@ -123,6 +123,12 @@ def patch_transformer_engine(patcher: Patcher) -> None:
         why="The default norm for queries and keys",
         releases=Releases(since="0.18"),
     )
+    patcher.add(
+        f"{core}.transformer.moe.moe_utils",
+        {"te_general_gemm": None},
+        why="The router reads a name that only TE would define",
+        releases=Releases(since="0.13", before="0.17"),
+    )
     patcher.wrap(
         f"{core}.transformer.transformer_block._get_block_submodules",
         get_block_submodules,

@@ -10,12 +10,14 @@ from multiprocessing.connection import Client
 
 def serve(address, setup):
     connection = Client(address)
+    gc.disable()  # importing is a fifth faster
     pkgutil.resolve_name(setup)()
     import torch
 
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     torch.distributed.init_process_group(os.environ.get("RANKS_BACKEND", "nccl"))
     gc.freeze()  # so that collecting after each call is quick
+    gc.enable()
     while True:
         try:
             function, args = connection.recv()

@@ -2,6 +2,7 @@
 
 from megatron_npu.training.arguments import patch_arguments
 from megatron_npu.training.checkpointing import patch_checkpointing
+from megatron_npu.training.data_samplers import patch_data_loaders
 from megatron_npu.training.devices import patch_devices
 from megatron_npu.training.initialize import patch_initialize
 from megatron_npu.training.log_handler import patch_logging
@@ -9,6 +10,7 @@ from megatron_npu.training.log_handler import patch_logging
 __all__ = [
     "patch_arguments",
     "patch_checkpointing",
+    "patch_data_loaders",
     "patch_devices",
     "patch_initialize",
     "patch_logging",

@@ -15,7 +15,7 @@ _MUST_BE_OFF = {
         "tp_comm_overlap delay_wgrad_compute symmetric_ar_type use_te_activation_func "
         "use_transformer_engine_op_fuser fused_single_qkv_rope fused_residual_rmsnorm "
         "moe_permute_fusion moe_router_fusion overlap_moe_expert_parallel_comm "
-        "defer_embedding_wgrad_compute"
+        "defer_embedding_wgrad_compute moe_shared_expert_overlap"
     ),
     "offloading activations needs Transformer Engine; recompute them instead": (
         "cpu_offloading fine_grained_activation_offloading"

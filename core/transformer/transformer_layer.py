@@ -7,9 +7,14 @@ from megatron_npu.errors import CheckpointError
 from megatron_npu.patching import Patcher
 
 _NORM_NAMES = {
-    "local": ("input_layernorm.weight", "pre_mlp_layernorm.weight"),
+    "local": (
+        "input_layernorm.weight",
+        "pre_mlp_layernorm.weight",
+        "self_attention.kv_layernorm.weight",
+    ),
     "transformer_engine": (
         "self_attention.linear_qkv.layer_norm_weight",
+        "self_attention.linear_kv_up_proj.layer_norm_weight",
         "mlp.linear_fc1.layer_norm_weight",
     ),
 }
@@ -31,8 +36,7 @@ def load_from_state_dict(
             if prefix + name in state_dict and name not in ours:
                 raise CheckpointError(
                     f"These weights are named for {impl} layers ({prefix}{name}), and this model's "
-                    f"are not. Pass --transformer-impl {impl}. A torch_dist checkpoint's weights "
-                    "load under either."
+                    f"are not. Pass --transformer-impl {impl}."
                 )
 
 

@@ -1,4 +1,4 @@
-"""Guard checkpoints that stock Megatron saved, which record their layers only in `args`."""
+"""Refuse checkpoints whose `args` show that they would load into the wrong places."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 
 from megatron_npu.core.optimizer.distrib_optimizer import POSITIONAL_FORMATS, refuse_other_order
+from megatron_npu.errors import CheckpointError
 from megatron_npu.patching import Patcher
 
 
@@ -13,6 +14,9 @@ def load_base_checkpoint(
     original: Callable[..., Any], load_dir: Any, args: Any = None, *rest: Any, **kwargs: Any
 ) -> Any:
     result = original(load_dir, args, *rest, **kwargs)
+    is_a_peek = rest[0] if rest else kwargs.get("rank0")
+    if result[0] and not is_a_peek and getattr(result[3], "name", None) == "LEGACY":
+        _refuse_other_stages(result[0].get("args"), args)
     asked_for = kwargs.get("sharded_state_dict") or {}
     entries = nested_values(asked_for.get("optimizer") or {})
     is_positional = any(isinstance(entry, str) and entry in POSITIONAL_FORMATS for entry in entries)
@@ -22,9 +26,20 @@ def load_base_checkpoint(
     return result
 
 
+def _refuse_other_stages(saved_args: Any, args: Any) -> None:
+    """A torch-format file numbers its layers within its stage."""
+    saved = getattr(saved_args, "num_layer_list", None)
+    if saved_args and args and saved != getattr(args, "num_layer_list", None):
+        remedy = f"Pass --num-layer-list {','.join(map(str, saved))}" if saved else "Drop that flag"
+        raise CheckpointError(
+            f"This torch-format checkpoint was saved with another --num-layer-list. {remedy}; only "
+            "torch_dist checkpoints load under other stages."
+        )
+
+
 def patch_checkpointing(patcher: Patcher) -> None:
     patcher.wrap(
         "megatron.training.checkpointing._load_base_checkpoint",
         load_base_checkpoint,
-        why="Optimizer state saved by position loads only into layers of the same order",
+        why="State saved by position loads only into the same layers and stages",
     )

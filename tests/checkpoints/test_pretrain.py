@@ -14,7 +14,7 @@ import torch
 
 from megatron_npu.errors import CheckpointError
 from tests.harness.ranks import RankError, adapted_ranks
-from tests.harness.workload import destroy_groups
+from tests.harness.workload import reuse_groups
 from tests.support import needs_training, release_in
 from tests.training.scripts import SMALL, STYLES, data_flags, logged
 
@@ -37,6 +37,7 @@ def run_pretrain(flags, die_in_save=None):
 
     from megatron_npu.training.gpt import pretrain_gpt
 
+    reuse_groups()
     sys.argv = ["pretrain_gpt.py", *SMALL.split(), *flags.split()]
     models, setup, save = [], training.setup_model_and_optimizer, training.save_checkpoint
 
@@ -61,7 +62,6 @@ def run_pretrain(flags, die_in_save=None):
         return str(error)
     finally:
         training.destroy_global_state()
-        destroy_groups()
     weights = [p.detach().float().cpu().numpy().tobytes() for m in models for p in m.parameters()]
     return logged(SimpleNamespace(stdout=out.getvalue())), weights
 
@@ -112,6 +112,14 @@ def test_torch_format_files_load_only_under_the_layers_that_saved_them(pool, tmp
         run_pretrain, f"{flags} --load {tmp_path} --finetune --transformer-impl local"
     )
     assert "Pass --transformer-impl transformer_engine" in message
+
+
+def test_torch_format_files_load_only_under_the_stages_that_saved_them(pool, tmp_path):
+    flags = f"{data_flags()} {LLAMA} --ckpt-format torch --pipeline-model-parallel-size 2 --num-layers 4"
+    pool.call(run_pretrain, f"{flags} --num-layer-list 3,1 --save {tmp_path} --save-interval 4")
+    assert "Pass --num-layer-list 3,1" in pool.call(
+        run_pretrain, f"{flags} --load {tmp_path} --finetune"
+    )
 
 
 def save_as_stock_would(flags):

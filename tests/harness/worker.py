@@ -16,7 +16,7 @@ def serve(address, setup):
 
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     torch.distributed.init_process_group(os.environ.get("RANKS_BACKEND", "nccl"))
-    gc.freeze()  # so that collecting after each call is quick
+    gc.freeze()
     gc.enable()
     while True:
         try:
@@ -27,7 +27,6 @@ def serve(address, setup):
             failed, result = False, pkgutil.resolve_name(function)(*args)
         except BaseException:
             failed, result = True, traceback.format_exc()
-        gc.collect()  # frees the models, and with them their process groups
         connection.send((torch.distributed.get_rank(), failed, result))
 
 

@@ -1,6 +1,7 @@
 """Train a GPT with megatron.core, the same way whether or not it is adapted."""
 
 import contextlib
+import functools
 import inspect
 import os
 import time
@@ -32,8 +33,24 @@ STYLES = {
 }
 
 
+@functools.cache
+def reuse_groups():
+    """Keep one group per role and set of ranks. Old models hold theirs, and gloo's threads poll."""
+    new_group, destroy, groups = dist.new_group, dist.destroy_process_group, {}
+
+    def reused(ranks=None, **kwargs):
+        key = ranks and tuple(ranks), kwargs.get("backend"), kwargs.get("group_desc")
+        if key not in groups:
+            groups[key] = new_group(ranks, **kwargs)
+        return groups[key]
+
+    dist.new_group = reused
+    dist.destroy_process_group = lambda group=None: destroy() if group is None else None
+
+
 @contextlib.contextmanager
 def model_parallel(tp=1, pp=1, vpp=None, ep=1, seed=1234):
+    reuse_groups()
     parallel_state.initialize_model_parallel(tp, pp, vpp, expert_model_parallel_size=ep)
     torch.manual_seed(seed)
     tensor_parallel.model_parallel_cuda_manual_seed(seed)
@@ -41,14 +58,6 @@ def model_parallel(tp=1, pp=1, vpp=None, ep=1, seed=1234):
         yield
     finally:
         parallel_state.destroy_model_parallel()
-        destroy_groups()
-
-
-def destroy_groups():
-    """Megatron leaves its groups alive, and each of gloo's has a thread that polls."""
-    for group in list(dist.distributed_c10d._world.pg_map):
-        if group is not dist.group.WORLD:
-            dist.destroy_process_group(group)
 
 
 def precision(job):

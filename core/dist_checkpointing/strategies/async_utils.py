@@ -1,6 +1,7 @@
 """Hand the persistent checkpoint worker host tensors."""
 
 import functools
+import resource
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,10 @@ def schedule_async_call(
     # Stock shares the device's memory with the worker, which takes CUDA's IPC. The trainer waits
     # for the copies either way.
     if backend != "cuda" and async_req.async_fn and async_req.preload_fn:
+        # Each tensor that is sent holds a file descriptor, and a model has over a thousand.
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if most != resource.RLIM_INFINITY:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         rank, _, *rest = async_req.async_fn_args
         staged = [rank, async_req.preload_fn(), *rest]
         async_req = async_req._replace(async_fn_args=staged, preload_fn=None)

@@ -115,7 +115,8 @@ def test_torch_format_files_load_only_under_the_layers_that_saved_them(pool, tmp
 
 
 def test_torch_format_files_load_only_under_the_stages_that_saved_them(pool, tmp_path):
-    flags = f"{data_flags()} {LLAMA} --ckpt-format torch --pipeline-model-parallel-size 2 --num-layers 4"
+    flags = f"{data_flags()} {LLAMA} --ckpt-format torch"
+    flags += " --pipeline-model-parallel-size 2 --num-layers 4"
     pool.call(run_pretrain, f"{flags} --num-layer-list 3,1 --save {tmp_path} --save-interval 4")
     assert "Pass --num-layer-list 3,1" in pool.call(
         run_pretrain, f"{flags} --load {tmp_path} --finetune"

@@ -64,6 +64,10 @@ def _close_gaps() -> None:
     )
     # torch_npu fills this tuple on first use, and before 26.1 does not pass it on.
     npu._lazy_call(lambda: redirect.assign(torch.cuda, default_generators=npu.default_generators))
+    # An earlier torch.compile imports torch.npu.random a second time. The transfer then copies that
+    # module's seeders, for which Dynamo has other rules, and every later torch.compile fails.
+    seeders = {name: getattr(torch.cuda, name) for name in ("manual_seed", "manual_seed_all")}
+    redirect.assign(torch.cuda.random, **seeders)
     redirect.name_tensor_types_cuda("torch.npu.")
     redirect.silence_nvtx()
     redirect.assign(torch, load=_keeping_the_path(torch.load))

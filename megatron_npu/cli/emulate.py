@@ -23,6 +23,7 @@ def run(args: argparse.Namespace) -> int:
         file=sys.stderr,
         flush=True,
     )
+    sys.stdout.flush()  # exec drops what is still buffered
     try:
         os.execvpe(command[0], command, environment)
     except OSError as error:

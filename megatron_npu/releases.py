@@ -49,7 +49,8 @@ def find_megatron() -> tuple[str, Path]:
     package_info = folder / "package_info.py"
     if not package_info.is_file():
         raise SetupError(f"The Megatron in {folder} states no version. {_REMEDY}")
-    return runpy.run_path(str(package_info))["__version__"], folder
+    # Newer releases append the commit of whatever repository they lie in.
+    return runpy.run_path(str(package_info))["__version__"].partition("+")[0], folder
 
 
 def check_megatron(version: str, folder: Path) -> None:

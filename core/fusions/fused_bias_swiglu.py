@@ -13,15 +13,33 @@ from megatron_npu.patching import Patcher
 def bias_swiglu_impl(
     original: Callable[..., Tensor], input: Tensor, bias: Tensor | None, *args: Any, **kwargs: Any
 ) -> Tensor:
-    if any(extra is not None and extra is not False for extra in (*args, *kwargs.values())):
-        notice("the fused SwiGLU can neither clamp nor offload; using Megatron's.")
+    if _asks_for_more(*args, *kwargs.values()):
         return original(input, bias, *args, **kwargs)
     return swiglu(input if bias is None else input + bias)
 
 
+def weighted_bias_swiglu_impl(
+    original: Callable[..., Tensor],
+    input: Tensor,
+    bias: Tensor | None,
+    weights: Tensor,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    """An expert's SwiGLU, times each token's probability."""
+    if _asks_for_more(*args, *kwargs.values()):
+        return original(input, bias, weights, *args, **kwargs)
+    output = swiglu(input if bias is None else input + bias)
+    return (output * weights.view(*output.shape[:-1], 1)).to(input.dtype)
+
+
+def _asks_for_more(*extras: Any) -> bool:
+    if asks := any(extra is not None and extra is not False for extra in extras):
+        notice("the fused SwiGLU can neither clamp nor offload; using Megatron's.")
+    return asks
+
+
 def patch(patcher: Patcher) -> None:
-    patcher.wrap(
-        "megatron.core.fusions.fused_bias_swiglu.bias_swiglu_impl",
-        bias_swiglu_impl,
-        why="Fused SwiGLU",
-    )
+    for wrapper in (bias_swiglu_impl, weighted_bias_swiglu_impl):
+        target = f"megatron.core.fusions.fused_bias_swiglu.{wrapper.__name__}"
+        patcher.wrap(target, wrapper, why="Fused SwiGLU")

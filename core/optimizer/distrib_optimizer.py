@@ -76,6 +76,10 @@ def state_dict(original: Callable[[Any], dict[str, Any]], self: Any) -> dict[str
 
 def load_state_dict(original: Callable[..., None], self: Any, state_dict: dict[str, Any]) -> None:
     record = state_dict.get("optimizer", {}).get(_RECORD, {})
+    if record.get("version", _RECORD_VERSION) > _RECORD_VERSION:
+        raise CheckpointError(
+            "A newer megatron_npu saved this optimizer's state. Upgrade, or pass --no-load-optim."
+        )
     if state_dict.get("param_state_sharding_type") in POSITIONAL_FORMATS:
         refuse_other_order(record.get("transformer_impl"), transformer_impl(self.model_chunks))
     original(self, state_dict)

@@ -26,12 +26,14 @@ def _is_allowed(config: Any) -> bool:
 
 
 def _applies(layer: Any) -> bool:
+    if not _is_allowed(layer.config):
+        return False
     # Experts do not communicate here, and Atlas A2 allows MC2 on one communicator only.
     is_special = (
         layer.is_expert or layer.explicit_expert_comm or getattr(layer, "output_dtype", None)
     )
     is_plain = layer.sequence_parallel and layer.weight is not None and not is_special
-    return is_plain and _is_allowed(layer.config) and not torch.is_autocast_enabled()
+    return is_plain and not torch.is_autocast_enabled()
 
 
 def _weight_gradient(layer: Any, inputs: Tensor, grads: Tensor) -> Tensor | None:

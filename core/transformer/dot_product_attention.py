@@ -16,7 +16,7 @@ from megatron_npu.core.transformer.attention_mask import Masking, read_mask
 from megatron_npu.errors import UnsupportedError
 from megatron_npu.log import notice
 from megatron_npu.ops.attention import attention
-from megatron_npu.ops.masks import causal_mask, window_mask
+from megatron_npu.ops.masks import window_mask, with_causal
 from megatron_npu.patching import Patcher
 
 
@@ -60,8 +60,7 @@ class DotProductAttention(StockDotProductAttention):
             mask = outside if mask is None else mask | outside
         if not self.fused:
             if causal:
-                future = causal_mask(queries, len(key), query.device)[None, None]
-                mask = future if mask is None else mask | future
+                mask = with_causal(mask, queries, len(key), query.device)
             return super().forward(query, key, value, mask)
 
         dropout = self.attention_dropout.p if self.training else 0.0

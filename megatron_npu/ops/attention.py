@@ -6,7 +6,7 @@ from torch import Tensor
 
 from megatron_npu.ops.blockwise_attention import blockwise_attention
 from megatron_npu.ops.dispatch import takes_npu_kernel
-from megatron_npu.ops.masks import causal_mask, shared_causal_mask
+from megatron_npu.ops.masks import shared_causal_mask, with_causal
 
 # The kernel's causal modes take a triangle of this size, whatever the length.
 _COMPRESSED_MASK_SIZE = 2048
@@ -33,8 +33,7 @@ def attention(
     queries, keys = len(query), len(key)
     causal = causal and queries > 1
     if causal and (mask is not None or queries > keys):
-        future = causal_mask(queries, keys, query.device)[None, None]
-        causal, mask = False, future if mask is None else mask | future
+        causal, mask = False, with_causal(mask, queries, keys, query.device)
     if takes_npu_kernel(
         "npu_fusion_attention", query, lambda: _npu_limits(query, key, value, dropout)
     ):

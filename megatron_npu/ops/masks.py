@@ -12,6 +12,12 @@ def causal_mask(queries: int, keys: int, device: torch.device) -> Tensor:
     return torch.arange(keys, device=device) > positions[:, None]
 
 
+def with_causal(mask: Tensor | None, queries: int, keys: int, device: torch.device) -> Tensor:
+    """A new mask of four dimensions that hides the future, and all that `mask` hides."""
+    future = causal_mask(queries, keys, device)[None, None]
+    return future if mask is None else mask.bool() | future
+
+
 @functools.lru_cache(maxsize=8)
 def shared_causal_mask(size: int, device: torch.device) -> Tensor:
     """A square causal mask that callers must not write to."""

@@ -16,7 +16,7 @@ from megatron_npu.errors import CheckpointError
 from tests.harness.ranks import RankError, adapted_ranks
 from tests.harness.workload import reuse_groups
 from tests.support import needs_training, release_in
-from tests.training.scripts import SMALL, STYLES, data_flags, logged
+from tests.training.scripts import SMALL, STYLES, data_flags, logged, pretrain
 
 pytestmark = needs_training
 LLAMA = f"{STYLES['llama']} --eval-iters 0"
@@ -104,6 +104,19 @@ def test_a_resumed_run_ends_with_the_same_bits(pool, tmp_path, case):
     # Before 0.20 the second line of a log averages two steps, so only the first compares.
     assert (list(resumed[-1][0]), resumed[-1][0][3]) == ([3, 4], whole[-1][0][3])
     assert [weights for _, weights in resumed] == [weights for _, weights in whole]
+
+
+@pytest.mark.skipif(release_in(since="0.20"), reason="needs nvidia-resiliency-ext from 0.20")
+def test_async_save_resumes_with_the_same_bits(pool, tmp_path):
+    flags = f"{DISTRIBUTED} --hidden-dropout 0.1"
+    saving = f"--save {tmp_path} --save-interval 2 --async-save --use-persistent-ckpt-worker"
+    if release_in(since="0.17"):
+        saving += " --async-strategy mcore"
+    # In processes of their own, whose checkpoint workers must come up adapted.
+    whole = logged(pretrain(f"{flags} {saving}", ranks=2))
+    rewind(tmp_path, 2)
+    resumed, _ = pool.call_all(run_pretrain, f"{data_flags()} {flags} --load {tmp_path}")[-1]
+    assert (list(resumed), resumed[3]) == ([3, 4], whole[3])
 
 
 def test_torch_format_files_load_only_under_the_layers_that_saved_them(pool, tmp_path):

@@ -2,6 +2,7 @@
 
 import os
 import pkgutil
+import resource
 from unittest import mock
 
 import pytest
@@ -107,6 +108,7 @@ def save_while_training(job, folder, persistent):
         "megatron.core.dist_checkpointing.strategies.async_utils:AsyncCallsQueue"
     )(persistent)
     strategy = {"async_strategy": "mcore"} if release_in(since="0.17") else {}
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1000, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
     with workload.layout(job):
         trainer = workload.Trainer(job)
         trainer.step(0), trainer.step(1)
@@ -118,6 +120,8 @@ def save_while_training(job, folder, persistent):
         result = [trainer.step(2), trainer.step(3)], fingerprint(trainer)
         queue.maybe_finalize_async_calls(blocking=True)
         queue.close()
+        if persistent:  # each tensor that the worker gets holds a file descriptor
+            assert len(set(resource.getrlimit(resource.RLIMIT_NOFILE))) == 1
         return result
 
 

@@ -105,6 +105,16 @@ def test_bias_swiglu():
     )
 
 
+def test_weighted_swiglu():
+    check_against_fp64(
+        lambda x, weights: fused_bias_swiglu.weighted_bias_swiglu_impl(x, None, weights),
+        lambda x, weights: swiglu_formula(x) * weights,
+        torch.randn(8, 16).bfloat16(),
+        torch.rand(8, 1),
+        kernels=SWIGLU,
+    )
+
+
 @pytest.mark.skipif(not release_in(since="0.20"), reason="clamping came with 0.20")
 def test_a_clamped_swiglu_stays_megatrons(notices):
     x = 4 * torch.randn(4, 16)

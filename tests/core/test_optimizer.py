@@ -5,7 +5,7 @@ import torch
 from megatron.core.fp8_utils import quantize_param_shard
 from megatron.core.optimizer import ChainedOptimizer
 
-from megatron_npu.errors import UnsupportedError
+from megatron_npu.errors import CheckpointError, UnsupportedError
 from tests.harness import workload
 from tests.harness.job import Job
 from tests.support import Calls
@@ -96,4 +96,12 @@ def test_a_group_that_was_not_saved_is_an_error(distributed_optimizer):
     state = copy.deepcopy(distributed_optimizer.state_dict())
     del state["optimizer"]["param_groups"][0]
     with pytest.raises((ValueError, KeyError)):
+        distributed_optimizer.load_state_dict(state)
+
+
+def test_the_record_of_a_newer_megatron_npu_is_refused(distributed_optimizer):
+    state = distributed_optimizer.state_dict()
+    assert state["optimizer"]["megatron_npu"]["version"] == 1
+    state["optimizer"]["megatron_npu"]["version"] = 2
+    with pytest.raises(CheckpointError, match="Upgrade"):
         distributed_optimizer.load_state_dict(state)

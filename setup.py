@@ -25,6 +25,6 @@ setup(
         "tqdm",
         "typing_extensions>=4.4",
     ],
-    extras_require={"npu": ["torch-npu"]},
+    extras_require={"npu": ["torch-npu"], "plot": ["matplotlib>=3.6"]},
     entry_points={"console_scripts": ["megatron-npu = megatron_npu.cli.main:main"]},
 )

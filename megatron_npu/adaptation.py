@@ -68,6 +68,8 @@ def exec_adaptation(
     """
     global _active
     values = options.checked({**read_options(config), **option_values})
+    for name in options.OPTIONS:
+        options.default(name)  # refuses a bad environment variable
     with _lock:
         if _active is None:
             _active = _adapt(backend, script=sys._getframe(1).f_globals)

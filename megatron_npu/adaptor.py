@@ -30,3 +30,5 @@ def patch_megatron(patcher: Patcher) -> None:
     training.patch_data_loaders(patcher)
     training.patch_devices(patcher)
     training.patch_logging(patcher)
+    training.patch_profiling(patcher)
+    training.patch_throughput(patcher)

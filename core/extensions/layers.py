@@ -14,7 +14,6 @@ from megatron.core.tensor_parallel.layers import ColumnParallelLinear, RowParall
 from megatron.core.tensor_parallel.random import get_data_parallel_rng_tracker_name
 from torch import Tensor, nn
 
-from megatron_npu import options
 from megatron_npu.core.ops.norm import torch_norm
 from megatron_npu.core.parallel_state import tensor_parallel_group
 from megatron_npu.core.transformer.attention_mask import Masking, read_mask
@@ -135,7 +134,7 @@ class TELayerNormColumnParallelLinear(ColumnParallelLinear):
         self.normalization, self.eps = config.normalization, config.layernorm_epsilon
         self.zero_centered_gamma = config.layernorm_zero_centered_gamma
         self.return_layernorm_output = self.return_layernorm_output_gathered = False
-        self.fused_norm = options.fuses(config, "rms_norm")
+        self.fused_norm = torch_norm.is_fused(config)
         _describe(self, "column")
 
     def forward(self, x: Tensor) -> tuple[Any, ...]:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from megatron_npu import backends
 from megatron_npu.errors import UnsupportedError
 
 # Settings that must be off, grouped by what to tell the user.
@@ -47,6 +48,8 @@ def refuse_unsupported(settings: object) -> None:
     limited = dict(_MUST_BE_AMONG)
     if getattr(settings, "cross_entropy_loss_fusion", False):
         limited["cross_entropy_fusion_impl"] = ("native",)
+    if backends.activate().name == "npu":  # torch_npu's cast to fp64 gives fp32
+        limited["moe_router_dtype"] = ("fp32",)
     problems += [
         f"{name}={value}: use {' or '.join(map(str, allowed))}"
         for name, allowed in limited.items()

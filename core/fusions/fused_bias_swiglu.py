@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from megatron_npu.log import notice
+from megatron_npu.ops import usage
 from megatron_npu.ops.swiglu import swiglu
 from megatron_npu.patching import Patcher
 
@@ -35,7 +35,7 @@ def weighted_bias_swiglu_impl(
 
 def _asks_for_more(*extras: Any) -> bool:
     if asks := any(extra is not None and extra is not False for extra in extras):
-        notice("the fused SwiGLU can neither clamp nor offload; using Megatron's.")
+        usage.fell_back("swiglu", "the fused SwiGLU can neither clamp nor offload", "Megatron's")
     return asks
 
 

@@ -8,6 +8,7 @@ from megatron.core.utils import get_model_config
 from megatron_npu import options
 from megatron_npu.core.optimizer import distrib_optimizer, optimizer
 from megatron_npu.errors import UnsupportedError
+from megatron_npu.ops import usage
 from megatron_npu.patching import Patcher
 from megatron_npu.stubs.adam import FusedAdam
 from megatron_npu.stubs.multi_tensor import multi_tensor_l2norm, multi_tensor_scale
@@ -24,6 +25,8 @@ def get_megatron_optimizer(
     for member in getattr(result, "chained_optimizers", [result]):
         if isinstance(inner := getattr(member, "optimizer", None), FusedAdam):
             inner.use_fused_kernel = options.fuses(get_model_config(model_chunks[0]), "adamw")
+            if inner.use_fused_kernel:  # the start-up summary comes before the first step
+                usage.ran("adamw", "_fused_adamw_")
     return result
 
 

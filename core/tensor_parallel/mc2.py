@@ -17,12 +17,14 @@ from megatron_npu.stubs.weight_gradient import wgrad_gemm_accum_fp32
 
 def check_mc2(config: Any) -> None:
     """MC2 changes only speed, so where it cannot apply it is ignored, with a notice."""
-    if options.value(config, "use_mc2") and not (_is_allowed(config) and config.sequence_parallel):
+    can_apply = config.sequence_parallel and options.value(config, "optimization_level") >= 2
+    if options.value(config, "use_mc2") and not can_apply:
         notice("use_mc2 is ignored: it needs sequence parallelism and optimization level 2.")
 
 
 def _is_allowed(config: Any) -> bool:
-    return options.value(config, "use_mc2") and options.value(config, "optimization_level") >= 2
+    is_on = options.value(config, "use_mc2") and options.fuses(config, "mc2")
+    return is_on and options.value(config, "optimization_level") >= 2
 
 
 def _applies(layer: Any) -> bool:

@@ -4,6 +4,7 @@ from megatron_npu.core.transformer import (
     dot_product_attention,
     mlp,
     module,
+    summary,
     transformer_block,
     transformer_config,
     transformer_layer,
@@ -18,3 +19,4 @@ def patch_transformer(patcher: Patcher) -> None:
     mlp.patch(patcher)
     transformer_layer.patch(patcher)
     transformer_block.patch(patcher)
+    summary.patch(patcher)

@@ -14,7 +14,7 @@ from torch import Tensor
 from megatron_npu import options
 from megatron_npu.core.transformer.attention_mask import Masking, read_mask
 from megatron_npu.errors import UnsupportedError
-from megatron_npu.log import notice
+from megatron_npu.ops import usage
 from megatron_npu.ops.attention import attention
 from megatron_npu.ops.masks import window_mask, with_causal
 from megatron_npu.patching import Patcher
@@ -32,7 +32,8 @@ class DotProductAttention(StockDotProductAttention):
         unfused = config.attention_backend in (AttnBackend.unfused, AttnBackend.local)
         self.fused = options.fuses(config, "attention") and not unfused
         if self.fused and (feature := self._feature_without_kernel()):
-            notice(f"the fused attention has no {feature}; using Megatron's, with its full scores.")
+            why = f"the fused attention has no {feature}"
+            usage.fell_back("attention", why, "Megatron's, with its full scores")
             self.fused = False
 
     def forward(

@@ -24,7 +24,7 @@ _ALTERED_SWIGLU = (
 
 def check_config(config: Any) -> None:
     """Refuse what is wrong, and put what may be spelt in several ways into one."""
-    values = {name: options.value(config, name) for name in options.OPTIONS}
+    values = {name: options.value(config, name) for name in options.CONFIG_OPTIONS}
     vars(config).update(options.checked(values))
     refuse_unsupported(config)
     check_num_layer_list(config)

@@ -33,7 +33,7 @@ def _option_fields() -> dict[str, dataclasses.Field[Any]]:
                 metadata={"argparse_meta": {"arg_names": [option.flag]}},
             ),
         )
-        for option in options.OPTIONS.values()
+        for option in options.CONFIG_OPTIONS.values()
     ]
     holder = dataclasses.make_dataclass("Options", declarations)
     return {field.name: field for field in dataclasses.fields(holder)}

@@ -70,7 +70,7 @@ def _close_gaps() -> None:
     redirect.assign(torch.cuda.random, **seeders)
     redirect.name_tensor_types_cuda("torch.npu.")
     redirect.silence_nvtx()
-    redirect.assign(torch, load=_keeping_the_path(torch.load))
+    redirect.assign(torch, load=_keeping_the_path(torch.load), topk=_always_sorting(torch.topk))
     hccl.add_missing_reductions()
 
 
@@ -84,3 +84,21 @@ def _keeping_the_path(load: Any) -> Any:
         return load(f=f, map_location=map_location, pickle_module=pickle_module, **kwargs)
 
     return load_path
+
+
+def _always_sorting(topk: Any) -> Any:
+    """Ascend lists `sorted=False`, which Megatron's routers pass, as unsupported."""
+
+    @functools.wraps(topk)
+    def sorted_topk(input: Any, *args: Any, **kwargs: Any) -> Any:
+        if input.device.type == "npu":
+            kwargs.pop("sorted", None)
+            args = args[:3]  # k, dim and largest
+        return topk(input, *args, **kwargs)
+
+    return sorted_topk
+
+
+def cann_version() -> str:
+    """Empty if CANN does not say."""
+    return importlib.import_module("torch_npu.npu.utils").get_cann_version()

@@ -2,13 +2,35 @@
 
 import argparse
 import os
+import re
 import sys
 
 from megatron_npu.emulator.environment import emulator_environment
 from megatron_npu.errors import OptionError
 
 
+def memory_size(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([MGT])(i?)B", text, re.IGNORECASE)
+    if match:
+        size = float(match[1]) * (1024 if match[3] else 1000) ** ("MGT".index(match[2].upper()) + 2)
+        if 2**22 <= size <= 2**40:
+            return int(size)
+    raise argparse.ArgumentTypeError(f"give a size from 4MiB to 1TiB, such as 2GiB, not {text!r}")
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--memory",
+        type=memory_size,
+        default="64GiB",
+        metavar="SIZE",
+        help="the memory of each device, such as 2GiB or 500MB (default: 64GiB)",
+    )
+    parser.add_argument(
+        "--report",
+        action="store_true",
+        help="have each process end with its device operations, host waits and peak memory",
+    )
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND")
 
 
@@ -16,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not command:
         raise OptionError("Name a command: megatron-npu emulate -- python train.py")
-    environment = emulator_environment()
+    environment = emulator_environment(args.memory, args.report)
     print(
         "megatron-npu: emulating Ascend NPUs on host memory. This is not an NPU: neither its "
         "speed nor its rounding is one's.",

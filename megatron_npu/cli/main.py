@@ -1,13 +1,20 @@
 """Parse the command line and report our errors. Subcommands import torch only as they run."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 
-from megatron_npu.cli import demo, emulate, patches
+from megatron_npu.cli import compare, demo, doctor, emulate, patches
 from megatron_npu.errors import MegatronNpuError
 
-COMMANDS = {"demo": demo, "patches": patches, "emulate": emulate}
+COMMANDS = {
+    "demo": demo,
+    "doctor": doctor,
+    "compare": compare,
+    "patches": patches,
+    "emulate": emulate,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,6 +31,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return COMMANDS[args.subcommand].run(args)
     except MegatronNpuError as error:
         print(f"megatron-npu: {error}", file=sys.stderr)
-        return 1
+        return getattr(COMMANDS[args.subcommand], "BAD_INPUT", 1)
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except KeyboardInterrupt:
         return 130

@@ -5,12 +5,22 @@ from pathlib import Path
 
 from megatron_npu.emulator.toolchain import SOURCES, run_tool
 
-_OTHER_LIBRARIES = ("hccl", "acl_op_compiler", "acl_tdt_channel", "ge_runner", "graph")
+_OTHER_LIBRARIES = (
+    "hccl",
+    "acl_op_compiler",
+    "acl_tdt_channel",
+    "ge_runner",
+    "graph",
+    "msprofiler",
+)
 # torch_npu looks these up as it runs, so they are not in its symbol table.
 _LOOKED_UP = (
     "aclSetCompileopt aclrtCtxSetSysParamOpt aclrtDestroyStreamForce aclrtSetDeviceSatMode "
     "aclrtSetOpExecuteTimeOut aclrtSetOpWaitTimeout aclrtSetStreamFailureMode aclrtSetSysParamOpt "
-    "aclrtSynchronizeDevice aclrtSynchronizeStreamWithTimeout"
+    "aclrtSynchronizeDevice aclrtSynchronizeStreamWithTimeout "
+    # With these the Ascend profiler runs, and records the host's side only.
+    "aclprofCreateConfig aclprofDestroyConfig aclprofFinalize aclprofInit aclprofSetConfig "
+    "aclprofStart aclprofStop aclprofWarmup"
 )
 # An operator that reaches CANN has computed nothing, and must not report success.
 _FAILING = ("aclopCompileAndExecute", "aclopCompileAndExecuteV2", "aclopExecuteV2")
@@ -26,7 +36,7 @@ def build_cann(home: Path, torch_npu: Path) -> None:
         for name in sorted({*_imported_symbols(torch_npu), *_LOOKED_UP.split()})
     )
     libraries = home / "lib64"
-    _link(libraries, "ascendcl", SOURCES / "acl_runtime.c", source=stubs)
+    _link(libraries, "ascendcl", *sorted(SOURCES.glob("acl_*.c")), source=stubs)
     for name in _OTHER_LIBRARIES:  # empty, and they find every symbol in the first
         _link(libraries, name, "-Wl,--no-as-needed", f"-L{libraries}", "-lascendcl", source="")
 

@@ -6,14 +6,19 @@ from pathlib import Path
 from megatron_npu.backends import BACKEND_VARIABLE, EMULATOR_VARIABLE
 from megatron_npu.emulator.build import built_emulator
 
+REPORT_VARIABLE = "MEGATRON_NPU_EMULATOR_REPORT"
 
-def emulator_environment() -> dict[str, str]:
+
+def emulator_environment(memory: int, report: bool) -> dict[str, str]:
+    """`memory` is the bytes of each device."""
     home = built_emulator()
     cann = home / "cann"
     environment = {"GLOO_SOCKET_IFNAME": "lo", **os.environ}
     environment |= {
         EMULATOR_VARIABLE: str(home),
         BACKEND_VARIABLE: "npu",
+        REPORT_VARIABLE: "1" if report else "",
+        "MEGATRON_NPU_EMULATOR_MEMORY": str(memory),
         "ASCEND_HOME_PATH": str(cann),
         "ASCEND_OPP_PATH": str(cann / "opp"),
         # Our kernels run on the calling thread, and would overtake torch_npu's queue.

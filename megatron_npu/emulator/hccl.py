@@ -18,8 +18,10 @@ _SCATTERABLE = {
     *(torch.int8, torch.int16, torch.int32, torch.int64),
     *(torch.float16, torch.bfloat16, torch.float32),
 }
-_REDUCIBLE = _SCATTERABLE | {torch.bool, torch.uint8}
-_MOVABLE = _REDUCIBLE | {torch.float64}
+# Ascend's tables list fewer still for all_gather and all_to_all, but torch_npu's own object
+# collectives gather int64 and uint8, and Ascend's MoE recipes exchange bf16.
+_COMMON = _SCATTERABLE | {torch.bool, torch.uint8}
+_SENDABLE = _COMMON | {torch.float64}
 _BITWISE = [op.value for op in (dist.ReduceOp.BAND, dist.ReduceOp.BOR, dist.ReduceOp.BXOR)]
 
 _library = torch.library.Library("c10d", "IMPL")
@@ -51,7 +53,7 @@ def _create_backend(options: Any, hccl_options: Any) -> Any:
 
 def _taking_npu_tensors(method: Callable[..., Any]) -> Callable[..., Any]:
     def to_host(tensor: Tensor) -> Tensor:
-        return tensor if tensor.is_cpu else _checked(method.__name__, "tensor", _MOVABLE, tensor)
+        return tensor if tensor.is_cpu else _checked(method.__name__, "tensor", _COMMON, tensor)
 
     return lambda backend, *args: method(backend, *tree_map_only(Tensor, to_host, args))
 
@@ -65,9 +67,9 @@ def _get_hccl_comm_name(backend: Any, rank: int) -> str:
 def _collective(op: Any, *args: Any) -> Any:
     name = op._schema.name.removeprefix("c10d::").strip("_")
     given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False))
-    dtypes = (
-        _SCATTERABLE if "reduce_scatter" in name else _REDUCIBLE if "reduce" in name else _MOVABLE
-    )
+    dtypes = _SENDABLE if name in ("broadcast", "scatter", "send", "recv") else _COMMON
+    if "reduce_scatter" in name:
+        dtypes = _SCATTERABLE
     if name == "recv_any_source":
         raise RuntimeError("HCCL cannot receive from any source; name the sender.")
     if "reduce_op" in given and given["reduce_op"].op() in _BITWISE:
@@ -126,5 +128,5 @@ def _batch_isend_irecv(
     works = []
     for kind, tensor, peer in zip(kinds, tensors, peers, strict=True):
         start = backend.send if kind == "isend" else backend.recv
-        works.append(start([_checked(kind, "tensor", _MOVABLE, tensor)], peer, 0))
+        works.append(start([_checked(kind, "tensor", _SENDABLE, tensor)], peer, 0))
     return _Batch(works)

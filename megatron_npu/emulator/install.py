@@ -7,8 +7,9 @@ from pathlib import Path
 import torch
 
 from megatron_npu.backends import EMULATOR_VARIABLE
-from megatron_npu.emulator import hccl, kernels
+from megatron_npu.emulator import hccl, kernels, report
 from megatron_npu.emulator.build import KERNELS
+from megatron_npu.emulator.environment import REPORT_VARIABLE
 
 
 def install() -> None:
@@ -18,3 +19,5 @@ def install() -> None:
         torch.ops.npu_emulator.install()
         kernels.install()
         hccl.install()
+    if os.environ.get(REPORT_VARIABLE):
+        report.install()

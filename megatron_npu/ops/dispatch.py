@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from megatron_npu.log import notice
+from megatron_npu.ops import usage
 
 FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -13,12 +13,23 @@ def takes_npu_kernel(
     kernel: str, x: torch.Tensor, limits: Callable[[], Mapping[str, bool]]
 ) -> bool:
     """Whether `x` is on an NPU and within the kernel's limits, given as {what it needs: is met}."""
-    if x.device.type != "npu" or x.numel() == 0:
+    operator = usage.OPERATOR_OF[kernel]
+    if x.device.type != "npu":
+        usage.ran(operator, usage.PYTORCH_FORM)
         return False
-    for limit, is_met in {"fp16, bf16 or fp32": x.dtype in FLOAT_TYPES, **limits()}.items():
+    if x.numel() == 0:
+        return False
+    common = {
+        "a newer torch_npu": hasattr(torch.ops.npu, kernel),
+        "fp16, bf16 or fp32": x.dtype in FLOAT_TYPES,
+    }
+    for limit, is_met in {**common, **limits()}.items():
         if not is_met:
-            notice(f"{kernel} needs {limit}; using the PyTorch form for other inputs.")
+            usage.fell_back(
+                operator, f"{kernel} needs {limit}", "the PyTorch form for other inputs"
+            )
             return False
+    usage.ran(operator, kernel)
     return True
 
 

@@ -10,9 +10,9 @@ from megatron_npu.ops.dispatch import accumulation_type, takes_npu_kernel
 
 
 def exact_gelu(x: Tensor, *, fused: bool = True) -> Tensor:
-    if x.device.type != "npu":
-        return F.gelu(x)
     if fused and takes_npu_kernel("npu_gelu", x, lambda: {"at most 8 dimensions": x.dim() <= 8}):
         return torch.ops.npu.npu_gelu(x, approximate="none")
+    if x.device.type != "npu":
+        return F.gelu(x)
     wide = x.to(accumulation_type(x))
     return (wide * 0.5 * (1 + torch.erf(wide * math.sqrt(0.5)))).to(x.dtype)

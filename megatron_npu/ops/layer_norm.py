@@ -3,6 +3,17 @@
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron_npu.ops import usage
+from megatron_npu.ops.dispatch import accumulation_type
 
-def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-    return F.layer_norm(x, weight.shape, weight, bias, eps)
+
+def layer_norm(
+    x: Tensor, weight: Tensor, bias: Tensor, eps: float, *, fused: bool = True
+) -> Tensor:
+    if fused:
+        usage.ran("layer_norm", "native_layer_norm")
+        return F.layer_norm(x, weight.shape, weight, bias, eps)
+    wide = x.to(accumulation_type(x))
+    centered = wide - wide.mean(-1, keepdim=True)
+    rstd = (centered.square().mean(-1, keepdim=True) + eps).rsqrt()
+    return (centered * rstd * weight + bias).to(x.dtype)

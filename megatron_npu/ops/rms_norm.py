@@ -11,10 +11,10 @@ from megatron_npu.ops.dispatch import accumulation_type, takes_npu_kernel
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, *, fused: bool = True) -> Tensor:
+    if fused and takes_npu_kernel("npu_rms_norm", x, lambda: _npu_limits(x, weight)):
+        return torch.ops.npu.npu_rms_norm(x, weight, eps)[0]
     if not fused or x.device.type == "cuda":  # on CUDA this is PyTorch's own fused kernel
         return F.rms_norm(x, weight.shape, weight, eps)
-    if takes_npu_kernel("npu_rms_norm", x, lambda: _npu_limits(x, weight)):
-        return torch.ops.npu.npu_rms_norm(x, weight, eps)[0]
     return _RMSNorm.apply(x, weight, eps)
 
 

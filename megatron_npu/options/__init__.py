@@ -1,11 +1,14 @@
 """The overlay's options: their defaults in this process, and their values in a config."""
 
 import difflib
+import os
 from collections.abc import Mapping
 from typing import Any
 
 from megatron_npu.errors import OptionError
 from megatron_npu.options.declarations import OPTIONS
+
+CONFIG_OPTIONS = {name: option for name, option in OPTIONS.items() if option.in_config}
 
 _defaults: dict[str, Any] = {}
 
@@ -35,16 +38,29 @@ def reset_defaults() -> None:
 
 
 def default(name: str) -> Any:
-    return _defaults.get(name, OPTIONS[name].default)
+    option = OPTIONS[name]
+    if name not in _defaults and option.variable and (text := os.environ.get(option.variable)):
+        try:
+            return option.check(text)
+        except OptionError as error:
+            raise OptionError(f"Correct {option.variable}: {error}") from None
+    return _defaults.get(name, option.default)
 
 
 def value(settings: object, name: str) -> Any:
     """Read an option from a config or from parsed arguments, which may predate the adaptation."""
-    return getattr(settings, name, default(name))
+    return getattr(settings, name) if hasattr(settings, name) else default(name)
 
 
 def fuses(settings: object, operator: str) -> bool:
     """Whether these settings allow an operator's fused form."""
+    return switched_off_by(settings, operator) is None
+
+
+def switched_off_by(settings: object, operator: str) -> str | None:
+    if value(settings, "optimization_level") == 0:
+        return "optimization_level"
+    if operator in (value(settings, "disable_ops") or ()):
+        return "disable_ops"
     switch = _SWITCHES.get(operator)
-    switched_on = switch is None or value(settings, switch)
-    return switched_on and value(settings, "optimization_level") >= 1
+    return switch if switch and not value(settings, switch) else None

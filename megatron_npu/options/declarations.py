@@ -1,13 +1,52 @@
 """Every option of the overlay."""
 
+import math
+import os
+
+from megatron_npu.ops.usage import KERNELS, OPERATOR_OF
 from megatron_npu.options.option import Option
 
 
-def layer_counts(value: object) -> list[int]:
+def _entries(value: object) -> list[str]:
     entries = value if isinstance(value, list | tuple) else str(value).split(",")
-    if not all(str(entry).strip().isdecimal() and int(entry) > 0 for entry in entries):
+    return [str(entry).strip() for entry in entries]
+
+
+def layer_counts(value: object) -> list[int]:
+    entries = _entries(value)
+    if not all(entry.isdecimal() and int(entry) > 0 for entry in entries):
         raise ValueError("positive whole numbers, as a list or separated by commas")
     return [int(entry) for entry in entries]
+
+
+def operator_names(value: object) -> list[str]:
+    """A kernel's name, as torch_npu's errors give it, stands for its operator."""
+    names = [OPERATOR_OF.get(entry, entry) for entry in _entries(value) if entry]
+    if not set(names) <= KERNELS.keys():
+        raise ValueError(f"names among {', '.join(KERNELS)}, as a list or separated by commas")
+    return names
+
+
+def positive_number(value: object) -> float:
+    try:
+        number = float(str(value))
+    except ValueError:
+        number = math.nan
+    if not 0 < number < math.inf:
+        raise ValueError("a positive number")
+    return number
+
+
+def folder_path(value: object) -> str:
+    if not (isinstance(value, str | os.PathLike) and os.fspath(value)):
+        raise ValueError("the path of a folder")
+    return os.fspath(value)
+
+
+def _profiler_switch(name: str, what: str) -> Option:
+    return Option(
+        name, bool, default=False, in_config=False, help=f"With --profile, record {what}."
+    )
 
 
 OPTIONS = {
@@ -35,6 +74,14 @@ OPTIONS = {
             help="Use the fused RoPE. Megatron's --no-rope-fusion turns it off too.",
         ),
         Option(
+            "disable_ops",
+            list,
+            default=None,
+            parse=operator_names,
+            variable="MEGATRON_NPU_DISABLE_OPS",
+            help=f"Fused operators to run in plain PyTorch operators, among {', '.join(KERNELS)}.",
+        ),
+        Option(
             "use_mc2",
             bool,
             default=False,
@@ -52,6 +99,34 @@ OPTIONS = {
             bool,
             default=False,
             help="Use deterministic algorithms and collectives, so that runs repeat bit for bit.",
+        ),
+        Option(
+            "peak_tflops",
+            float,
+            default=None,
+            parse=positive_number,
+            in_config=False,
+            help="The device's peak TFLOP/s, for the MFU of --log-throughput on an unknown chip.",
+        ),
+        Option(
+            "profile_level",
+            str,
+            default="level0",
+            choices=("level0", "level1", "level2"),
+            in_config=False,
+            help="With --profile, how much the Ascend profiler collects on the device.",
+        ),
+        _profiler_switch("profile_with_cpu", "the host's operators too"),
+        _profiler_switch("profile_with_stack", "call stacks"),
+        _profiler_switch("profile_with_memory", "allocations"),
+        _profiler_switch("profile_record_shapes", "the shapes of operands"),
+        Option(
+            "profile_save_path",
+            str,
+            default="./profile_dir",
+            parse=folder_path,
+            in_config=False,
+            help="With --profile, the folder for the traces.",
         ),
     )
 }

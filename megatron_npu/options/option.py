@@ -17,6 +17,10 @@ class Option:
     choices: tuple[Any, ...] | None = None
     # Makes the value out of a flag's text or out of what code passes. Raises ValueError.
     parse: Callable[[Any], Any] | None = None
+    # An environment variable that replaces the default.
+    variable: str | None = None
+    # Otherwise it concerns the run, and is no field of a TransformerConfig.
+    in_config: bool = True
 
     @property
     def flag(self) -> str:

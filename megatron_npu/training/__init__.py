@@ -6,6 +6,8 @@ from megatron_npu.training.data_samplers import patch_data_loaders
 from megatron_npu.training.devices import patch_devices
 from megatron_npu.training.initialize import patch_initialize
 from megatron_npu.training.log_handler import patch_logging
+from megatron_npu.training.profiling import patch_profiling
+from megatron_npu.training.throughput import patch_throughput
 
 __all__ = [
     "patch_arguments",
@@ -14,4 +16,6 @@ __all__ = [
     "patch_devices",
     "patch_initialize",
     "patch_logging",
+    "patch_profiling",
+    "patch_throughput",
 ]

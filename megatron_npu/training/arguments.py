@@ -12,10 +12,11 @@ from megatron_npu import options
 from megatron_npu.backends.determinism import request_deterministic_algorithms, seed_everything
 from megatron_npu.core.extensions.unsupported import refuse_unsupported
 from megatron_npu.core.transformer.transformer_block import check_num_layer_list
-from megatron_npu.errors import OptionError, UnsupportedError
+from megatron_npu.errors import OptionError
 from megatron_npu.legacy import refuse_legacy_models
 from megatron_npu.log import notice
 from megatron_npu.patching import Patcher
+from megatron_npu.training.profiling import take_over_profiling
 
 Provider = Callable[[argparse.ArgumentParser], argparse.ArgumentParser]
 
@@ -68,7 +69,7 @@ def validate_yaml(
     model, parallel = args.language_model, args.model_parallel
     merged = argparse.Namespace(**{**vars(args), **vars(model), **vars(parallel)})
     # Megatron demands a key for every field of the config.
-    ours = options.checked({name: options.value(merged, name) for name in options.OPTIONS})
+    ours = options.checked({name: options.value(merged, name) for name in options.CONFIG_OPTIONS})
     vars(model).update(ours)
     vars(merged).update(ours)
     with _our_validation(backend, args, settings=merged, parallel=parallel):
@@ -80,7 +81,7 @@ def _our_validation(backend: str, args: Any, *, settings: Any, parallel: Any) ->
     """Our checks, Megatron's, our last changes, and then one printout."""
     refuse_legacy_models(settings)
     refuse_unsupported(settings)
-    _refuse_cuda_profilers(backend, settings)
+    take_over_profiling(backend, args)
     _check_virtual_pipeline(settings)
     check_num_layer_list(settings)
     _choose_loader_mask(args)
@@ -90,17 +91,6 @@ def _our_validation(backend: str, args: Any, *, settings: Any, parallel: Any) ->
     if options.value(settings, "use_deter_comp"):
         request_deterministic_algorithms()
         seed_everything(args.seed)
-
-
-def _refuse_cuda_profilers(backend: str, args: Any) -> None:
-    uses_nsight = getattr(args, "profile", False) and not getattr(
-        args, "use_pytorch_profiler", False
-    )
-    if backend != "cuda" and (uses_nsight or getattr(args, "record_memory_history", False)):
-        raise UnsupportedError(
-            "--record-memory-history, and --profile without --use-pytorch-profiler, use CUDA's "
-            f"tools. Leave them out on the {backend} backend."
-        )
 
 
 def _check_virtual_pipeline(args: Any) -> None:

@@ -13,8 +13,8 @@ import pytest
 import torch
 
 from megatron_npu.errors import CheckpointError
+from tests.harness.groups import reuse_groups
 from tests.harness.ranks import RankError, adapted_ranks
-from tests.harness.workload import reuse_groups
 from tests.support import needs_training, release_in
 from tests.training.scripts import SMALL, STYLES, data_flags, logged, pretrain
 

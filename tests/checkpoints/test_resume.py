@@ -108,7 +108,9 @@ def save_while_training(job, folder, persistent):
         "megatron.core.dist_checkpointing.strategies.async_utils:AsyncCallsQueue"
     )(persistent)
     strategy = {"async_strategy": "mcore"} if release_in(since="0.17") else {}
-    resource.setrlimit(resource.RLIMIT_NOFILE, (1000, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    resource.setrlimit(
+        resource.RLIMIT_NOFILE, (1000, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
+    )
     with workload.layout(job):
         trainer = workload.Trainer(job)
         trainer.step(0), trainer.step(1)

@@ -1,7 +1,6 @@
 """Train a GPT with megatron.core, the same way whether or not it is adapted."""
 
 import contextlib
-import functools
 import inspect
 import os
 import time
@@ -22,6 +21,8 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
 
+from tests.harness.groups import reuse_groups
+
 STYLES = {
     "gpt2": {},
     "llama": {
@@ -31,21 +32,6 @@ STYLES = {
         "add_bias_linear": False,
     },
 }
-
-
-@functools.cache
-def reuse_groups():
-    """Keep one group per role and set of ranks. Old models hold theirs, and gloo's threads poll."""
-    new_group, destroy, groups = dist.new_group, dist.destroy_process_group, {}
-
-    def reused(ranks=None, **kwargs):
-        key = ranks and tuple(ranks), kwargs.get("backend"), kwargs.get("group_desc")
-        if key not in groups:
-            groups[key] = new_group(ranks, **kwargs)
-        return groups[key]
-
-    dist.new_group = reused
-    dist.destroy_process_group = lambda group=None: destroy() if group is None else None
 
 
 @contextlib.contextmanager

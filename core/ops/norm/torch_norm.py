@@ -15,6 +15,10 @@ def parameter_device(config: Any) -> Any:
     return "cpu" if config.use_cpu_initialization else torch.cuda.current_device()
 
 
+def is_fused(config: Any) -> bool:
+    return options.fuses(config, "rms_norm" if config.normalization == "RMSNorm" else "layer_norm")
+
+
 def norm_parameters(config: Any, size: int) -> tuple[nn.Parameter, nn.Parameter | None]:
     """A new norm's weight and, unless it is an RMSNorm, its bias."""
     if config.normalization not in ("LayerNorm", "RMSNorm"):
@@ -46,7 +50,7 @@ def normalize(
         x, weight, bias = x.float(), weight.float() + 1, None if bias is None else bias.float()
     if bias is None:
         return rms_norm(x, weight, eps, fused=fused).to(dtype)
-    return layer_norm(x, weight, bias, eps).to(dtype)
+    return layer_norm(x, weight, bias, eps, fused=fused).to(dtype)
 
 
 class _Configured(nn.Module):
@@ -59,7 +63,7 @@ class _Configured(nn.Module):
         self.weight, self.bias = norm_parameters(config, hidden_size)
         self.sequence_parallel = config.sequence_parallel
         self.zero_centered_gamma = config.layernorm_zero_centered_gamma
-        self.fused = options.fuses(config, "rms_norm")
+        self.fused = is_fused(config)
         self.eps = eps
 
     def reset_parameters(self) -> None:

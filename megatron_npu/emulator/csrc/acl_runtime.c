@@ -1,18 +1,7 @@
-/* The part of CANN's runtime that must do something: devices, memory and handles.
- * Work is synchronous. Every other symbol is a generated weak stub (see cann.py). */
+/* CANN's devices, streams and events. */
 #include <stdint.h>
-#include <stdlib.h>
-#include <string.h>
 
-enum {
-  SUCCESS = 0,
-  INVALID_DEVICE = 107001,
-  NO_CONTEXT = 107002,
-  OUT_OF_MEMORY = 207001,
-  DEVICE_COUNT = 8,
-  ALIGNMENT = 512,
-};
-static const size_t DEVICE_BYTES = (size_t)64 << 30;
+#include "acl_runtime.h"
 
 /* Devices. A context is its device's index plus one. */
 
@@ -49,42 +38,6 @@ int aclrtSetCurrentContext(void *context) {
 
 int aclrtGetSysParamOpt(int option, int64_t *value) {
   *value = 0;
-  return SUCCESS;
-}
-
-/* Memory. */
-
-static int allocate(void **pointer, size_t bytes) {
-  return posix_memalign(pointer, ALIGNMENT, bytes) == 0 ? SUCCESS : OUT_OF_MEMORY;
-}
-
-static int release(void *pointer) {
-  free(pointer);
-  return SUCCESS;
-}
-
-int aclrtMalloc(void **pointer, size_t bytes) { return allocate(pointer, bytes); }
-int aclrtMallocAlign32(void **pointer, size_t bytes) { return allocate(pointer, bytes); }
-int aclrtMallocHost(void **pointer, size_t bytes) { return allocate(pointer, bytes); }
-int aclrtFree(void *pointer) { return release(pointer); }
-int aclrtFreeHost(void *pointer) { return release(pointer); }
-
-int aclrtGetMemInfo(int kind, size_t *free_bytes, size_t *total_bytes) {
-  *free_bytes = *total_bytes = DEVICE_BYTES;
-  return SUCCESS;
-}
-
-int aclrtMemcpy(void *to, size_t capacity, const void *from, size_t bytes) {
-  memmove(to, from, bytes);
-  return SUCCESS;
-}
-
-int aclrtMemcpyAsync(void *to, size_t capacity, const void *from, size_t bytes) {
-  return aclrtMemcpy(to, capacity, from, bytes);
-}
-
-int aclrtMemset(void *to, size_t capacity, int value, size_t bytes) {
-  memset(to, value, bytes);
   return SUCCESS;
 }
 

@@ -3,6 +3,8 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include <set>
+
 #include "memory.h"
 #include "random.h"
 
@@ -63,6 +65,16 @@ class HostCall {
     return name == "aten::copy_" || name == "aten::_foreach_copy_";
   }
 
+  // An NPU holds and copies float64, but Ascend lists few operators that compute in it.
+  void check_dtype(const std::string& what, const at::Tensor& tensor) const {
+    static const std::set<std::string> accepting = {
+        "aten::_local_scalar_dense", "aten::arange", "aten::clone", "aten::copy_", "aten::fill_",
+        "aten::one_",                "aten::sum",    "aten::topk",  "aten::where", "aten::zero_",
+        "aten::full",                "aten::ones",   "aten::zeros", "aten::ones_like"};
+    TORCH_CHECK(tensor.scalar_type() != at::kDouble || accepting.contains(schema_.name()), schema_.name(),
+                ": '", what, "' must not be float64 on an NPU.");
+  }
+
   static c10::Device with_index(c10::Device device) {
     return device.has_index() ? device : c10::impl::getDeviceGuardImpl(kNPU)->getDevice();
   }
@@ -88,6 +100,7 @@ class HostCall {
     TORCH_CHECK(is_copy_ || tensors_.empty() || tensors_[0].device.device() == tensor.device(),
                 schema_.name(), ": '", argument.name(), "' is on ", tensor.device(), ", not ",
                 tensors_[0].device.device(), ". Expected all tensors to be on the same device.");
+    check_dtype(argument.name(), tensor);
     if (!device_) device_ = tensor.device();
     // Tensors that are one, or share a storage, must stay so: kernels check for overlap.
     for (auto& twin : tensors_) {
@@ -140,6 +153,7 @@ class HostCall {
     for (auto& [device, host] : storages_) {
       if (host.is_alias_of(result.storage())) return tensor_like(result, device);
     }
+    check_dtype("dtype", result);
     storages_.push_back({copy_to_device(result.storage(), *device_), result.storage()});
     auto tensor = tensor_like(result, storages_.back().device);
     describe_storage(tensor);

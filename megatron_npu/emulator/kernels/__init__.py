@@ -1,18 +1,22 @@
-"""Reference kernels for `npu::` operators, written from Ascend's documentation.
+"""Reference kernels for torch_npu's operators, written from Ascend's documentation.
 
 They share no code with `megatron_npu.ops`, so that agreement between the two means something.
 Each refuses what the documentation rules out.
 """
 
-from megatron_npu.emulator.kernels import (
+from megatron_npu.emulator.kernels import (  # noqa: F401  importing one registers its kernels
     activations,
+    aten,
     attention,
     formats,
     mc2,
     norms,
+    registry,
     rotary,
     softmax,
 )
-from megatron_npu.emulator.kernels.registry import install
 
-__all__ = ["activations", "attention", "formats", "install", "mc2", "norms", "rotary", "softmax"]
+
+def install() -> None:
+    registry.install()
+    aten.install()

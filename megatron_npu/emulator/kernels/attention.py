@@ -67,6 +67,9 @@ def _problem(query: Tensor, key: Tensor, value: Tensor, heads: int, layout: str)
     )
     k, v = (_to_bnsd(x, layout, key.shape[-1] // width) for x in (key, value))
     require(len(k) == len(q), "key", "have the query's batch size")
+    require(len(q) <= 2_000_000, "query", "have a batch size up to 2000000")
+    for name, operand in (("query", q), ("key", k)):
+        require(operand.shape[2] <= 1_000_000, name, "have at most 1000000 positions")
     groups = k.shape[1]
     require(heads % groups == 0, "key", "have a number of heads that divides head_num")
     k, v = (x.repeat_interleave(heads // groups, dim=1) for x in (k, v))

@@ -9,6 +9,7 @@ from megatron_npu.emulator.kernels.registry import kernel, require
 
 # Filled by the backends' `get_hccl_comm_name`.
 COMMUNICATORS: dict[str, Any] = {}
+_first_used: dict[str, str] = {}
 
 
 def _backend(x1: Tensor, x2: Tensor, hcom: str, world_size: int, bias: Tensor | None) -> Any:
@@ -22,6 +23,8 @@ def _backend(x1: Tensor, x2: Tensor, hcom: str, world_size: int, bias: Tensor | 
     require(hcom in COMMUNICATORS, "hcom", "come from get_hccl_comm_name")
     require(world_size == COMMUNICATORS[hcom].size(), "world_size", "be the communicator's size")
     require(world_size in (2, 4, 8), "world_size", "be 2, 4 or 8 on Atlas A2")
+    first = _first_used.setdefault("hcom", hcom)
+    require(hcom == first, "hcom", "be the same in all of a process's calls on Atlas A2")
     return COMMUNICATORS[hcom]
 
 

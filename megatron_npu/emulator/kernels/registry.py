@@ -1,18 +1,20 @@
 """Register the reference kernels. They are written for host tensors and named as the operators."""
 
 import functools
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 # These only read or set a tensor's description, so torch_npu's own kernels work.
-_NEED_NO_CANN = ("get_npu_format", "get_storage_size", "npu_change_data_ptr", "_npu_storage_resize")
+NEED_NO_CANN = ("get_npu_format", "get_storage_size", "npu_change_data_ptr", "_npu_storage_resize")
 
 _kernels: dict[str, Callable[..., Any]] = {}
 _library = torch.library.Library("npu", "IMPL")
@@ -50,7 +52,7 @@ def install() -> None:
     for full_name in torch._C._dispatch_get_all_op_names():
         namespace, _, overload = full_name.partition("::")
         name = overload.partition(".")[0]
-        if namespace != "npu" or name in _NEED_NO_CANN:
+        if namespace != "npu" or name in NEED_NO_CANN:
             continue
         if overload in _kernels:
             _library.impl(overload, functools.partial(_run, name), "PrivateUse1")
@@ -58,18 +60,45 @@ def install() -> None:
             _library.impl(overload, functools.partial(_refuse, full_name), "PrivateUse1")
 
 
-def _run(name: str, *args: Any, **kwargs: Any) -> Any:
-    schema = getattr(torch.ops.npu, name).default._schema
-    given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
-    device = next(value.device for value in given.values() if getattr(value, "is_npu", False))
+def named_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    names = (argument.name for argument in op._schema.arguments)
+    return {**dict(zip(names, args, strict=False)), **kwargs}
+
+
+@contextmanager
+def naming_the_operator(op: Any) -> Iterator[None]:
     try:
-        for argument, value in given.items():
-            if isinstance(value, Tensor):
-                require(value.device == device, argument, f"be on {device}, not on {value.device}")
-        results = _kernels[name](**tree_map_only(Tensor, host, given))
+        yield
     except _LimitError as error:
-        raise RuntimeError(f"npu::{name}: {error}.") from None
-    return tree_map_only(Tensor, lambda result: result.contiguous().to(device), results)
+        raise RuntimeError(f"{op._schema.name}: {error}.") from None
+
+
+def _run(name: str, *args: Any, **kwargs: Any) -> Any:
+    op = getattr(torch.ops.npu, name).default
+    given = named_arguments(op, args, kwargs)
+    device = next(value.device for value in tree_leaves(given) if getattr(value, "is_npu", False))
+    with naming_the_operator(op), torch.no_grad():
+        for argument, value in given.items():
+            for place in {leaf.device for leaf in tree_leaves(value) if isinstance(leaf, Tensor)}:
+                require(place == device, argument, f"be on {device}, not on {place}")
+        taken = _taken_by(_kernels[name], op, given)
+        results = _kernels[name](**tree_map_only(Tensor, _operand, taken))
+        return tree_map_only(Tensor, lambda x: x.detach().contiguous().to(device), results)
+
+
+def _taken_by(function: Callable[..., Any], op: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """An argument that a kernel does not name must be at its default."""
+    spec = inspect.getfullargspec(function)
+    unnamed = set() if spec.varkw else given.keys() - spec.args
+    for argument in op._schema.arguments:
+        if argument.name in unnamed:
+            is_default = given[argument.name] == argument.default_value
+            require(is_default is True, argument.name, f"be {argument.default_value!r}")
+    return {name: value for name, value in given.items() if name not in unnamed}
+
+
+def _operand(tensor: Tensor) -> Tensor:
+    return host(tensor).requires_grad_(tensor.requires_grad)  # some limits depend on that
 
 
 def _refuse(name: str, *args: Any, **kwargs: Any) -> NoReturn:

@@ -17,9 +17,10 @@ def _rotation(x: Tensor, r1: Tensor, r2: Tensor, mode: str) -> Tensor:
     require_like("r2", r2, r1)
     require(r1.dim() == x.dim() and r1.shape[-1] == width, "r1", "have the input's rank and width")
     require(
-        _fits_a_layout(x, r1, mode),
+        _fits_a_layout(x, r1, mode, is_trained=r1.requires_grad or r2.requires_grad),
         "r1",
-        f"broadcast as mode '{mode}' allows, with B and N below 1000",
+        f"broadcast as mode '{mode}' allows, with B and N below 1000; their product too if "
+        "interleaved, and up to 1024 if r1 or r2 needs a gradient",
     )
 
     pairs = torch.arange(width // 2)
@@ -29,22 +30,20 @@ def _rotation(x: Tensor, r1: Tensor, r2: Tensor, mode: str) -> Tensor:
     return matrix
 
 
-def _fits_a_layout(x: Tensor, r1: Tensor, mode: str) -> bool:
+def _fits_a_layout(x: Tensor, r1: Tensor, mode: str, is_trained: bool) -> bool:
     for layout in ("SBN", "BSN", "BNS") if x.dim() == 4 else ("SN",):
         size = {"B": 1, **dict(zip(layout, x.shape, strict=False))}
         full_axes = ("S", "SB", "SBN") if mode == "half" else ("S",)
         shapes = [tuple(size[axis] if axis in full else 1 for axis in layout) for full in full_axes]
-        extent = max(size["B"], size["N"]) if mode == "half" else size["B"] * size["N"]
-        if r1.shape[:-1] in shapes and extent < 1000:
+        product = size["B"] * size["N"]
+        extent = max(size["B"], size["N"]) if mode == "half" else product
+        if r1.shape[:-1] in shapes and extent < 1000 and not (is_trained and product > 1024):
             return True
     return False
 
 
 @kernel
-def npu_rotary_mul(
-    input: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str = "half", rotate: Tensor | None = None
-) -> Tensor:
-    require(rotate is None, "rotate", "be None in the emulator")
+def npu_rotary_mul(input: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str = "half") -> Tensor:
     rotation, x = _rotation(input, r1, r2, rotary_mode), input.float()
     return (x * r1 + x @ rotation * r2).to(input.dtype)
 

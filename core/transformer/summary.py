@@ -1,0 +1,57 @@
+"""The start-up summary. It follows the first forward pass, so it says what really ran."""
+
+import importlib.metadata
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from megatron_npu import options
+from megatron_npu.log import is_first_rank, logger
+from megatron_npu.ops import usage
+from megatron_npu.patching import Patcher
+
+
+class Summary:
+    def __init__(self, backend: Any, release: str) -> None:
+        self._backend, self._release, self._is_due = backend, release, True
+
+    def after(self, forward: Callable[..., Any], block: Any, /, *args: Any, **kwargs: Any) -> Any:
+        output = forward(block, *args, **kwargs)
+        if self._is_due:
+            self._is_due = False
+            if is_first_rank():
+                # A warning, as that is the lowest level that shows when logging is not configured.
+                logger.getChild("summary").warning("megatron_npu: %s", self.text(block.config))
+        return output
+
+    def text(self, config: Any) -> str:
+        packages = ("torch", "torch_npu") if self._backend.name == "npu" else ("torch",)
+        versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
+        sections = {
+            "in use": [f"{name} ({', '.join(sorted(f))})" for name, f in usage.forms.items()],
+            "fell back": [
+                f"{name} ({'; '.join(sorted(w))})" for name, w in usage.fallbacks.items()
+            ],
+            "switched off": [
+                f"{name} ({reason})"
+                for name in usage.KERNELS
+                if (reason := options.switched_off_by(config, name))
+            ],
+        }
+        device = torch.cuda.get_device_name()
+        return (
+            f"backend {self._backend} on {device}, Megatron {self._release}, {versions}"
+            + "".join(
+                f"\n  {title}: {', '.join(entries) or 'none'}"
+                for title, entries in sections.items()
+            )
+        )
+
+
+def patch(patcher: Patcher) -> None:
+    patcher.wrap(
+        "megatron.core.transformer.transformer_block.TransformerBlock.forward",
+        Summary(patcher.backend, patcher.release).after,
+        why="Say once which operators run, and what fell back",
+    )

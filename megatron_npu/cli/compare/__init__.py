@@ -1,0 +1,91 @@
+"""Compare the loss and gradient norm of two Megatron logs, iteration by iteration."""
+
+import argparse
+import math
+from pathlib import Path
+
+from megatron_npu.cli.compare.differences import Row, Tolerances, line_up
+from megatron_npu.cli.compare.logs import Log, read_log
+from megatron_npu.cli.compare.plot import check_plot_path, plot
+
+DIVERGED, BAD_INPUT = 1, 2  # exit codes, as diff has them
+
+
+def tolerance(text: str) -> float:
+    if not 0 <= (value := float(text)) < math.inf:
+        raise argparse.ArgumentTypeError(f"give a fraction such as 0.01, not {text}")
+    return value
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("a", type=Path, metavar="A.log", help="the reference, say from a GPU")
+    parser.add_argument("b", type=Path, metavar="B.log")
+    parser.add_argument(
+        "--tolerance",
+        type=tolerance,
+        default=0.01,
+        help="the largest difference of the loss, relative to A's (default: 0.01)",
+    )
+    parser.add_argument(
+        "--grad-norm-tolerance",
+        type=tolerance,
+        default=0.05,
+        help="the same for the gradient norm (default: 0.05)",
+    )
+    parser.add_argument("--plot", type=Path, metavar="FILE.png", help="draw both runs")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.plot:
+        check_plot_path(args.plot)
+    a, b = read_log(args.a), read_log(args.b)
+    rows = line_up(a, b, Tolerances(args.tolerance, args.grad_norm_tolerance))
+    if args.plot:
+        plot(args.plot, a, b, rows)
+    _print_table(rows)
+    for name, log in (("A", a), ("B", b)):
+        print(f"{name}: {_described(log, len(rows))}")
+    print(_verdict(rows))
+    return DIVERGED if any(row.problems for row in rows) else 0
+
+
+def _number(value: float | None, form: str) -> str:
+    return f"{'-' if value is None else format(value, form):>13}"
+
+
+def _print_table(rows: list[Row]) -> None:
+    titles = ("loss A", "loss B", "difference", "grad norm A", "grad norm B", "difference")
+    print("iteration" + "".join(f"{title:>13}" for title in titles))
+    for row in rows:
+        cells = (
+            *(_number(step.loss, ".6f") for step in (row.a, row.b)),
+            _number(row.loss_difference, ".3%"),
+            *(_number(step.grad_norm, ".3f") for step in (row.a, row.b)),
+            _number(row.grad_norm_difference, ".3%"),
+        )
+        print(f"{row.iteration:9}{''.join(cells)}{'  <' if row.problems else ''}")
+
+
+def _described(log: Log, compared: int) -> str:
+    counts = {
+        "not in the other log": len(log.steps) - compared,
+        "logged again with other values, of which the last count": len(log.repeated),
+        "cut short and left out": len(log.cut - log.steps.keys()),
+    }
+    remarks = "".join(f"; {count} {what}" for what, count in counts.items() if count)
+    return f"{log.path}, iterations {min(log.steps)} to {max(log.steps)}{remarks}."
+
+
+def _verdict(rows: list[Row]) -> str:
+    if diverging := [row for row in rows if row.problems]:
+        iteration, problems = diverging[0].iteration, " and ".join(diverging[0].problems)
+        return (
+            f"The runs first diverge at iteration {iteration}: {problems}. "
+            f"{len(diverging)} of {len(rows)} iterations diverge."
+        )
+    loss = max(row.loss_difference or 0 for row in rows)
+    norm = max(row.grad_norm_difference or 0 for row in rows)
+    return (
+        f"The runs agree on all {len(rows)} common iterations. The loss differs by at most "
+        f"{loss:.3%}, the gradient norm by {norm:.3%}."
+    )

@@ -1,0 +1,104 @@
+"""Read the iterations out of a Megatron log, whatever else is written around them."""
+
+import collections
+import itertools
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from megatron_npu.errors import OptionError
+
+LONGEST_LINE = 16 << 20
+_ITERATION = re.compile(r"iteration\s+(\d{1,12})\s*/\s*\d+\s*\|")
+# The bar after a value shows that it is whole.
+_FIELD = re.compile(r"\b(lm loss|grad norm|number of (?:skipped|nan) iterations):\s*([^\s|]+)\s*\|")
+_START = "[before the start of training step]"
+
+
+@dataclass(frozen=True)
+class Step:
+    loss: float | None
+    grad_norm: float | None
+    skipped: float
+    # Megatron 0.16 to 0.19 log a run's second step as the mean of the first two, and a log does
+    # not name its release. This is the step's own loss if it is such a mean.
+    loss_if_averaged: float | None = field(default=None, repr=False)
+
+
+@dataclass
+class Log:
+    path: Path
+    steps: dict[int, Step] = field(default_factory=dict)
+    repeated: set[int] = field(default_factory=set)
+    cut: set[int] = field(default_factory=set)
+
+    @property
+    def interval(self) -> int | None:
+        """The usual distance between logged iterations. A run's first is logged out of turn."""
+        gaps = [later - earlier for earlier, later in itertools.pairwise(sorted(self.steps))][1:]
+        return collections.Counter(gaps).most_common(1)[0][0] if gaps else None
+
+
+def read_log(path: Path) -> Log:
+    log, last, first_of_run = Log(path), None, None
+    for number, line in _lines(path):
+        if _START in line:
+            last = None
+        # Ranks that write at once put several records on one line.
+        _, *parts = _ITERATION.split(line)
+        for iteration, text in zip(map(int, parts[::2]), parts[1::2], strict=True):
+            if (fields := _fields(text, f"{path}, line {number}")) is None:
+                log.cut.add(iteration)
+                continue
+            if last is None or iteration < last:
+                first_of_run = iteration
+            before = log.steps.get(iteration - 1) if first_of_run == iteration - 1 else None
+            step, last = _step(fields, before), iteration
+            if repr(log.steps.get(iteration, step)) != repr(step):  # NaN equals NaN here
+                log.repeated.add(iteration)
+            log.steps[iteration] = step
+    if all(step.loss is None for step in log.steps.values()):
+        raise OptionError(
+            f"{path} has no whole line like `iteration 10/ 100 | ... | lm loss: 2.5E+00 | ...`. "
+            "Megatron prints them on the last rank, so take the last node's output, as plain "
+            "UTF-8 text."
+        )
+    return log
+
+
+def _lines(path: Path) -> Iterator[tuple[int, str]]:
+    try:
+        with path.open(encoding="utf-8", errors="replace") as file:
+            for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE), ""), 1):
+                if len(line) == LONGEST_LINE:
+                    raise OptionError(f"{path}, line {number} is over 16 MiB long. Is it a log?")
+                yield number, line
+    except OSError as error:
+        raise OptionError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def _fields(text: str, place: str) -> dict[str, float] | None:
+    """The numbers of one record, or None if it lacks its last."""
+    fields: dict[str, float] = {}
+    for name, value in _FIELD.findall(text):
+        try:
+            fields.setdefault(name, float(value))
+        except ValueError:
+            raise OptionError(
+                f"{place}: {name} is {value[:40]!r}, which is no number. Mend or delete that line."
+            ) from None
+    return fields if "number of nan iterations" in fields else None
+
+
+def _step(fields: dict[str, float], first_of_run: Step | None) -> Step:
+    # Megatron leaves out a loss that is NaN.
+    loss = fields.get("lm loss", math.nan if fields["number of nan iterations"] else None)
+    earlier = first_of_run and first_of_run.loss
+    return Step(
+        loss,
+        fields.get("grad norm"),
+        fields.get("number of skipped iterations", 0),
+        2 * loss - earlier if loss is not None and earlier is not None else None,
+    )

@@ -1,0 +1,58 @@
+"""Draw two runs, with their differences below."""
+
+import importlib.util
+import math
+import os
+from pathlib import Path
+
+from megatron_npu.cli.compare.differences import Row
+from megatron_npu.cli.compare.logs import Log
+from megatron_npu.errors import OptionError, SetupError
+
+_FORMATS = (".png", ".pdf", ".svg")
+
+
+def check_plot_path(path: Path) -> None:
+    if path.suffix.lower() not in _FORMATS:
+        raise OptionError(f"Give --plot a name that ends in {', '.join(_FORMATS)}, not {path}.")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise SetupError("--plot needs matplotlib. Install it with `pip install matplotlib`.")
+
+
+def plot(path: Path, a: Log, b: Log, rows: list[Row]) -> None:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+    figure = Figure(figsize=(11, 6), layout="constrained")
+    columns = figure.subplots(2, 2, sharex=True, height_ratios=(2, 1)).T
+    first = next((row.iteration for row in rows if row.problems), None)
+    for (top, bottom), quantity in zip(columns, ("loss", "grad_norm"), strict=True):
+        for name, log, style in (("A", a, "-"), ("B", b, "--")):
+            iterations = sorted(log.steps)
+            values = [_drawable(getattr(log.steps[i], quantity)) for i in iterations]
+            top.plot(iterations, values, style, label=f"{name}: {log.path}")
+        differences = [_drawable(getattr(row, f"{quantity}_difference")) for row in rows]
+        bottom.plot([row.iteration for row in rows], differences, color="black")
+        if first is not None:
+            for axes in (top, bottom):
+                axes.axvline(first, color="red", linestyle=":", label=f"first divergence: {first}")
+        top.set_ylabel(quantity.replace("_", " "))
+        bottom.set(xlabel="iteration", ylabel="relative difference")
+        bottom.xaxis.set_major_locator(MaxNLocator(integer=True))
+        bottom.yaxis.set_major_formatter(PercentFormatter(1))
+    for label in columns[0][0].legend().get_texts():
+        label.set_parse_math(False)  # a file's name is text
+
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        figure.savefig(partial, format=path.suffix[1:].lower())
+        partial.replace(path)
+    except OSError as error:
+        raise OptionError(f"Cannot write {path}: {error.strerror}.") from None
+    finally:
+        if partial.exists():
+            partial.unlink()
+
+
+def _drawable(value: float | None) -> float:
+    return value if value is not None and math.isfinite(value) else math.nan

@@ -1,0 +1,60 @@
+"""The outcome of one check, and how it is printed."""
+
+import re
+import textwrap
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, TextIO
+
+from megatron_npu.errors import MegatronNpuError
+
+Status = Literal["off", "ok", "warn", "fail"]
+SEVERITY: tuple[Status, ...] = ("off", "ok", "warn", "fail")
+_LONGEST_ERROR = 800
+
+
+class WrongResultError(MegatronNpuError):
+    """The device computed something, and it is not what it should be."""
+
+
+@dataclass
+class Finding:
+    name: str
+    status: Status
+    detail: str
+    remedy: str = ""
+
+    def __post_init__(self) -> None:
+        # A report is pasted in public, so it does not name its user.
+        if (home := str(Path.home())) != "/":
+            self.detail = re.sub(rf"{re.escape(home)}(?![\w.-])", "~", self.detail)
+
+    @classmethod
+    def of_error(cls, name: str, error: Exception, remedy: str) -> "Finding":
+        kind = "" if isinstance(error, MegatronNpuError) else f"{type(error).__name__}: "
+        return cls(name, "fail", kind + " ".join(str(error).split())[:_LONGEST_ERROR], remedy)
+
+
+def attempt(name: str, check: Callable[[], str], remedy: str) -> Finding:
+    """`check` returns what it has found to hold, or raises."""
+    try:
+        return Finding(name, "ok", check())
+    except Exception as error:
+        return Finding.of_error(name, error, remedy)
+
+
+@dataclass
+class Printer:
+    stream: TextIO
+    is_on: bool = True
+
+    def finding(self, finding: Finding) -> None:
+        status = "FAIL" if finding.status == "fail" else finding.status
+        self.line(f"{status:6}{finding.name:16}{finding.detail}")
+        if finding.remedy:
+            self.line(textwrap.indent(f"Remedy: {finding.remedy}", " " * 22))
+
+    def line(self, text: str) -> None:
+        if self.is_on:
+            print(text, file=self.stream, flush=True)

@@ -1,0 +1,134 @@
+"""Each fused operator, at a size within its kernel's limits, and the formula that defines it."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from megatron_npu.cli.doctor.accuracy import compare, error_of, in_each_dtype
+from megatron_npu.cli.doctor.findings import WrongResultError
+from megatron_npu.ops import usage
+from megatron_npu.ops.adamw import adamw_
+from megatron_npu.ops.attention import attention
+from megatron_npu.ops.gelu import exact_gelu
+from megatron_npu.ops.layer_norm import layer_norm
+from megatron_npu.ops.rms_norm import rms_norm
+from megatron_npu.ops.rotary import rotary
+from megatron_npu.ops.softmax import scaled_masked_softmax
+from megatron_npu.ops.swiglu import swiglu
+
+LENGTH, BATCH, HEADS, GROUPS, WIDTH, HIDDEN = 128, 2, 4, 2, 128, 512
+SCALE, EPS = WIDTH**-0.5, 1e-2  # an epsilon large enough to be missed
+
+
+def _random(dtype: torch.dtype, *shapes: tuple[int, ...]) -> list[Tensor]:
+    return [torch.randn(shape).to(dtype) for shape in shapes]
+
+
+def _attend(hidden: Tensor, kept: Tensor | float, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    k, v = (x.repeat_interleave(HEADS // GROUPS, dim=2) for x in (k, v))
+    scores = (torch.einsum("ibnd,jbnd->bnij", q, k) * SCALE).masked_fill(hidden, -torch.inf)
+    return torch.einsum("bnij,jbnd->ibnd", scores.softmax(-1) * kept, v).flatten(2)
+
+
+def _attention(dtype: torch.dtype) -> Iterator[float]:
+    q, k, v = _random(dtype, *((LENGTH, BATCH, n, WIDTH) for n in (HEADS, GROUPS, GROUPS)))
+    future = torch.ones(LENGTH, LENGTH, dtype=torch.bool).triu(1)
+    causal = partial(attention, scale=SCALE, causal=True)
+    yield compare(causal, partial(_attend, future, 1.0), q, k, v)
+    yield compare(causal, partial(_attend, future[-32:], 1.0), q[-32:], k, v)
+    mask = torch.rand(BATCH, 1, LENGTH, LENGTH) < 0.3
+    masked = partial(attention, scale=SCALE, mask=mask.cuda())
+    yield compare(masked, partial(_attend, mask, 1.0), q, k, v)
+
+    def dropping(*operands: Tensor) -> Tensor:
+        torch.cuda.manual_seed(1)
+        return attention(*operands, scale=SCALE, dropout=0.25)
+
+    # Equal scores and one-hot values show which weights dropout keeps under this seed.
+    one_hot = torch.eye(LENGTH, dtype=dtype)[:, None, None].expand_as(v)
+    weights = dropping(*(x.cuda() for x in (q * 0, k, one_hot))).cpu()
+    kept = weights.unflatten(2, (HEADS, LENGTH)).permute(1, 2, 0, 3) != 0
+    if abs((share := kept.float().mean().item()) - 0.75) > 0.01:
+        raise WrongResultError(f"dropout keeps {share:.1%} of the weights, not 75%")
+    yield compare(dropping, partial(_attend, torch.tensor(False), kept.double() / 0.75), q, k, v)
+
+
+def _rms_norm(dtype: torch.dtype) -> Iterator[float]:
+    yield compare(
+        partial(rms_norm, eps=EPS),
+        lambda x, w: w * x / (x.square().mean(-1, keepdim=True) + EPS).sqrt(),
+        *_random(dtype, (LENGTH, BATCH, HIDDEN), (HIDDEN,)),
+    )
+
+
+def _layer_norm(dtype: torch.dtype) -> Iterator[float]:
+    def formula(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        variance, mean = torch.var_mean(x, -1, correction=0, keepdim=True)
+        return (x - mean) / (variance + EPS).sqrt() * weight + bias
+
+    inputs = _random(dtype, (LENGTH, BATCH, HIDDEN), (HIDDEN,), (HIDDEN,))
+    yield compare(partial(layer_norm, eps=EPS), formula, *inputs)
+
+
+def _swiglu(dtype: torch.dtype) -> Iterator[float]:
+    def formula(x: Tensor) -> Tensor:
+        gate, up = x.chunk(2, -1)
+        return gate / (1 + (-gate).exp()) * up
+
+    yield compare(swiglu, formula, *_random(dtype, (LENGTH, BATCH, HIDDEN)))
+
+
+def _gelu(dtype: torch.dtype) -> Iterator[float]:
+    # Below zero the values are small, so that the tanh form would stand out.
+    x = torch.linspace(-4, 1, LENGTH * HIDDEN).view(LENGTH, HIDDEN).to(dtype)
+    yield compare(exact_gelu, lambda x: x * (1 + torch.erf(x / 2**0.5)) / 2, x)
+
+
+def _rotary(dtype: torch.dtype) -> Iterator[float]:
+    angles = torch.rand(LENGTH, 1, 1, WIDTH // 2) * 6
+
+    def formula(pair_axis: int, x: Tensor) -> Tensor:
+        pairs = x.unflatten(-1, (-1, 2) if pair_axis == -1 else (2, -1))
+        turned = torch.complex(*pairs.unbind(pair_axis)) * (1j * angles.double()).exp()
+        return torch.stack([turned.real, turned.imag], pair_axis).flatten(-2)
+
+    for axis in (-2, -1):
+        both = torch.stack([angles, angles], axis).flatten(-2).cuda()
+        turn = partial(rotary, angles=both, interleaved=axis == -1)
+        yield compare(turn, partial(formula, axis), *_random(dtype, (LENGTH, BATCH, HEADS, WIDTH)))
+
+
+def _softmax(dtype: torch.dtype) -> Iterator[float]:
+    mask = torch.rand(BATCH, 1, LENGTH, LENGTH) < 0.3
+    yield compare(
+        partial(scaled_masked_softmax, mask=mask.cuda(), scale=0.5),
+        lambda x: (x * 0.5).masked_fill(mask, -10000).softmax(-1),
+        *_random(dtype, (BATCH, HEADS, LENGTH, LENGTH)),
+    )
+
+
+def _adamw(dtype: torch.dtype) -> Iterator[float]:
+    usage.ran("adamw", "_fused_adamw_")
+    lr, (beta1, beta2), decay = 0.1, (0.9, 0.95), 0.1
+    start, *grads = _random(dtype, *[(LENGTH, HIDDEN)] * 4)
+    param, m, v = (x.cuda().clone() for x in (start, start * 0, start * 0))
+    exact, exact_m, exact_v = start.double(), torch.tensor(0.0), torch.tensor(0.0)
+    for step, grad in enumerate(grads, 1):
+        settings = {"lr": lr, "eps": EPS, "weight_decay": decay}
+        adamw_([param], [grad.cuda()], [m], [v], step=step, betas=(beta1, beta2), **settings)
+        exact_m = beta1 * exact_m + (1 - beta1) * grad.double()
+        exact_v = beta2 * exact_v + (1 - beta2) * grad.double() ** 2
+        update = exact_m / (1 - beta1**step) / ((exact_v / (1 - beta2**step)).sqrt() + EPS)
+        exact = exact - lr * (update + decay * exact)
+        yield error_of(f"step {step}", param.cpu() - start, exact - start, dtype)
+
+
+CHECKS: dict[str, Callable[[], str]] = {
+    **{
+        errors.__name__[1:]: partial(in_each_dtype, errors)
+        for errors in (_attention, _rms_norm, _layer_norm, _swiglu, _gelu, _rotary, _softmax)
+    },
+    "adamw": partial(in_each_dtype, _adamw, [torch.float32]),  # Megatron steps fp32 copies
+}

@@ -1,0 +1,46 @@
+"""Add the model FLOPs utilisation (MFU) to the throughput that `--log-throughput` prints."""
+
+import functools
+import importlib
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from megatron_npu import options
+from megatron_npu.backends import Backend
+from megatron_npu.backends.chips import peak_tflops
+from megatron_npu.log import notice
+from megatron_npu.patching import Patcher
+
+_THROUGHPUT = re.compile(r"\(TFLOP/s/GPU\): (\S+) \|")
+
+
+def print_rank_last(backend: Backend, original: Callable[[Any], None], message: Any) -> None:
+    if (found := _THROUGHPUT.search(str(message))) and (peak := _peak(backend)):
+        utilisation = float(found[1]) / peak
+        message = f"{message[: found.end()]} MFU: {utilisation:.1%} |{message[found.end() :]}"
+    original(message)
+
+
+def _peak(backend: Backend) -> float | None:
+    if backend.emulated:
+        notice("no MFU is logged: the emulator's throughput says nothing about an NPU's.")
+        return None
+    args, device = (
+        importlib.import_module("megatron.training").get_args(),
+        torch.cuda.get_device_name(),
+    )
+    known = peak_tflops(device, bf16=args.bf16) if args.bf16 or args.fp16 else None
+    if not (peak := options.value(args, "peak_tflops") or known):
+        notice(f"no MFU is logged: pass --peak-tflops, the peak of {device} in this precision.")
+    return peak
+
+
+def patch_throughput(patcher: Patcher) -> None:
+    patcher.wrap(
+        "megatron.training.training.print_rank_last",
+        functools.partial(print_rank_last, patcher.backend),
+        why="--log-throughput also logs the MFU",
+    )

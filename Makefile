@@ -1,12 +1,18 @@
 PYTHON ?= python3
 
-.PHONY: demo test bench clean
+.PHONY: demo test test-npu bench clean
 
 demo: .venv/.ready
 	.venv/bin/megatron-npu demo
 
 test: .venv-tox/.ready
 	.venv-tox/bin/tox run-parallel --parallel 2 --parallel-no-spinner -m ci
+
+# In your own environment, on real NPUs. Several pools of ranks share each device.
+test-npu:
+	$(PYTHON) -m pip install --quiet hypothesis matplotlib pytest
+	MEGATRON_NPU_BACKEND=npu HCCL_HOST_SOCKET_PORT_RANGE=auto HCCL_NPU_SOCKET_PORT_RANGE=auto \
+		$(PYTHON) -m pytest
 
 bench: .venv/.ready
 	.venv/bin/python -m benchmarks.dense

@@ -18,6 +18,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 TORCH = "2.13.0"
+OLDER_TORCH_NPU = ("2.7.1", "2.9.0")
 TORCH_SOURCES = (
     [f"torch=={TORCH}+cpu"],
     [f"torch=={TORCH}+cpu", "--index-url=https://download.pytorch.org/whl/cpu", "--retries=1"],
@@ -25,8 +26,8 @@ TORCH_SOURCES = (
 )
 
 
-def pip_install(environment: Path, *arguments: object, check: bool = True) -> bool:
-    command = [environment / "bin/python", "-m", "pip", "install", "--quiet", *arguments]
+def pip(environment: Path, *arguments: object, check: bool = True) -> bool:
+    command = [environment / "bin/python", "-m", "pip", "--quiet", *arguments]
     variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     result = subprocess.run(list(map(str, command)), check=check, cwd=ROOT, env=variables)
     return result.returncode == 0
@@ -40,15 +41,23 @@ def create(environment: Path, purpose: str) -> None:
         return
     print(f"Installing torch and the rest into {environment}", flush=True)
     venv.create(environment, with_pip=True, symlinks=True)
-    if not any(pip_install(environment, *source, check=False) for source in TORCH_SOURCES):
+    if not any(pip(environment, "install", *source, check=False) for source in TORCH_SOURCES):
         sys.exit(f"Cannot install torch {TORCH}.")
     if purpose == "demo":
-        pip_install(environment, "--editable", ".")
+        pip(environment, "install", "--editable", ".")
     else:
-        pip_install(environment, "-r", requirements)
+        pip(environment, "install", "-r", requirements)
         # Without its dependencies: a second Megatron would merge with the one under test.
-        pip_install(environment, "--no-deps", "--editable", ".")
+        pip(environment, "install", "--no-deps", "--editable", ".")
     stamp.touch()
+
+
+def add_older_torch_npu(environment: Path) -> None:
+    """The tests read these wheels' schemas."""
+    folder = environment / "torch-npu"
+    for version in OLDER_TORCH_NPU if sys.platform == "linux" else ():
+        if not list(folder.glob(f"torch_npu-{version}-*.whl")):
+            pip(environment, "download", "--no-deps", "--dest", folder, f"torch-npu=={version}")
 
 
 def add_megatron(environment: Path, release: str) -> None:
@@ -57,7 +66,7 @@ def add_megatron(environment: Path, release: str) -> None:
         partial = folder.with_name("partial")
         shutil.rmtree(partial, ignore_errors=True)
         unchecked = ("--no-deps", "--ignore-requires-python")
-        pip_install(environment, *unchecked, "--target", partial, f"megatron-core=={release}")
+        pip(environment, "install", *unchecked, "--target", partial, f"megatron-core=={release}")
         partial.rename(folder)
 
 
@@ -69,6 +78,7 @@ def main(purpose: str, folder: str, release: str = "") -> None:
         create(environment, purpose)
         if release:
             add_megatron(environment, release)
+            add_older_torch_npu(environment)
 
 
 if __name__ == "__main__":

@@ -75,9 +75,23 @@ def stock():
 def ranks():
     """`ranks(n)` is a pool of n adapted ranks."""
     started = {}
-    yield lambda size: started.setdefault(size, pools.adapted_ranks(size))
+
+    def pool_of(size):
+        if ADAPTATION.backend != "cpu" and torch.cuda.device_count() < size:
+            pytest.skip(f"needs {size} devices")
+        return started.setdefault(size, pools.adapted_ranks(size))
+
+    yield pool_of
     for pool in started.values():
         pool.close()
+
+
+@pytest.fixture(scope="session")
+def pretrainers():
+    """Two ranks of their own, because `pretrain` leaves much behind in a process."""
+    pool = pools.adapted_ranks(2)
+    yield pool
+    pool.close()
 
 
 @pytest.fixture(scope="session")

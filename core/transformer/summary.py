@@ -16,13 +16,13 @@ class Summary:
     def __init__(self, backend: Any, release: str) -> None:
         self._backend, self._release, self._is_due = backend, release, True
 
-    def after(self, forward: Callable[..., Any], block: Any, /, *args: Any, **kwargs: Any) -> Any:
-        output = forward(block, *args, **kwargs)
+    def after(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        output = forward(*args, **kwargs)
         if self._is_due:
             self._is_due = False
             if is_first_rank():
                 # A warning, as that is the lowest level that shows when logging is not configured.
-                logger.getChild("summary").warning("megatron_npu: %s", self.text(block.config))
+                logger.getChild("summary").warning("megatron_npu: %s", self.text(args[0].config))
         return output
 
     def text(self, config: Any) -> str:
@@ -33,11 +33,7 @@ class Summary:
             "fell back": [
                 f"{name} ({'; '.join(sorted(w))})" for name, w in usage.fallbacks.items()
             ],
-            "switched off": [
-                f"{name} ({reason})"
-                for name in usage.KERNELS
-                if (reason := options.switched_off_by(config, name))
-            ],
+            "switched off": _switched_off(config),
         }
         device = torch.cuda.get_device_name()
         return (
@@ -47,6 +43,13 @@ class Summary:
                 for title, entries in sections.items()
             )
         )
+
+
+def _switched_off(config: Any) -> list[str]:
+    if options.value(config, "optimization_level") == 0:
+        return ["all (optimization_level)"]
+    reasons = {name: options.switched_off_by(config, name) for name in usage.KERNELS}
+    return [f"{name} ({reason})" for name, reason in reasons.items() if reason]
 
 
 def patch(patcher: Patcher) -> None:

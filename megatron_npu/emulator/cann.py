@@ -12,6 +12,7 @@ _OTHER_LIBRARIES = (
     "ge_runner",
     "graph",
     "msprofiler",
+    "ascend_hal",
 )
 # torch_npu looks these up as it runs, so they are not in its symbol table.
 _LOOKED_UP = (

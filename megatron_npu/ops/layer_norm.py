@@ -12,6 +12,8 @@ def layer_norm(
 ) -> Tensor:
     if fused:
         usage.ran("layer_norm", "native_layer_norm")
+        if x.is_cpu and x.element_size() == 2:  # the CPU would sum the weight's gradient in 16 bits
+            return layer_norm(x.float(), weight.float(), bias.float(), eps).to(x.dtype)
         return F.layer_norm(x, weight.shape, weight, bias, eps)
     wide = x.to(accumulation_type(x))
     centered = wide - wide.mean(-1, keepdim=True)

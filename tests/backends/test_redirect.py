@@ -53,6 +53,11 @@ def test_streams_events_and_nvtx():
     assert start.elapsed_time(end) >= 0
 
 
+def test_topk_need_not_sort():
+    values, indices = torch.topk(torch.tensor([1.0, 3, 2], device="cuda"), k=2, sorted=False)
+    assert sorted(zip(values.tolist(), indices.tolist(), strict=True)) == [(2, 2), (3, 1)]
+
+
 def test_a_path_that_says_cuda_is_left_alone(tmp_path):
     path = str(tmp_path / "from_cuda.pt")
     torch.save(torch.arange(3, device="cuda"), path)

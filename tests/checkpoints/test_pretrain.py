@@ -1,84 +1,20 @@
-"""Checkpoints through Megatron's own `pretrain`, run again and again in a pool of ranks."""
+"""Checkpoints through Megatron's own `pretrain`, run again and again in a pretrainers of ranks."""
 
-import contextlib
-import io
 import os
-import signal
-import sys
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 
-from megatron_npu.errors import CheckpointError
-from tests.harness.groups import reuse_groups
-from tests.harness.ranks import RankError, adapted_ranks
+from tests.harness.pretraining import run_pretrain
+from tests.harness.ranks import RankError
 from tests.support import needs_training, release_in
-from tests.training.scripts import SMALL, STYLES, data_flags, logged, pretrain
+from tests.training.scripts import STYLES, data_flags, logged, pretrain
 
 pytestmark = needs_training
 LLAMA = f"{STYLES['llama']} --eval-iters 0"
 DISTRIBUTED = f"{LLAMA} --bf16 --use-distributed-optimizer"
-
-
-@pytest.fixture(scope="module")
-def pool():
-    """Its own, because `pretrain` leaves much behind in a process."""
-    ranks = adapted_ranks(2)
-    yield ranks
-    ranks.close()
-
-
-def run_pretrain(flags, die_in_save=None):
-    """Return what was printed and the final weights, or the CheckpointError's message."""
-    from megatron.training import training
-
-    from megatron_npu.training.gpt import pretrain_gpt
-
-    reuse_groups()
-    sys.argv = ["pretrain_gpt.py", *SMALL.split(), *flags.split()]
-    models, setup, save = [], training.setup_model_and_optimizer, training.save_checkpoint
-
-    def keep_model(*args, **kwargs):
-        result = setup(*args, **kwargs)
-        models.extend(result[0])
-        return result
-
-    def save_or_die(iteration, *args, **kwargs):
-        if iteration == die_in_save:
-            die_while_writing()
-        return save(iteration, *args, **kwargs)
-
-    spies = {"setup_model_and_optimizer": keep_model, "save_checkpoint": save_or_die}
-    try:
-        with (
-            mock.patch.multiple(training, **spies),
-            contextlib.redirect_stdout(io.StringIO()) as out,
-        ):
-            pretrain_gpt()
-    except CheckpointError as error:
-        return str(error)
-    finally:
-        training.destroy_global_state()
-    weights = [p.detach().float().cpu().numpy().tobytes() for m in models for p in m.parameters()]
-    return logged(SimpleNamespace(stdout=out.getvalue())), weights
-
-
-def die_while_writing():
-    """From now on this rank kills itself after it has written a part of its tensors."""
-    save, rank_process = torch.save, os.getpid()
-
-    def save_a_part(value, file, *args, **kwargs):
-        if isinstance(file, str | Path) and "model_optim_rng" in str(file):
-            Path(file).write_bytes(b"PK\3\4")
-        elif not isinstance(value, torch.Tensor):
-            return save(value, file, *args, **kwargs)
-        os.kill(rank_process, signal.SIGKILL)  # older releases write in a forked child
-        os._exit(1)
-
-    torch.save = save_a_part
 
 
 def rewind(folder, iteration):
@@ -96,18 +32,18 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_resumed_run_ends_with_the_same_bits(pool, tmp_path, case):
+def test_a_resumed_run_ends_with_the_same_bits(pretrainers, tmp_path, case):
     flags = f"{data_flags()} {CASES[case]} --hidden-dropout 0.1 --attention-dropout 0.1"
-    whole = pool.call_all(run_pretrain, f"{flags} --save {tmp_path} --save-interval 2")
+    whole = pretrainers.call_all(run_pretrain, f"{flags} --save {tmp_path} --save-interval 2")
     rewind(tmp_path, 2)
-    resumed = pool.call_all(run_pretrain, f"{flags} --load {tmp_path}")
+    resumed = pretrainers.call_all(run_pretrain, f"{flags} --load {tmp_path}")
     # Before 0.20 the second line of a log averages two steps, so only the first compares.
     assert (list(resumed[-1][0]), resumed[-1][0][3]) == ([3, 4], whole[-1][0][3])
     assert [weights for _, weights in resumed] == [weights for _, weights in whole]
 
 
 @pytest.mark.skipif(release_in(since="0.20"), reason="needs nvidia-resiliency-ext from 0.20")
-def test_async_save_resumes_with_the_same_bits(pool, tmp_path):
+def test_async_save_resumes_with_the_same_bits(pretrainers, tmp_path):
     flags = f"{DISTRIBUTED} --hidden-dropout 0.1"
     saving = f"--save {tmp_path} --save-interval 2 --async-save --use-persistent-ckpt-worker"
     if release_in(since="0.17"):
@@ -115,24 +51,26 @@ def test_async_save_resumes_with_the_same_bits(pool, tmp_path):
     # In processes of their own, whose checkpoint workers must come up adapted.
     whole = logged(pretrain(f"{flags} {saving}", ranks=2))
     rewind(tmp_path, 2)
-    resumed, _ = pool.call_all(run_pretrain, f"{data_flags()} {flags} --load {tmp_path}")[-1]
+    resumed, _ = pretrainers.call_all(run_pretrain, f"{data_flags()} {flags} --load {tmp_path}")[-1]
     assert (list(resumed), resumed[3]) == ([3, 4], whole[3])
 
 
-def test_torch_format_files_load_only_under_the_layers_that_saved_them(pool, tmp_path):
+def test_torch_format_files_load_only_under_the_layers_that_saved_them(pretrainers, tmp_path):
     flags = f"{data_flags()} {LLAMA} --ckpt-format torch"
-    pool.call(run_pretrain, f"{flags} --save {tmp_path} --save-interval 4")
-    message = pool.call(
+    pretrainers.call(run_pretrain, f"{flags} --save {tmp_path} --save-interval 4")
+    message = pretrainers.call(
         run_pretrain, f"{flags} --load {tmp_path} --finetune --transformer-impl local"
     )
     assert "Pass --transformer-impl transformer_engine" in message
 
 
-def test_torch_format_files_load_only_under_the_stages_that_saved_them(pool, tmp_path):
+def test_torch_format_files_load_only_under_the_stages_that_saved_them(pretrainers, tmp_path):
     flags = f"{data_flags()} {LLAMA} --ckpt-format torch"
     flags += " --pipeline-model-parallel-size 2 --num-layers 4"
-    pool.call(run_pretrain, f"{flags} --num-layer-list 3,1 --save {tmp_path} --save-interval 4")
-    assert "Pass --num-layer-list 3,1" in pool.call(
+    pretrainers.call(
+        run_pretrain, f"{flags} --num-layer-list 3,1 --save {tmp_path} --save-interval 4"
+    )
+    assert "Pass --num-layer-list 3,1" in pretrainers.call(
         run_pretrain, f"{flags} --load {tmp_path} --finetune"
     )
 
@@ -147,29 +85,31 @@ def save_as_stock_would(flags):
         run_pretrain(flags)
 
 
-def test_stocks_optimizer_state_by_position_is_refused_by_the_other_layers(pool, tmp_path):
+def test_stocks_optimizer_state_by_position_is_refused_by_the_other_layers(pretrainers, tmp_path):
     by_position = "" if release_in(since="0.15") else "--no-ckpt-fully-parallel-save"
     flags = f"{data_flags()} {DISTRIBUTED} {by_position}"
-    pool.call(
+    pretrainers.call(
         save_as_stock_would, f"{flags} --transformer-impl local --save {tmp_path} --save-interval 2"
     )
     rewind(tmp_path, 2)
-    assert "Pass --transformer-impl local" in pool.call(run_pretrain, f"{flags} --load {tmp_path}")
-    steps, _ = pool.call_all(run_pretrain, f"{flags} --load {tmp_path} --no-load-optim")[-1]
+    assert "Pass --transformer-impl local" in pretrainers.call(
+        run_pretrain, f"{flags} --load {tmp_path}"
+    )
+    steps, _ = pretrainers.call_all(run_pretrain, f"{flags} --load {tmp_path} --no-load-optim")[-1]
     assert list(steps) == [3, 4]
 
 
 @pytest.mark.parametrize("ckpt_format", ["torch", "torch_dist"])
 def test_a_save_killed_half_way_leaves_the_previous_checkpoint_loadable(
-    pool, tmp_path, ckpt_format
+    pretrainers, tmp_path, ckpt_format
 ):
     flags = f"{data_flags()} {LLAMA} --ckpt-format {ckpt_format}"
-    _, expected = pool.call(run_pretrain, flags)
+    _, expected = pretrainers.call(run_pretrain, flags)
     flags += f" --save {tmp_path} --save-interval 2 --load {tmp_path}"
     with pytest.raises((RuntimeError, RankError), match=r"rank died|Connection"):
-        pool.call(run_pretrain, flags, 4)
+        pretrainers.call(run_pretrain, flags, 4)
     assert list((tmp_path / "iter_0000004").rglob("*"))
-    steps, weights = pool.call_all(run_pretrain, flags)[-1]
+    steps, weights = pretrainers.call_all(run_pretrain, flags)[-1]
     assert (list(steps), weights) == ([3, 4], expected)
 
 
@@ -179,7 +119,7 @@ def determinism():
     return *state, os.environ.get("PYTHONHASHSEED")
 
 
-def test_use_deter_comp_gives_runs_that_repeat(pool):
+def test_use_deter_comp_gives_runs_that_repeat(pretrainers):
     flags = f"{data_flags()} {DISTRIBUTED} --use-deter-comp --seed 7 --use-flash-attn"
-    assert pool.call_all(run_pretrain, flags) == pool.call_all(run_pretrain, flags)
-    assert pool.call_all(determinism) == [(True, "true", "7")] * 2
+    assert pretrainers.call_all(run_pretrain, flags) == pretrainers.call_all(run_pretrain, flags)
+    assert pretrainers.call_all(determinism) == [(True, "true", "7")] * 2

@@ -7,6 +7,7 @@ import torch
 from megatron.core.transformer.enums import AttnBackend
 from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
 
+import megatron_npu
 from megatron_npu.errors import OptionError, UnsupportedError
 from tests.harness import workload
 from tests.harness.job import Job
@@ -53,6 +54,28 @@ def test_all_that_we_lack_is_refused_in_one_message():
         "defer_embedding_wgrad_compute",
     ):
         assert expected in str(refusal.value)
+
+
+def test_shared_experts_that_would_overlap_are_refused():
+    with pytest.raises(UnsupportedError, match="moe_shared_expert_overlap"):
+        TransformerConfig(**SHAPE, moe_shared_expert_overlap=True)
+
+
+@pytest.mark.npu
+def test_an_fp64_router_is_refused_where_it_would_be_fp32():
+    with pytest.raises(UnsupportedError, match="moe_router_dtype=fp64: use fp32"):
+        TransformerConfig(**SHAPE, num_moe_experts=2, moe_router_dtype="fp64")
+
+
+def test_the_environment_switches_operators_off_without_any_code(monkeypatch, model_parallel):
+    monkeypatch.setenv("MEGATRON_NPU_DISABLE_OPS", "rms_norm, adamw, layer_norm, gelu")
+    assert fused_operators() == ALL - {"rmsnorm"}
+    with Calls() as calls:
+        workload.Trainer(Job("gpt2")).step(0)
+    assert not {"aten::_fused_adamw_", "aten::native_layer_norm", "npu::npu_gelu"} & {*calls.counts}
+    monkeypatch.setenv("MEGATRON_NPU_DISABLE_OPS", "rmsnorm")
+    with pytest.raises(OptionError, match=r"Correct MEGATRON_NPU_DISABLE_OPS: .* attention, rms_n"):
+        megatron_npu.exec_adaptation()
 
 
 def test_megatrons_own_checks_still_run():
@@ -102,6 +125,8 @@ ALL = {"rmsnorm", "swiglu", "rotary", "attention"}
         ({"bias_activation_fusion": False}, {"swiglu"}),
         ({"use_fused_rotary_pos_emb": False}, {"rotary"}),
         ({"apply_rope_fusion": False}, {"rotary"}),
+        ({"disable_ops": "attention,npu_rms_norm"}, {"attention", "rmsnorm"}),
+        ({"disable_ops": ["swiglu", "rotary"]}, {"swiglu", "rotary"}),
     ],
     ids=str,
 )

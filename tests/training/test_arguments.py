@@ -52,6 +52,7 @@ def test_megatrons_defaults_stand_and_are_fused(parse):
         ("--no-use-fused-swiglu", "bias_activation_fusion", False),
         ("--no-bias-swiglu-fusion", "bias_activation_fusion", False),
         ("--no-rope-fusion", "apply_rope_fusion", False),
+        ("--disable-ops npu_rotary_mul,gelu", "disable_ops", ["rotary", "gelu"]),
     ],
 )
 def test_flags_reach_the_config(parse, flags, field, value):
@@ -134,10 +135,14 @@ def test_a_yaml_config_gets_the_same_checks():
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="there they work")
-@pytest.mark.parametrize("flag", ["--profile", "--record-memory-history"])
-def test_cudas_profilers_are_refused_early(parse, flag):
-    with pytest.raises(UnsupportedError, match="CUDA's tools"):
-        parse(flag)
+def test_cudas_memory_history_is_refused_early(parse):
+    with pytest.raises(UnsupportedError, match="--profile-with-memory"):
+        parse("--record-memory-history")
+
+
+def test_an_empty_profiling_window_is_refused_early(parse):
+    with pytest.raises(OptionError, match="must be above --profile-step-start 12"):
+        parse("--profile --profile-step-start 12")
 
 
 def test_uneven_stages_pass_megatrons_validation(parse):

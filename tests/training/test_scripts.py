@@ -19,6 +19,7 @@ def test_our_script_trains():
     result = pretrain(f"{STYLES['llama']} --bf16")
     assert_learns(result)
     assert result.stdout.count("-- arguments --") == 1
+    assert (result.stdout + result.stderr).count("megatron_npu: backend ") == 1
 
 
 @pytest.mark.host

@@ -4,7 +4,9 @@ import argparse
 import contextlib
 import dataclasses
 import json
+import logging
 import sys
+import warnings
 from collections.abc import Iterator
 
 from megatron_npu import MegatronNpuError, exec_adaptation
@@ -20,6 +22,7 @@ def run(args: argparse.Namespace) -> int:
     # Lines appear as the checks end, so that the last one places a crash or a hang.
     printer, stdout = Printer(sys.stderr if args.json else sys.stdout), sys.stdout
     with contextlib.redirect_stdout(sys.stderr), contextlib.ExitStack() as session:
+        session.enter_context(_quietly())
         findings = []
         for finding in _examine(printer, session):
             printer.finding(finding)
@@ -31,6 +34,18 @@ def run(args: argparse.Namespace) -> int:
             report = {"version": 1, "ok": not failed, "checks": checks}
             print(json.dumps(report), file=stdout, flush=True)
     return 1 if failed else 0
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Keep libraries' warnings and our own notices out of what the user will paste."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        logging.disable(logging.WARNING)
+        try:
+            yield
+        finally:
+            logging.disable(logging.NOTSET)
 
 
 def _examine(printer: Printer, session: contextlib.ExitStack) -> Iterator[Finding]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from megatron_npu.emulator.kernels.registry import (
     FLOATS,
@@ -30,6 +31,24 @@ def _override(*names: str) -> Callable[[Callable[..., Any]], None]:
 def _gelu(run: Run, **arguments: Any) -> Any:
     is_compatible = os.environ.get("TORCH_NPU_USE_COMPATIBLE_IMPL") == "1"
     return run() if is_compatible else run(approximate="tanh")
+
+
+@_override("native_layer_norm", "native_layer_norm_backward")
+def _layer_norm(run: Run, **arguments: Any) -> tuple[Any, ...]:
+    """Statistics and sums are in fp32, where the CPU's are in the input's dtype."""
+    x, is_forward = arguments["input"], "grad_out" not in arguments
+    require(x.dtype in FLOATS, "input", "be fp16, bf16 or fp32")
+    for name, value in arguments.items():
+        if isinstance(value, Tensor):
+            require(value.device == x.device, name, f"be on {x.device}, not on {value.device}")
+    aten = torch.ops.aten
+    op = aten.native_layer_norm if is_forward else aten.native_layer_norm_backward
+    results = op(**tree_map_only(Tensor, lambda tensor: host(tensor).float(), arguments))
+    like = [x, None, None] if is_forward else [x, arguments["weight"], arguments["bias"]]
+    return tuple(
+        result if result is None else result.to(x.device, (result if to is None else to).dtype)
+        for result, to in zip(results, like, strict=True)
+    )
 
 
 @_override("sort", "argsort", "argmax", "topk")

@@ -1,0 +1,198 @@
+import json
+import os
+import socket
+from pathlib import Path
+
+import pytest
+import torch
+
+from megatron_npu.cli.doctor import installation, machine, operators, training
+from megatron_npu.cli.doctor.findings import Finding, WrongResultError
+from megatron_npu.cli.doctor.team import Team
+from megatron_npu.ops.usage import KERNELS
+from tests.harness.ranks import torchrun
+from tests.support import ADAPTATION, command_line, needs_emulator, run, write_files
+
+COLLECTIVES = {"all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all", "send_recv"}
+
+
+@pytest.mark.host
+def test_it_passes_and_says_where_it_ran():
+    report = command_line("doctor").stdout.splitlines()
+    assert report[-1] == "No check failed."
+    lines = {line[6:22].strip(): line for line in report[:-1]}
+    assert all(lines[name].startswith("ok") for name in {*KERNELS, "training"} - {"mc2"})
+    assert ADAPTATION.megatron_version in lines["Megatron"]
+    assert "nothing below ran on an NPU" in lines["devices"]
+    assert "torchrun" in lines["collectives"]
+
+
+BREAK_RANK_1 = """
+import os, sys, torch_npu
+from megatron_npu.cli.main import main
+from megatron_npu.emulator.kernels.registry import _kernels
+if os.environ["RANK"] == "1":
+    right = _kernels["npu_swiglu_backward"]
+    _kernels["npu_swiglu_backward"] = lambda **arguments: right(**arguments) * 1.01
+sys.exit(main(["doctor", "--json"]))
+"""
+
+
+@pytest.mark.npu
+@needs_emulator
+def test_under_torchrun_it_names_a_kernel_that_is_wrong_on_one_rank_and_passes_the_rest(tmp_path):
+    write_files(tmp_path, {"script.py": BREAK_RANK_1})
+    result = run(*torchrun(2), tmp_path / "script.py", check=False)
+    report = json.loads(result.stdout.splitlines()[0])
+    assert (result.returncode, report["version"], report["ok"]) == (1, 1, False)
+    checks = {check["name"]: check for check in report["checks"]}
+    wrong = checks.pop("swiglu")
+    assert wrong["status"] == "fail"
+    assert wrong["detail"].startswith("on rank 1: npu_swiglu: the gradient of input 1 in fp32")
+    assert "MEGATRON_NPU_DISABLE_OPS=swiglu" in wrong["remedy"]
+    passed = {name for name, check in checks.items() if check["status"] == "ok"}
+    assert passed >= {*KERNELS, *COLLECTIVES, "training"} - {"swiglu"}
+    for name in KERNELS.keys() - {"swiglu"}:
+        assert checks[name]["detail"].startswith(", ".join(KERNELS[name]))
+    assert "without swiglu" in checks["training"]["detail"]
+    assert "nothing below ran on an NPU" in checks["CANN"]["detail"]
+
+
+def check_collectives():
+    from megatron_npu.cli.doctor import collectives
+
+    found = {name: check() for name, check in collectives.CHECKS.items()}
+    reduce, torch.distributed.all_reduce = torch.distributed.all_reduce, lambda tensor: None
+    try:
+        with pytest.raises(WrongResultError, match="wrong values in float32"):
+            collectives.CHECKS["all_reduce"]()
+    finally:
+        torch.distributed.all_reduce = reduce
+    return found
+
+
+def test_the_collectives_pass_and_a_silent_one_fails(ranks):
+    assert ranks(2).call(check_collectives).keys() == COLLECTIVES
+
+
+def examine(name):
+    return machine._operator(Team(), name, operators.CHECKS[name], [])
+
+
+@pytest.mark.npu
+@needs_emulator
+@pytest.mark.parametrize(
+    ("name", "kernel"),
+    [
+        (name, KERNELS[name][0] + suffix)
+        for name in ("attention", "rms_norm", "swiglu", "gelu", "rotary", "softmax")
+        for suffix in ("", "_grad" if name == "attention" else "_backward")
+    ],
+)
+def test_each_kernel_that_is_slightly_wrong_fails(monkeypatch, name, kernel):
+    from megatron_npu.emulator.kernels.registry import _kernels
+
+    def wrong(**arguments):
+        results = right(**arguments)
+        is_one = isinstance(results, torch.Tensor)
+        return results * 1.001 if is_one else (results[0] * 1.001, *results[1:])
+
+    right = _kernels[kernel]
+    monkeypatch.setitem(_kernels, kernel, wrong)
+    finding = examine(name)
+    assert (finding.status, "is off by" in finding.detail) == ("fail", True)
+    assert f"--disable-ops {name}" in finding.remedy
+
+
+def test_a_kernel_that_raises_fails_and_the_remedy_works(monkeypatch):
+    def missing(*args, **kwargs):
+        raise RuntimeError(f"aclnnApplyAdamWV2 is not in\n{Path.home()}/libopapi.so")
+
+    monkeypatch.setattr(torch, "_fused_adamw_", missing)
+    finding = examine("adamw")
+    assert finding.status == "fail"
+    assert finding.detail.endswith("RuntimeError: aclnnApplyAdamWV2 is not in ~/libopapi.so")
+    monkeypatch.setenv("MEGATRON_NPU_DISABLE_OPS", "adamw")
+    assert examine("adamw").status == "off"
+    assert "without adamw" in training.check(["adamw"])
+
+
+def test_training_that_goes_astray_fails(monkeypatch):
+    monkeypatch.setattr(torch, "_fused_adamw_", lambda *args, **kwargs: None)
+    with pytest.raises(WrongResultError, match="the fused losses in fp32"):
+        training.check([])
+
+
+@pytest.mark.npu
+def test_a_kernel_that_this_torch_npu_lacks_is_a_warning(monkeypatch):
+    monkeypatch.setattr(torch.ops, "npu", object())
+    finding = examine("rms_norm")
+    assert (finding.status, "needs a newer torch_npu" in finding.detail) == ("warn", True)
+
+
+@pytest.fixture
+def installed(monkeypatch):
+    monkeypatch.delenv("MEGATRON_NPU_BACKEND", raising=False)
+    return lambda **versions: monkeypatch.setattr(installation, "_version", versions.get)
+
+
+@pytest.mark.parametrize(
+    ("torch_version", "wheel", "status", "words"),
+    [
+        ("2.7.1+cpu", "2.7.1.post8", "ok", "release 26.1.0"),
+        ("2.9.0", "2.9.0", "ok", "release 7.3.0"),
+        ("2.14.0+cpu", "2.14.0", "ok", "2.14.0"),
+        ("2.8.0+cpu", "2.9.0", "fail", "Install the CPU build of torch 2.9.0"),
+        ("2.9.0+cu128", "2.9.0", "fail", "Install the CPU build"),
+        ("2.6.0+cpu", "2.6.0", "fail", "release 7.2.0 or later"),
+        ("2.9.0", None, "off", "not installed"),
+    ],
+)
+def test_torch_and_torch_npu_must_fit(installed, torch_version, wheel, status, words):
+    installed(torch=torch_version, torch_npu=wheel)
+    finding = next(finding for finding in installation.examine() if finding.name == "torch_npu")
+    assert (finding.status, words in finding.detail + finding.remedy) == (status, True)
+
+
+@pytest.mark.parametrize(
+    ("wheel", "cann", "status"),
+    [
+        ("2.7.1", "8.3.RC2", "ok"),
+        ("2.7.1.post4", "8.5.0", "fail"),
+        ("2.7.1", "9.0.0", "warn"),
+        ("2.7.1", "", "warn"),
+        ("2.13.0", "9.2.0", "warn"),
+    ],
+)
+def test_cann_must_be_as_new_as_the_wheel_was_built_for(installed, wheel, cann, status):
+    installed(torch_npu=wheel)
+    finding = installation.cann(cann)
+    assert (finding.status, bool(finding.remedy)) == (status, status != "ok")
+
+
+def test_a_port_of_hccls_that_is_taken_is_a_warning(monkeypatch):
+    monkeypatch.delenv("HCCL_HOST_SOCKET_PORT_RANGE", raising=False)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+        monkeypatch.setenv("HCCL_IF_BASE_PORT", str(port - 3))
+        finding = installation.hccl_ports()
+    assert (finding.status, str(port) in finding.detail) == ("warn", True)
+
+
+def test_saturating_arithmetic_is_a_warning_and_other_variables_stay_private(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"INF_NAN_MODE_ENABLE": "0", "HCCL_IF_IP": "127.0.0.1"})
+    assert installation.examine()[-1] == Finding(
+        "environment", "warn", "INF_NAN_MODE_ENABLE=0", installation.examine()[-1].remedy
+    )
+
+
+@pytest.mark.host
+@pytest.mark.skipif(not installation._version("torch_npu"), reason="needs torch-npu installed")
+def test_without_cann_it_still_reports_the_versions():
+    unset = dict.fromkeys(
+        ("MEGATRON_NPU_BACKEND", "TORCH_DEVICE_BACKEND_AUTOLOAD", "LD_LIBRARY_PATH")
+    )
+    result = command_line("doctor", "--json", check=False, **unset)
+    checks = {check["name"]: check for check in json.loads(result.stdout)["checks"]}
+    assert (result.returncode, checks["torch_npu"]["status"]) == (1, "ok")
+    assert "set_env.sh" in checks["start-up"]["detail"]

@@ -13,6 +13,7 @@ from megatron_npu.core.parallel_state import patch_parallel_state
 from megatron_npu.core.pipeline_parallel.p2p_communication import patch_pipeline_parallel
 from megatron_npu.core.tensor_parallel import patch_tensor_parallel
 from megatron_npu.core.transformer import patch_transformer
+from megatron_npu.core.transformer.moe.moe_layer import patch_moe
 
 __all__ = [
     "patch_cross_entropy",
@@ -20,6 +21,7 @@ __all__ = [
     "patch_dist_checkpointing",
     "patch_fusions",
     "patch_jit",
+    "patch_moe",
     "patch_norms",
     "patch_optimizer",
     "patch_parallel_state",

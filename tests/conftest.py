@@ -1,6 +1,5 @@
 """The suite runs on whichever backend `exec_adaptation()` chooses: tox runs it on two."""
 
-import functools
 import os
 
 import pytest
@@ -97,16 +96,27 @@ def pretrainers():
 @pytest.fixture(scope="session")
 def oracle(stock, tmp_path_factory):
     """`oracle(job)` gives the job with a stock checkpoint to load, and stock's run from it."""
-    histories = {}
+    folders, histories = {}, {}
 
-    @functools.cache
     def checkpoint(**shape):
-        folder = str(tmp_path_factory.mktemp("stock"))
-        stock.call(workload.train, Job(**shape, impl="local", steps=2, lr=1e-2, save=folder))
-        return folder
+        if repr(shape) not in folders:
+            folder = str(tmp_path_factory.mktemp("stock"))
+            stock.call(workload.train, Job(**shape, impl="local", steps=2, lr=1e-2, save=folder))
+            folders[repr(shape)] = folder
+        return folders[repr(shape)]
 
     def run(job):
-        shape = ("style", "layers", "hidden", "ffn", "heads", "groups", "vocabulary", "length")
+        shape = (
+            "style",
+            "layers",
+            "hidden",
+            "ffn",
+            "heads",
+            "groups",
+            "vocabulary",
+            "length",
+            "moe",
+        )
         job = job.but(load=checkpoint(**{name: getattr(job, name) for name in shape}))
         one_rank = Job(
             **{name: getattr(job, name) for name in (*shape, "dtype", "steps", "frozen", "load")}

@@ -1,5 +1,6 @@
-"""Load checkpoints whether or not the layers that saved them kept an `_extra_state`."""
+"""Load a checkpoint into either kind of layer, where Megatron gives the two different keys."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -9,10 +10,30 @@ from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, S
 
 from megatron_npu.patching import Patcher
 
+# The norm before a sparse MLP, as TE's layers and as local ones save it.
+_NORM_KEYS = ("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_")
+
 
 def _is_empty_extra_state(entry: Any) -> bool:
     is_object = isinstance(entry, ShardedObject)
     return is_object and entry.key.endswith("_extra_state") and entry.data is None
+
+
+def _other_key(entry: Any) -> str | None:
+    key = getattr(entry, "key", "")
+    for name, other in (_NORM_KEYS, _NORM_KEYS[::-1]):
+        if name in key:
+            return key.replace(name, other)
+    return None
+
+
+def _as_saved(entry: Any, saved: set[str]) -> Any:
+    if _is_empty_extra_state(entry):
+        return entry if entry.key in saved else LocalNonpersistentObject(None)
+    if (other := _other_key(entry)) in saved and entry.key not in saved:
+        entry = copy.copy(entry)
+        entry.key = other
+    return entry
 
 
 def load(
@@ -22,16 +43,11 @@ def load(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    if any(map(_is_empty_extra_state, nested_values(sharded_state_dict))):
-        saved = {
-            entry.key for entry in serialization.load_sharded_metadata(checkpoint_dir).values()
-        }
-
-        def unless_unsaved(entry: Any) -> Any:
-            is_unsaved = _is_empty_extra_state(entry) and entry.key not in saved
-            return LocalNonpersistentObject(None) if is_unsaved else entry
-
-        sharded_state_dict = dict_list_map_outplace(unless_unsaved, sharded_state_dict)
+    if any(_is_empty_extra_state(e) or _other_key(e) for e in nested_values(sharded_state_dict)):
+        saved = {e.key for e in serialization.load_sharded_metadata(checkpoint_dir).values()}
+        sharded_state_dict = dict_list_map_outplace(
+            lambda entry: _as_saved(entry, saved), sharded_state_dict
+        )
     return original(sharded_state_dict, checkpoint_dir, *args, **kwargs)
 
 
@@ -39,5 +55,5 @@ def patch(patcher: Patcher) -> None:
     patcher.wrap(
         "megatron.core.dist_checkpointing.serialization.load",
         load,
-        why="TE-named layers load a checkpoint of local ones, which lacks some empty keys",
+        why="Each kind of layer loads the other's checkpoint, though a few keys differ",
     )

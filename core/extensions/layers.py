@@ -21,7 +21,7 @@ from megatron_npu.core.transformer.dot_product_attention import DotProductAttent
 from megatron_npu.errors import UnsupportedError
 
 
-class _ExtraState(nn.Module):
+class ExtraState(nn.Module):
     """TE's modules save an `_extra_state` for fp8. Ours is empty, and optional when loading."""
 
     def get_extra_state(self) -> None:
@@ -37,11 +37,11 @@ class _ExtraState(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
-class LayerNorm(_ExtraState, torch_norm.LayerNorm):
+class LayerNorm(ExtraState, torch_norm.LayerNorm):
     pass
 
 
-class RMSNorm(_ExtraState, torch_norm.RMSNorm):
+class RMSNorm(ExtraState, torch_norm.RMSNorm):
     pass
 
 
@@ -61,7 +61,7 @@ def _describe(layer: Any, parallel_mode: str | None) -> None:
         layer.tp_size = layer.tp_group.size()
 
 
-class TELinear(_ExtraState):
+class TELinear(ExtraState):
     """A linear layer that every tensor-parallel rank holds whole."""
 
     def __init__(
@@ -157,7 +157,7 @@ class TELayerNormColumnParallelLinear(ColumnParallelLinear):
         return (output, bias, normalized) if self.te_return_bias else ((output, normalized), None)
 
 
-class TEDotProductAttention(_ExtraState, DotProductAttention):
+class TEDotProductAttention(ExtraState, DotProductAttention):
     num_attention_heads_per_partition: int
 
     def __init__(

@@ -12,7 +12,7 @@ from typing import Any
 from packaging.version import Version
 from torch import Tensor
 
-from megatron_npu.core.extensions import layers
+from megatron_npu.core.extensions import grouped_linear, layers
 from megatron_npu.ops.rotary import rotary
 from megatron_npu.patching import Patcher
 from megatron_npu.releases import Releases
@@ -23,6 +23,9 @@ TE_VERSION = Version("2.3.0")
 _LAYERS = {
     layer.__name__: layer
     for layer in (
+        grouped_linear.TEColumnParallelGroupedLinear,
+        grouped_linear.TEGroupedLinear,
+        grouped_linear.TERowParallelGroupedLinear,
         layers.TEColumnParallelLinear,
         layers.TEDotProductAttention,
         layers.TELayerNormColumnParallelLinear,
@@ -31,10 +34,8 @@ _LAYERS = {
         layers.TERowParallelLinear,
     )
 }
-# Megatron checks these for None, and then builds plain MLPs and sequential experts.
-_LACKING = dict.fromkeys(
-    ("TEColumnParallelGroupedLinear", "TERowParallelGroupedLinear", "TEFusedMLP")
-)
+# Megatron checks this for None, and then builds plain MLPs.
+_LACKING = {"TEFusedMLP": None}
 
 # The modules that look for TE as they are imported, and the releases in which they do.
 _SPEC_MODULES = {

@@ -15,15 +15,22 @@ _MUST_BE_OFF = {
     "this speed-up is Transformer Engine's; results are the same without it": (
         "tp_comm_overlap delay_wgrad_compute symmetric_ar_type use_te_activation_func "
         "use_transformer_engine_op_fuser fused_single_qkv_rope fused_residual_rmsnorm "
-        "moe_permute_fusion moe_router_fusion overlap_moe_expert_parallel_comm "
-        "defer_embedding_wgrad_compute moe_shared_expert_overlap"
+        "moe_router_fusion moe_router_aux_loss_fusion overlap_moe_expert_parallel_comm "
+        "defer_embedding_wgrad_compute moe_shared_expert_overlap "
+        "overlap_dispatch_backward_with_experts_wgrad moe_use_grouped_tensor moe_paged_stash "
+        "moe_single_grouped_weight moe_single_grouped_bias"
+    ),
+    "this needs DeepEP or another of NVIDIA's MoE libraries; use the alltoall dispatcher": (
+        "moe_enable_deepep moe_megakernel_backend moe_virtual_expert_load_balance "
+        "moe_expert_rank_capacity_factor"
     ),
     "offloading activations needs Transformer Engine; recompute them instead": (
         "cpu_offloading fine_grained_activation_offloading"
     ),
     "this speed-up is NCCL's; results are the same without it": "nccl_ub use_sharp",
     "this needs Transformer Engine's kernels": (
-        "qk_clip log_max_attention_logit batch_invariant_mode use_precision_aware_optimizer"
+        "qk_clip log_max_attention_logit batch_invariant_mode use_precision_aware_optimizer "
+        "moe_latent_size moe_ep_invariant_combine moe_training_matches_inference"
     ),
 }
 
@@ -33,6 +40,7 @@ _MUST_BE_AMONG: dict[str, tuple[Any, ...]] = {
     "cuda_graph_impl": ("none",),
     "expert_gtp_weight_remat_size": (1,),
     "gtp_weight_remat_size": (1,),
+    "moe_token_dispatcher_type": ("allgather", "alltoall", "alltoall_seq"),
     "transformer_impl": ("transformer_engine", "local"),
 }
 

@@ -15,13 +15,13 @@ from megatron_npu.patching import Patcher
 def mlp_init(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
     # With bias_activation_fusion Megatron means the tanh form, and tests for F.gelu by identity.
-    if self.activation_func is F.gelu and not self.config.bias_activation_fusion:
-        self.activation_func = functools.partial(
-            exact_gelu, fused=options.fuses(self.config, "gelu")
-        )
+    if self.config.activation_func is F.gelu and not self.config.bias_activation_fusion:
+        exact = functools.partial(exact_gelu, fused=options.fuses(self.config, "gelu"))
+        if self.activation_func is F.gelu:
+            self.activation_func = exact
         if self.config.gated_linear_unit:  # the gate reads the config, which must stay stock
             self.config = copy.copy(self.config)
-            self.config.activation_func = self.activation_func
+            self.config.activation_func = exact
 
 
 def patch(patcher: Patcher) -> None:

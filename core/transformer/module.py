@@ -11,6 +11,7 @@ from megatron_npu import options
 from megatron_npu.backends.determinism import request_deterministic_algorithms
 from megatron_npu.core.extensions.unsupported import refuse_unsupported
 from megatron_npu.core.tensor_parallel.mc2 import check_mc2
+from megatron_npu.core.transformer.moe.settings import check_moe
 from megatron_npu.core.transformer.transformer_block import check_num_layer_list
 from megatron_npu.errors import OptionError
 from megatron_npu.patching import Patcher
@@ -28,6 +29,7 @@ def check_config(config: Any) -> None:
     vars(config).update(options.checked(values))
     refuse_unsupported(config)
     check_num_layer_list(config)
+    check_moe(config)
     if isinstance(backend := config.attention_backend, str):
         if backend not in AttnBackend.__members__:
             names = ", ".join(AttnBackend.__members__)

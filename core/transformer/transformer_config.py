@@ -18,7 +18,10 @@ def post_init(original: Callable[[Any], None], self: Any) -> None:
     check_config(self)
     if self.virtual_pipeline_model_parallel_size == 1:
         self.virtual_pipeline_model_parallel_size, self.overlap_p2p_comm = None, False
+    # Our permutation is fused whether asked or not, and Megatron would look for TE's.
+    asked, self.moe_permute_fusion = self.moe_permute_fusion, False
     original(self)
+    self.moe_permute_fusion = asked
 
 
 def _option_fields() -> dict[str, dataclasses.Field[Any]]:

@@ -13,6 +13,8 @@ KERNELS = {
     "gelu": ("npu_gelu",),
     "rotary": ("npu_rotary_mul",),
     "softmax": ("npu_scaled_masked_softmax",),
+    "grouped_matmul": ("npu_grouped_matmul",),
+    "permutation": ("npu_moe_token_permute",),
     "adamw": ("_fused_adamw_",),
     "mc2": ("npu_all_gather_base_mm", "npu_mm_reduce_scatter_base"),
 }

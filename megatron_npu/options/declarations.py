@@ -88,6 +88,20 @@ OPTIONS = {
             help="Fuse the products of the sequence-parallel linear layers with their collectives.",
         ),
         Option(
+            "moe_permutation_async_comm",
+            bool,
+            default=False,
+            help="Overlap the token dispatcher's gathers with its sorting.",
+        ),
+        Option(
+            "input_jitter",
+            bool,
+            default=True,
+            flag_turns_off=True,
+            help="Apply the router's --moe-input-jitter-eps. As in ModelLink, --input-jitter turns "
+            "this off, and so does --no-input-jitter.",
+        ),
+        Option(
             "num_layer_list",
             list,
             default=None,

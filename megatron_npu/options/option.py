@@ -21,6 +21,8 @@ class Option:
     variable: str | None = None
     # Otherwise it concerns the run, and is no field of a TransformerConfig.
     in_config: bool = True
+    # Existing scripts pass the bare flag to mean False.
+    flag_turns_off: bool = False
 
     @property
     def flag(self) -> str:
@@ -41,6 +43,9 @@ class Option:
 
     def add_flag(self, group: "argparse._ActionsContainer", default: Any) -> None:
         parsing: dict[str, Any] = {"type": self.parse or self.type, "choices": self.choices}
-        if self.type is bool:
+        flags = [self.flag]
+        if self.flag_turns_off:
+            flags, parsing = [self.flag, f"--no-{self.flag[2:]}"], {"action": "store_false"}
+        elif self.type is bool:
             parsing = {"action": argparse.BooleanOptionalAction}
-        group.add_argument(self.flag, dest=self.name, default=default, help=self.help, **parsing)
+        group.add_argument(*flags, dest=self.name, default=default, help=self.help, **parsing)

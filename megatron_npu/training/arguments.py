@@ -11,6 +11,7 @@ from typing import Any
 from megatron_npu import options
 from megatron_npu.backends.determinism import request_deterministic_algorithms, seed_everything
 from megatron_npu.core.extensions.unsupported import refuse_unsupported
+from megatron_npu.core.transformer.moe.settings import check_moe
 from megatron_npu.core.transformer.transformer_block import check_num_layer_list
 from megatron_npu.errors import OptionError
 from megatron_npu.legacy import refuse_legacy_models
@@ -20,6 +21,11 @@ from megatron_npu.training.profiling import take_over_profiling
 
 Provider = Callable[[argparse.ArgumentParser], argparse.ArgumentParser]
 
+_FURTHER_CHOICES = {
+    "--distributed-backend": "hccl",
+    "--moe-router-load-balancing-type": "softmax_topk",
+    "--moe-token-dispatcher-type": "alltoall_seq",  # to be refused with the name of its successor
+}
 _postponed_printouts: ContextVar[list[Callable[[], None]]] = ContextVar("postponed_printouts")
 
 
@@ -34,8 +40,9 @@ def add_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         option.add_flag(group, options.default(option.name))
     stock = parser._option_string_actions
     stock["--rotary-base"].type = number  # published configs write 1e6 and 500000.0
-    backend = stock["--distributed-backend"]
-    backend.choices = [*(backend.choices or ()), "hccl"]
+    for flag, choice in _FURTHER_CHOICES.items():
+        if choice not in (choices := stock[flag].choices or [choice]):
+            stock[flag].choices = [*choices, choice]
     return parser
 
 
@@ -84,6 +91,7 @@ def _our_validation(backend: str, args: Any, *, settings: Any, parallel: Any) ->
     take_over_profiling(backend, args)
     _check_virtual_pipeline(settings)
     check_num_layer_list(settings)
+    check_moe(settings)
     _choose_loader_mask(args)
     with _one_printout(), _cuda_variables(backend, settings), _uneven_stages_allowed(args):
         yield
@@ -176,7 +184,7 @@ def patch_arguments(patcher: Patcher) -> None:
     patcher.wrap(
         "megatron.training.arguments.parse_args",
         parse_args,
-        why="Our flags, a fractional --rotary-base and --distributed-backend hccl",
+        why="Our flags, a fractional --rotary-base, and further choices such as hccl",
     )
     for module, validate in (("arguments", validate_args), ("yaml_arguments", validate_yaml)):
         patcher.wrap(

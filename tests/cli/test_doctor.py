@@ -87,15 +87,16 @@ def examine(name):
         (name, KERNELS[name][0] + suffix)
         for name in ("attention", "rms_norm", "swiglu", "gelu", "rotary", "softmax")
         for suffix in ("", "_grad" if name == "attention" else "_backward")
-    ],
+    ]
+    + [("grouped_matmul", "npu_grouped_matmul"), ("permutation", "npu_moe_token_unpermute")],
 )
 def test_each_kernel_that_is_slightly_wrong_fails(monkeypatch, name, kernel):
     from megatron_npu.emulator.kernels.registry import _kernels
 
     def wrong(**arguments):
-        results = right(**arguments)
+        results, error = right(**arguments), 1.1 if name == "permutation" else 1.001  # bf16 only
         is_one = isinstance(results, torch.Tensor)
-        return results * 1.001 if is_one else (results[0] * 1.001, *results[1:])
+        return results * error if is_one else type(results)([results[0] * error, *results[1:]])
 
     right = _kernels[kernel]
     monkeypatch.setitem(_kernels, kernel, wrong)

@@ -41,6 +41,12 @@ def mc2(a=None, hcom="", **keywords):
     return npu.npu_all_gather_base_mm(a, x(a.shape[1], 4, dtype=a.dtype), hcom, 2, **keywords)
 
 
+def grouped(a=None, w=None, ends=(1, 4), group_type=0):
+    a, ends = x(4, 4) if a is None else a, torch.tensor(ends, device="npu")
+    how = {"group_list": ends, "split_item": 3, "group_type": group_type}
+    return npu.npu_grouped_matmul([a], w or [x(2, 4, 3)], **how)[0]
+
+
 HALF, DOUBLE = torch.float16, torch.float64
 REFUSALS = {
     "npu_rms_norm: 'input' must have 2 to 8": lambda: npu.npu_rms_norm(x(4), x(4)),
@@ -114,6 +120,22 @@ REFUSALS = {
     "base_mm: 'bias' must be zero": lambda: mc2(bias=x(4, dtype=HALF)),
     "base_mm: 'gather_index' must be 0": lambda: mc2(gather_index=1),
     "base_mm: 'hcom' must come from": mc2,
+    "grouped_matmul: 'group_type' must be 0 or 2": lambda: grouped(group_type=None),
+    "grouped_matmul: 'group_list' must rise to 4": lambda: grouped(ends=(2, 2)),
+    "grouped_matmul: 'x' must not be empty": lambda: grouped(x(0, 4), ends=(0, 0)),
+    "grouped_matmul: 'x' must be contiguous, and not transposed": lambda: grouped(x(4, 4).t()),
+    "grouped_matmul: 'x' must be a transposed view": lambda: grouped(w=[x(4, 3)], group_type=2),
+    "grouped_matmul: 'weight' must be a list of at most 128": lambda: grouped(w=[x(4, 3)] * 129),
+    "grouped_matmul: 'weight' must have x's dtype": lambda: grouped(x(4, 4, dtype=HALF)),
+    "token_permute: 'tokens' must be bf16": lambda: npu.npu_moe_token_permute(
+        x(2, 4), x(2, dtype=torch.int32)
+    ),
+    "token_permute: 'padded_mode' must be False": lambda: npu.npu_moe_token_permute(
+        x(2, 4, dtype=torch.bfloat16), x(2, dtype=torch.int32), None, True
+    ),
+    "derivative for npu::npu_grouped_matmul is not": lambda: (
+        grouped(x(4, 4).requires_grad_()).sum().backward()
+    ),
     "_fused_adamw_: 'state_steps' must be .* on the device": lambda: adamw(step=torch.ones(1)),
     "_fused_adamw_: 'grads' must have the parameters'": lambda: adamw(x(2, dtype=HALF)),
     "_fused_adamw_: 'lr' must be a number": lambda: adamw(lr=x()),

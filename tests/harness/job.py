@@ -29,6 +29,8 @@ class Job:
     vpp: int | None = None
     distributed_optimizer: bool = False
     frozen: str | None = None  # parameters whose name holds this are not trained
+    # Fields of the config that define a sparse model, which the oracle shares.
+    moe: dict = field(default_factory=dict)
     # Further fields of Megatron's three configs.
     config: dict = field(default_factory=dict)
     ddp: dict = field(default_factory=dict)

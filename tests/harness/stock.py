@@ -93,8 +93,14 @@ def _let_old_releases_save():
         writer._write_item = functools.partial(filesystem._write_item, serialization_format=kind)
 
 
+def _let_the_router_run():
+    """0.13 to 0.16 read a name that only Transformer Engine would define."""
+    vars(sys.modules["megatron.core.transformer.moe.moe_utils"]).setdefault("te_general_gemm", None)
+
+
 def install():
     _redirect_device()
     _supply_python_312()
     _import_megatron()
     _let_old_releases_save()
+    _let_the_router_run()

@@ -35,9 +35,11 @@ STYLES = {
 
 
 @contextlib.contextmanager
-def model_parallel(tp=1, pp=1, vpp=None, ep=1, seed=1234):
+def model_parallel(tp=1, pp=1, vpp=None, ep=1, seed=1234, etp=None):
     reuse_groups()
-    parallel_state.initialize_model_parallel(tp, pp, vpp, expert_model_parallel_size=ep)
+    parallel_state.initialize_model_parallel(
+        tp, pp, vpp, expert_model_parallel_size=ep, expert_tensor_parallel_size=etp
+    )
     torch.manual_seed(seed)
     tensor_parallel.model_parallel_cuda_manual_seed(seed)
     try:
@@ -53,7 +55,9 @@ def precision(job):
 
 def layout(job, seed=1234):
     experts = job.config.get("expert_model_parallel_size", 1)
-    return model_parallel(job.tp, job.pp, job.vpp, experts, seed)
+    return model_parallel(
+        job.tp, job.pp, job.vpp, experts, seed, job.config.get("expert_tensor_parallel_size")
+    )
 
 
 def make_config(job):
@@ -72,7 +76,10 @@ def make_config(job):
         "pipeline_dtype": getattr(torch, job.dtype),
         "finalize_model_grads_func": finalize_model_grads,
     }
-    return TransformerConfig(**settings | precision(job) | STYLES[job.style] | job.config)
+    if job.moe:  # all that stock has without Transformer Engine
+        settings |= {"moe_grouped_gemm": False, "moe_token_dispatcher_type": "allgather"}
+    settings |= precision(job) | STYLES[job.style] | job.moe | job.config
+    return TransformerConfig(**settings)
 
 
 def make_model(job, config=None, chunk=None):

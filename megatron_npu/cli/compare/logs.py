@@ -95,7 +95,7 @@ def _fields(text: str, place: str) -> dict[str, float] | None:
 def _step(fields: dict[str, float], first_of_run: Step | None) -> Step:
     # Megatron leaves out a loss that is NaN.
     loss = fields.get("lm loss", math.nan if fields["number of nan iterations"] else None)
-    earlier = first_of_run and first_of_run.loss
+    earlier = first_of_run.loss if first_of_run else None
     return Step(
         loss,
         fields.get("grad norm"),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,10 @@ from megatron_npu.ops import usage
 from megatron_npu.ops.adamw import adamw_
 from megatron_npu.ops.attention import attention
 from megatron_npu.ops.gelu import exact_gelu
+from megatron_npu.ops.grouped_matmul import grouped_linear
+from megatron_npu.ops.groups import Groups
 from megatron_npu.ops.layer_norm import layer_norm
+from megatron_npu.ops.permutation import Permutation
 from megatron_npu.ops.rms_norm import rms_norm
 from megatron_npu.ops.rotary import rotary
 from megatron_npu.ops.softmax import scaled_masked_softmax
@@ -109,6 +113,31 @@ def _softmax(dtype: torch.dtype) -> Iterator[float]:
     )
 
 
+def _grouped_matmul(dtype: torch.dtype) -> Iterator[float]:
+    sizes = [100, 0, 1, 155]
+
+    def formula(x: Tensor, stack: Tensor) -> Tensor:
+        return torch.cat([rows @ w.t() for rows, w in zip(x.split(sizes), stack, strict=True)])
+
+    groups = Groups(torch.tensor(sizes).cuda())
+    inputs = _random(dtype, (sum(sizes), HIDDEN), (len(sizes), WIDTH, HIDDEN))
+    yield compare(lambda x, stack: grouped_linear(x, stack.unbind(), groups), formula, *inputs)
+    yield compare(lambda x, s: grouped_linear(x, [w.clone() for w in s], groups), formula, *inputs)
+
+
+def _permutation(dtype: torch.dtype) -> Iterator[float]:
+    keys = torch.rand(LENGTH, 8).topk(2).indices
+    # Each sorted row is scaled by its key, as an expert would change it.
+    scales = (keys.flatten().sort().values[:, None] + 1).to(dtype)
+
+    def there_and_back(x: Tensor) -> Tensor:
+        permutation = Permutation(keys.cuda(), x)
+        return permutation.unpermute(permutation.permute(x) * scales.cuda())
+
+    total = (keys + 1).sum(1, keepdim=True)
+    yield compare(there_and_back, lambda x: x * total, *_random(dtype, (LENGTH, HIDDEN)))
+
+
 def _adamw(dtype: torch.dtype) -> Iterator[float]:
     usage.ran("adamw", "_fused_adamw_")
     lr, (beta1, beta2), decay = 0.1, (0.9, 0.95), 0.1
@@ -116,7 +145,7 @@ def _adamw(dtype: torch.dtype) -> Iterator[float]:
     param, m, v = (x.cuda().clone() for x in (start, start * 0, start * 0))
     exact, exact_m, exact_v = start.double(), torch.tensor(0.0), torch.tensor(0.0)
     for step, grad in enumerate(grads, 1):
-        settings = {"lr": lr, "eps": EPS, "weight_decay": decay}
+        settings: dict[str, Any] = {"lr": lr, "eps": EPS, "weight_decay": decay}
         adamw_([param], [grad.cuda()], [m], [v], step=step, betas=(beta1, beta2), **settings)
         exact_m = beta1 * exact_m + (1 - beta1) * grad.double()
         exact_v = beta2 * exact_v + (1 - beta2) * grad.double() ** 2
@@ -130,5 +159,7 @@ CHECKS: dict[str, Callable[[], str]] = {
         errors.__name__[1:]: partial(in_each_dtype, errors)
         for errors in (_attention, _rms_norm, _layer_norm, _swiglu, _gelu, _rotary, _softmax)
     },
+    "grouped_matmul": partial(in_each_dtype, _grouped_matmul),
+    "permutation": partial(in_each_dtype, _permutation, [torch.bfloat16]),
     "adamw": partial(in_each_dtype, _adamw, [torch.float32]),  # Megatron steps fp32 copies
 }

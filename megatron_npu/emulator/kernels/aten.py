@@ -97,7 +97,7 @@ def _fused_adamw(
     require(not isinstance(lr, Tensor), "lr", "be a number")
     require(not amsgrad, "amsgrad", "be False in the emulator")
     for *tensors, step in zip(self, grads, exp_avgs, exp_avg_sqs, state_steps, strict=True):
-        _check_adam_state(*tensors, step)
+        _check_adam_state(step, *tensors)
         (p, g, m, v), t = (host(tensor).float() for tensor in tensors), host(step).item()
         m = beta1 * m + (1 - beta1) * (-g if maximize else g)
         v = beta2 * v + (1 - beta2) * g * g
@@ -106,7 +106,7 @@ def _fused_adamw(
             host(tensor).copy_(value)
 
 
-def _check_adam_state(param: Tensor, grad: Tensor, m: Tensor, v: Tensor, step: Tensor) -> None:
+def _check_adam_state(step: Tensor, param: Tensor, grad: Tensor, m: Tensor, v: Tensor) -> None:
     require(param.dtype in FLOATS, "self", "be fp16, bf16 or fp32")
     for name, tensor in (("grads", grad), ("exp_avgs", m), ("exp_avg_sqs", v)):
         same = all(getattr(tensor, a) == getattr(param, a) for a in ("shape", "dtype", "device"))

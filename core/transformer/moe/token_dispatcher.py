@@ -1,0 +1,258 @@
+"""Bring each token's copies to their experts and back, in a fixed number of operations.
+
+A token's choices are keys: the places of its experts in the order in which the ranks, and then
+each rank's experts, take their rows. A choice that is dropped has the key after the last.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from megatron.core.tensor_parallel import all_to_all, reduce_scatter_to_sequence_parallel_region
+from megatron.core.transformer.moe import token_dispatcher as stock
+from megatron.core.transformer.moe.moe_utils import get_capacity
+from torch import Tensor
+
+from megatron_npu import options
+from megatron_npu.core.extensions.grouped_linear import ExpertsLastFirst
+from megatron_npu.core.transformer.moe.gathers import Gather
+from megatron_npu.ops.groups import Groups
+from megatron_npu.ops.permutation import Permutation
+from megatron_npu.patching import Patcher
+from megatron_npu.releases import Releases
+
+
+@functools.cache
+def _keys_of_experts(experts: int, local: int, last_first: bool, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        keys = torch.arange(experts, dtype=torch.int32).view(-1, local)
+        return (keys.flip(1) if last_first else keys).flatten().to(device)
+
+
+def _count(keys: Tensor, below: int) -> Tensor:
+    """How often each key under `below` occurs; `below` itself may too. `bincount` would wait."""
+    ones = torch.ones(keys.numel(), device=keys.device)
+    return ones.new_zeros(below + 1).index_add_(0, keys.flatten(), ones)[:below].int()
+
+
+class _Dispatcher:
+    """What both dispatchers share. Megatron's own base class holds the config and the groups."""
+
+    config: Any
+    num_local_experts: int
+    ep_group: Any
+    tp_group: Any
+    tp_ep_group: Any
+    experts_last_first = False
+
+    @property
+    def _pads(self) -> bool:
+        return self.config.moe_pad_expert_input_to_capacity
+
+    @property
+    def _drops(self) -> bool:
+        """On one rank a dropped choice keeps its row, with weight 0: counting rows would wait."""
+        is_limited = self.config.moe_expert_capacity_factor is not None
+        return self._pads or (is_limited and self.ep_group.size() > 1)
+
+    def _choices(self, routing_map: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
+        """Keys and weights, both [tokens, choices]."""
+        experts = routing_map.shape[1]
+        keys = _keys_of_experts(
+            experts, self.num_local_experts, self.experts_last_first, probs.device
+        )
+        if self._pads:  # padding may give a token any number of experts
+            return torch.where(routing_map, keys, experts), probs
+        is_chosen, chosen = routing_map.float().topk(self.config.moe_router_topk)
+        keys = keys.index_select(0, chosen.flatten()).view_as(chosen)
+        if self._drops:
+            keys = keys.masked_fill(is_chosen == 0, experts)
+        return keys, probs.gather(1, chosen)
+
+    def _capacity(self, tokens: int) -> int:
+        choices, config = tokens * self.config.moe_router_topk, self.config
+        return min(
+            tokens, get_capacity(choices, config.num_moe_experts, config.moe_expert_capacity_factor)
+        )
+
+    def _permutation(self, keys: Tensor, like: Tensor, kept: int | None = None) -> Permutation:
+        return Permutation(keys, like, kept, fused=options.fuses(self.config, "permutation"))
+
+    def _gather(self, x: Tensor) -> Gather:
+        overlap = options.value(self.config, "moe_permutation_async_comm")
+        return Gather(x, self.tp_ep_group, overlap=overlap)
+
+    def _tokens_per_expert(self, on_device: Tensor, on_host: Tensor | None) -> Any:
+        if self.experts_last_first:
+            return ExpertsLastFirst(on_device, None if on_host is None else on_host.tolist())
+        return on_device if on_host is None else on_host
+
+    # Megatron 0.12 takes the three steps of each direction in one call.
+
+    def token_permutation(
+        self: Any, hidden_states: Tensor, probs: Tensor, routing_map: Tensor
+    ) -> Any:
+        prepared = self.dispatch_preprocess(hidden_states, routing_map, probs)
+        return self.dispatch_postprocess(*self.token_dispatch(*prepared))
+
+    def token_unpermutation(self: Any, hidden_states: Tensor, bias: Tensor | None = None) -> Any:
+        assert bias is None, "This release's dispatchers take no bias of the experts."
+        combined = self.token_combine(self.combine_preprocess(hidden_states))
+        return self.combine_postprocess(combined), None
+
+
+class MoEAllGatherTokenDispatcher(_Dispatcher, stock.MoEAllGatherTokenDispatcher):
+    """Every rank gathers all tokens, and keeps the copies for its own experts."""
+
+    def dispatch_preprocess(
+        self, hidden_states: Tensor, routing_map: Tensor, probs: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        self.hidden_shape = hidden_states.shape
+        keys, weights = self._choices(routing_map, probs)
+        self._gathers = [self._gather(keys)]
+        return hidden_states.reshape(-1, self.hidden_shape[-1]), weights
+
+    def token_dispatch(self, hidden_states: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
+        self._gathers += [self._gather(hidden_states), self._gather(probs)]
+        return self._gathers[1].result, self._gathers[2].result
+
+    def dispatch_postprocess(
+        self, hidden_states: Tensor, probs: Tensor
+    ) -> tuple[Tensor, Any, Tensor]:
+        (all_keys, all_tokens, all_probs), self._gathers = self._gathers, []
+        keys, local, on_host = all_keys.wait(), self.num_local_experts, None
+        if self.ep_group.size() > 1:
+            keys = keys - self.ep_group.rank() * local
+            keys = keys.masked_fill((keys < 0) | (keys > local), local)
+        counts = _count(keys, local)
+        if self._pads:
+            ranks = self.tp_ep_group.size()
+            on_host = torch.full((local,), ranks * self._capacity(len(keys) // ranks), device="cpu")
+        elif self.ep_group.size() > 1:
+            on_host = counts.cpu()
+        kept = None if on_host is None else int(on_host.sum())
+        self._sorting, self._probs_dtype = self._permutation(keys, hidden_states, kept), probs.dtype
+
+        all_tokens.wait()
+        rows = self._sorting.permute(hidden_states)
+        all_probs.wait()
+        return rows, self._tokens_per_expert(counts, on_host), self._sorting.permute_choices(probs)
+
+    def combine_preprocess(self, hidden_states: Tensor) -> Tensor:
+        return self._sorting.unpermute(hidden_states)
+
+    def token_combine(self, hidden_states: Tensor) -> Tensor:
+        if self.tp_ep_group.size() == 1:
+            return hidden_states
+        summands = hidden_states.to(self._probs_dtype)  # an fp32 router asks for an fp32 sum
+        total = reduce_scatter_to_sequence_parallel_region(summands, group=self.tp_ep_group)
+        return total.to(hidden_states.dtype)
+
+    def combine_postprocess(self, hidden_states: Tensor) -> Tensor:
+        return hidden_states.view(self.hidden_shape)
+
+
+class MoEAlltoAllTokenDispatcher(_Dispatcher, stock.MoEAlltoAllTokenDispatcher):
+    """Each copy goes to its expert's rank, and from there to that expert's other tensor ranks."""
+
+    def dispatch_preprocess(
+        self, hidden_states: Tensor, routing_map: Tensor, probs: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        self.hidden_shape = hidden_states.shape
+        tokens = hidden_states.reshape(-1, self.hidden_shape[-1])
+        keys, weights = self._choices(routing_map, probs)
+        counts = self._gather(_count(keys, routing_map.shape[1]))
+        kept = self._plan(counts, len(tokens)) if self._drops else None
+        self._outbound = self._permutation(keys, tokens, kept)
+        rows = self._outbound.permute(tokens)
+        if not self._drops:  # by now the device has work to do while the host waits
+            self._plan(counts, len(tokens))
+        return rows, self._outbound.permute_choices(weights)
+
+    def _plan(self, counts: Gather, tokens: int) -> int | None:
+        """Settle who sends how many rows to whom, and return how many this rank sends."""
+        ep, tp, own = self.ep_group, self.tp_group, self.ep_group.rank()
+        # By the sender's expert rank and tensor rank, the receiver's expert rank, and its expert.
+        everyone = counts.wait().view(ep.size(), tp.size(), ep.size(), self.num_local_experts)
+        self._arriving = everyone[:, :, own].transpose(0, 1)
+        self._arriving_on_host = self._sent = self._received = self._shared = None
+        if self._pads:
+            on_host = torch.full(everyone.shape, self._capacity(tokens), device="cpu")
+        elif self.tp_ep_group.size() > 1:
+            on_host = everyone.cpu()  # the layer's one wait
+        else:
+            return None
+        self._arriving_on_host = arriving = on_host[:, :, own].transpose(0, 1)
+        self._sent = on_host[own, tp.rank()].sum(1).tolist()
+        self._received = arriving[tp.rank()].sum(1).tolist()
+        self._shared = arriving.sum((1, 2)).tolist()
+        return sum(self._sent)
+
+    def token_dispatch(self, hidden_states: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
+        tokens, weights = (
+            all_to_all(self.ep_group, x, self._received, self._sent) for x in (hidden_states, probs)
+        )
+        return tokens, weights
+
+    def dispatch_postprocess(
+        self, hidden_states: Tensor, probs: Tensor
+    ) -> tuple[Tensor, Any, Tensor]:
+        if (tp := self.tp_group.size()) > 1:
+            # An all-gather of unequal parts, which not every backend has.
+            hidden_states, probs = (
+                all_to_all(self.tp_group, torch.cat([x] * tp), self._shared, [len(x)] * tp)
+                for x in (hidden_states, probs)
+            )
+        self._inbound = None
+        if self.tp_ep_group.size() > 1 and self.num_local_experts > 1:
+            chunks = Groups(self._arriving.flatten()).index_of_rows(len(hidden_states))
+            self._inbound = self._permutation(
+                chunks[:, None] % self.num_local_experts, hidden_states
+            )
+            hidden_states = self._inbound.permute(hidden_states)
+            probs = self._inbound.permute_choices(probs)
+        on_host = None if self._arriving_on_host is None else self._arriving_on_host.sum((0, 1))
+        return hidden_states, self._tokens_per_expert(self._arriving.sum((0, 1)), on_host), probs
+
+    def combine_preprocess(self, hidden_states: Tensor) -> Tensor:
+        if self._inbound is not None:
+            hidden_states = self._inbound.unpermute(hidden_states)
+        if (tp := self.tp_group.size()) > 1:
+            own = self._shared[self.tp_group.rank()]
+            parts = all_to_all(self.tp_group, hidden_states, [own] * tp, self._shared)
+            hidden_states = parts.view(tp, own, parts.shape[1]).sum(0)
+        return hidden_states
+
+    def token_combine(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return all_to_all(self.ep_group, hidden_states, self._sent, self._received)
+
+    def combine_postprocess(self, hidden_states: Tensor) -> Tensor:
+        return self._outbound.unpermute(hidden_states).view(self.hidden_shape)
+
+
+class MoEAlltoAllSEQTokenDispatcher(MoEAlltoAllTokenDispatcher):
+    """`alltoall_seq` routes the whole sequence on every tensor rank. Each sends its own part."""
+
+    _pads = False  # a part of the sequence has no fixed share of an expert's capacity
+
+    def dispatch_preprocess(
+        self, hidden_states: Tensor, routing_map: Tensor, probs: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        size, rank = self.tp_group.size(), self.tp_group.rank()
+        routing_map, probs = routing_map.chunk(size)[rank], probs.chunk(size)[rank]
+        if self.config.moe_pad_expert_input_to_capacity:
+            routing_map = routing_map & (probs != 0)
+        return super().dispatch_preprocess(hidden_states, routing_map, probs)
+
+
+def patch(patcher: Patcher) -> None:
+    package = "megatron.core.transformer.moe"
+    why = "Dispatch tokens with fused permutations, and at most one wait for the device"
+    for dispatcher in (MoEAllGatherTokenDispatcher, MoEAlltoAllTokenDispatcher):
+        patcher.replace(f"{package}.token_dispatcher.{dispatcher.__name__}", dispatcher, why=why)
+    patcher.replace(
+        f"{package}.legacy_a2a_token_dispatcher.MoEAlltoAllSEQTokenDispatcher",
+        MoEAlltoAllSEQTokenDispatcher,
+        why=why,
+        releases=Releases(before="0.13"),
+    )

@@ -1,0 +1,107 @@
+"""Grouped matrix products and the permutation of tokens."""
+
+import itertools
+
+import torch
+from torch import Tensor
+
+from megatron_npu.emulator.kernels.registry import kernel, require, require_float
+
+
+def _spans(group_list: Tensor | None, total: int) -> list[slice]:
+    require(group_list is not None, "group_list", "be given in the emulator")
+    assert group_list is not None
+    is_vector = group_list.dtype == torch.int64 and group_list.dim() == 1
+    require(is_vector and 0 < len(group_list) <= 1024, "group_list", "hold 1 to 1024 int64 values")
+    ends = [0, *group_list.tolist()]
+    require(ends == sorted(ends) and ends[-1] == total, "group_list", f"rise to {total}")
+    return list(itertools.starmap(slice, itertools.pairwise(ends)))
+
+
+@kernel
+def npu_grouped_matmul(
+    x: list[Tensor],
+    weight: list[Tensor],
+    group_list: Tensor | None = None,
+    split_item: int = 0,
+    group_type: int | None = None,
+) -> list[Tensor]:
+    require(split_item in (2, 3), "split_item", "be 2 or 3 in the emulator")
+    require(group_type in (0, 2), "group_type", "be 0 or 2 when group_list is a tensor")
+    require(len(x) == 1 and x[0].dim() == 2, "x", "be one matrix")
+    (left,) = x
+    require_float("x", left)
+    require(left.numel(), "x", "not be empty")
+    require(0 < len(weight) <= 128, "weight", "be a list of at most 128")
+    for right in weight:
+        require(right.dtype == left.dtype, "weight", "have x's dtype")
+        is_dense = right.is_contiguous() or right.mT.is_contiguous()
+        require(is_dense, "weight", "be contiguous or transposed")
+    # The last dimension in memory; of x transposed that is its first.
+    widths = (left.shape[0 if group_type else 1], weight[0].shape[-1], weight[0].shape[-2])
+    require(
+        max(widths[: 2 if group_type else 3]) < 65536, "x' and 'weight", "be narrower than 65536"
+    )
+    multiply = _split_inner if group_type == 2 else _split_rows
+    return [multiply(left, weight, group_list).to(left.dtype)]
+
+
+def _split_rows(x: Tensor, weight: list[Tensor], group_list: Tensor | None) -> Tensor:
+    require(x.is_contiguous(), "x", "be contiguous, and not transposed, for group_type 0")
+    spans, matrices = _spans(group_list, len(x)), weight[0] if weight[0].dim() == 3 else weight
+    is_alike = all(m.dim() == 2 and m.stride() == matrices[0].stride() for m in matrices)
+    require(len(matrices) == len(spans) and is_alike, "weight", "hold a like matrix per group")
+    require(len(matrices[0]) == x.shape[1], "weight", "have as many rows as x has columns")
+    return torch.cat([x[span].float() @ matrices[g].float() for g, span in enumerate(spans)])
+
+
+def _split_inner(x: Tensor, weight: list[Tensor], group_list: Tensor | None) -> Tensor:
+    require(x.t().is_contiguous(), "x", "be a transposed view for group_type 2")
+    is_plain = len(weight) == 1 and weight[0].dim() == 2 and weight[0].is_contiguous()
+    require(is_plain, "weight", "be one matrix, not transposed, for group_type 2")
+    require(len(weight[0]) == x.shape[1], "weight", "have as many rows as x has columns")
+    products = []
+    for span in _spans(group_list, x.shape[1]):
+        product = x[:, span].float() @ weight[0][span].float()
+        # Nothing promises zeros for an empty group.
+        products.append(product if span.stop > span.start else product * torch.nan)
+    return torch.stack(products)
+
+
+def _require_rows(name: str, rows: Tensor) -> None:
+    require(rows.dtype == torch.bfloat16, name, "be bf16, on which all of Ascend's sources agree")
+    require(rows.dim() == 2 and rows.numel(), name, "be a matrix that is not empty")
+
+
+@kernel
+def npu_moe_token_permute(tokens: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+    _require_rows("tokens", tokens)
+    require(indices.dtype in (torch.int32, torch.int64), "indices", "be int32 or int64")
+    require(
+        indices.dim() in (1, 2) and len(indices) == len(tokens), "indices", "have a row per token"
+    )
+    choices = indices.numel() // len(tokens)
+    fits = choices <= 512 and indices.numel() < 16777215
+    require(fits, "indices", "have at most 512 columns, and fewer than 16777215 elements")
+    place_of_copy = indices.reshape(-1).sort(stable=True).indices.sort().indices
+    permuted = tokens.new_empty(indices.numel(), tokens.shape[1])
+    permuted[place_of_copy] = tokens.repeat_interleave(choices, dim=0)
+    return permuted, place_of_copy.int()
+
+
+@kernel
+def npu_moe_token_unpermute(
+    permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor | None = None
+) -> Tensor:
+    _require_rows("permuted_tokens", permuted_tokens)
+    is_map = (
+        sorted_indices.dtype == torch.int32 and sorted_indices.shape == permuted_tokens.shape[:1]
+    )
+    require(is_map, "sorted_indices", "be int32, with an entry per row")
+    copies = permuted_tokens[sorted_indices.long()]
+    if probs is None:
+        return copies  # each token is taken to have one choice, as on the device
+    fits = probs.dim() == 2 and probs.numel() == len(copies) and probs.shape[1] <= 512
+    require(fits and probs.dtype == copies.dtype, "probs", "be bf16 [tokens, up to 512 choices]")
+    summed = torch.einsum("tk,tkh->th", probs.float(), copies.float().unflatten(0, probs.shape))
+    return summed.to(copies.dtype)

@@ -1,0 +1,170 @@
+"""Multiply each group of rows by its own matrix. The kernel has no derivative, so here is one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from megatron_npu.ops.dispatch import takes_npu_kernel
+from megatron_npu.ops.groups import Groups
+
+_LONGEST_STACK, _LONGEST_LIST = 1024, 128
+_ONE_RESULT = 3  # split_item
+_SPLIT_ROWS, _SPLIT_INNER = 0, 2  # group_type
+
+
+def grouped_linear(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    groups: Groups,
+    *,
+    accumulate: bool = False,
+    fused: bool = True,
+) -> Tensor:
+    """x [rows, k] and a weight [n, k] per group give [rows, n]. No weight is ever copied.
+
+    With `accumulate`, backward adds the weights' gradients to their `main_grad`.
+    """
+    return _GroupedLinear.apply(x.contiguous(), groups, accumulate, fused, *weights)
+
+
+def grouped_matmul(x: Tensor, stack: Tensor, groups: Groups, *, fused: bool = True) -> Tensor:
+    """x [rows, k] and a stack [groups, k, n] give [rows, n]."""
+    return _GroupedMatmul.apply(x.contiguous(), stack, groups, fused)
+
+
+def as_stack(tensors: Sequence[Tensor]) -> Tensor | None:
+    """One view of them all, if they are contiguous and follow each other in one storage."""
+    first, last = tensors[0], tensors[-1]
+    start, step = first.data_ptr(), first.numel() * first.element_size()
+    in_a_row = all(
+        tensor.data_ptr() == start + i * step and tensor.is_contiguous()
+        for i, tensor in enumerate(tensors)
+    )
+    if not in_a_row or first.untyped_storage().data_ptr() != last.untyped_storage().data_ptr():
+        return None
+    return first.detach().as_strided((len(tensors), *first.shape), (first.numel(), *first.stride()))
+
+
+def _takes_kernel(x: Tensor, weights: Tensor | Sequence[Tensor]) -> bool:
+    def limits() -> dict[str, bool]:
+        is_stack = isinstance(weights, Tensor)
+        return {
+            "weights in the input's dtype": weights[0].dtype == x.dtype,
+            "matrices narrower than 65536": max(weights[0].shape) < 65536,
+            "at most 1024 weights in one block of memory, or 128 apart": len(weights)
+            <= (_LONGEST_STACK if is_stack else _LONGEST_LIST),
+        }
+
+    return takes_npu_kernel("npu_grouped_matmul", x, limits)
+
+
+def _kernel(x: Tensor, weights: Sequence[Tensor], groups: Groups, group_type: int) -> Tensor:
+    return torch.ops.npu.npu_grouped_matmul(
+        [x], weights, group_list=groups.ends, split_item=_ONE_RESULT, group_type=group_type
+    )[0]
+
+
+def _multiply(
+    x: Tensor, weights: Tensor | Sequence[Tensor], groups: Groups, on_npu: bool, transpose: bool
+) -> Tensor:
+    def oriented(weight: Tensor) -> Tensor:
+        return weight.mT if transpose else weight
+
+    if on_npu:
+        operands = [weights] if isinstance(weights, Tensor) else weights
+        return _kernel(x, [oriented(operand) for operand in operands], groups, _SPLIT_ROWS)
+    result = x.new_empty(len(x), oriented(weights[0]).shape[1])
+    if len(x):
+        parts = zip(x.split(groups.sizes), weights, result.split(groups.sizes), strict=True)
+        for rows, weight, out in parts:
+            if len(rows):
+                torch.mm(rows, oriented(weight), out=out)
+    return result
+
+
+def _outer_products(a: Tensor, b: Tensor, groups: Groups, on_npu: bool) -> Tensor:
+    """[groups, a's width, b's width]: each group's rows of a, transposed, times its rows of b."""
+    if on_npu:
+        # Ascend does not say what an empty group's result holds.
+        products = _kernel(a.t(), [b], groups, _SPLIT_INNER)
+        return products.masked_fill_(groups.is_empty[:, None, None], 0)
+    shape = len(groups.counts), a.shape[1], b.shape[1]
+    if not len(a):
+        return a.new_zeros(shape)
+    products = a.new_empty(shape)
+    for left, right, out in zip(
+        a.split(groups.sizes), b.split(groups.sizes), products, strict=True
+    ):
+        torch.mm(left.t(), right, out=out) if len(left) else out.zero_()
+    return products
+
+
+def _accumulate(
+    grad: Tensor, x: Tensor, groups: Groups, on_npu: bool, main_grads: list[Tensor]
+) -> Sequence[Tensor]:
+    """Return a stand-in for each gradient: Megatron's DDP needs one for its hook to run."""
+    if not on_npu and x.dtype == main_grads[0].dtype:
+        parts = zip(grad.split(groups.sizes), x.split(groups.sizes), main_grads, strict=True)
+        for grads, inputs, main_grad in parts:
+            if len(inputs):
+                main_grad.addmm_(grads.t(), inputs)
+        return [torch.empty_like(main_grad) for main_grad in main_grads]
+    products = _outer_products(grad, x, groups, on_npu)
+    if (stack := as_stack(main_grads)) is not None:
+        stack.add_(products)
+    else:
+        for main_grad, product in zip(main_grads, products, strict=True):
+            main_grad.add_(product)
+    return products.unbind()
+
+
+class _GroupedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, groups: Groups, accumulate: bool, fused: bool, *weights: Tensor
+    ) -> Tensor:
+        operands = weights if (stack := as_stack(weights)) is None else stack
+        ctx.groups, ctx.on_npu = groups, fused and _takes_kernel(x, operands)
+        # Saved-tensor hooks may hand back other objects, which lack `main_grad`.
+        ctx.accumulating = weights if accumulate else None
+        ctx.save_for_backward(x if any(ctx.needs_input_grad[4:]) else None, *weights)
+        return _multiply(x, operands, groups, ctx.on_npu, transpose=True)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, *weights), groups, on_npu = ctx.saved_tensors, ctx.groups, ctx.on_npu
+        grad, grad_x = grad.contiguous(), None
+        if ctx.needs_input_grad[0]:
+            operands = weights if (stack := as_stack(weights)) is None else stack
+            grad_x = _multiply(grad, operands, groups, on_npu, transpose=False)
+        grads: Sequence[Tensor | None] = [None] * len(weights)
+        if (
+            x is not None
+            and ctx.accumulating
+            and all(hasattr(w, "grad_added_to_main_grad") for w in ctx.accumulating)
+        ):
+            grads = _accumulate(grad, x, groups, on_npu, [w.main_grad for w in ctx.accumulating])
+            for weight in ctx.accumulating:
+                weight.grad_added_to_main_grad = True
+        elif x is not None:
+            grads = _outer_products(grad, x, groups, on_npu).unbind()
+        return grad_x, None, None, None, *grads
+
+
+class _GroupedMatmul(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, stack: Tensor, groups: Groups, fused: bool) -> Tensor:
+        ctx.groups, ctx.on_npu = groups, fused and _takes_kernel(x, stack)
+        ctx.save_for_backward(x, stack)
+        return _multiply(x, stack, groups, ctx.on_npu, transpose=False)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        (x, stack), grad = ctx.saved_tensors, grad.contiguous()
+        grad_x = _multiply(grad, stack, ctx.groups, ctx.on_npu, transpose=True)
+        return grad_x, _outer_products(x, grad, ctx.groups, ctx.on_npu), None, None

@@ -1,0 +1,132 @@
+"""Sparse models train as stock's sequential experts do on one rank, from stock's checkpoint."""
+
+import pytest
+
+from tests.checkpoints.test_resume import BY_NAME, resume, save_half_way
+from tests.harness import workload
+from tests.moe.layers import DISPATCHERS, GROUPED, sparse
+from tests.support import ON_NPU, Calls, assert_trains_like, release_in
+
+FUSED = GROUPED | {"gradient_accumulation_fusion": True}
+EP2 = {"expert_model_parallel_size": 2}
+EP2_TP2 = EP2 | {"sequence_parallel": True}
+OVERLAP = {"overlap_grad_reduce": True, "overlap_param_gather": True, "bucket_size": 10_000}
+MIXTRAL = sparse(moe_aux_loss_coeff=0.05, moe_z_loss_coeff=0.01)
+DEEPSEEK = sparse(
+    experts=8,
+    moe_layer_freq=[0, 1],
+    moe_ffn_hidden_size=16,
+    moe_shared_expert_intermediate_size=32,
+    moe_router_score_function="sigmoid",
+    moe_router_enable_expert_bias=True,
+    moe_router_bias_update_rate=0.05,
+    moe_router_num_groups=4,
+    moe_router_group_topk=2,
+    moe_router_topk_scaling_factor=2.5,
+    moe_router_load_balancing_type="seq_aux_loss",
+    moe_aux_loss_coeff=0.05,
+)
+DROPPING = sparse(moe_expert_capacity_factor=0.8, moe_aux_loss_coeff=0.05)
+PADDING = DROPPING.but(moe=DROPPING.moe | {"moe_pad_expert_input_to_capacity": True})
+MODELS = {"Mixtral": MIXTRAL, "DeepSeek": DEEPSEEK, "dropping": DROPPING, "padding": PADDING}
+
+
+@pytest.mark.parametrize("dispatcher", DISPATCHERS)
+@pytest.mark.parametrize("name", MODELS)
+def test_on_one_rank(oracle, name, dispatcher):
+    job, expected = oracle(MODELS[name].but(config=FUSED | DISPATCHERS[dispatcher]))
+    with Calls() as calls:
+        assert_trains_like(workload.train(job), expected)
+    assert ("npu_grouped_matmul" in calls.npu) == ON_NPU
+
+
+@pytest.mark.parametrize("dispatcher", DISPATCHERS)
+@pytest.mark.parametrize("name", MODELS)
+def test_with_expert_parallelism(oracle, ranks, name, dispatcher):
+    job, expected = oracle(MODELS[name].but(config=FUSED | EP2 | DISPATCHERS[dispatcher]))
+    if name == "DeepSeek":
+        job = job.but(distributed_optimizer=True, ddp=OVERLAP)
+    assert_trains_like(ranks(2).call(workload.train, job), expected)
+
+
+@pytest.mark.parametrize("dispatcher", DISPATCHERS)
+def test_with_expert_tensor_and_sequence_parallelism(oracle, ranks, dispatcher):
+    config = FUSED | EP2_TP2 | DISPATCHERS[dispatcher] | {"moe_permutation_async_comm": True}
+    job, expected = oracle(MIXTRAL.but(tp=2, config=config))
+    assert_trains_like(ranks(4).call(workload.train, job), expected)
+
+
+A2A = DISPATCHERS["alltoall"]
+RECOMPUTE = {"recompute_granularity": "selective", "recompute_modules": ["moe", "moe_act"]}
+ON_TWO_RANKS = {
+    "experts over the tensor ranks": DEEPSEEK.but(
+        tp=2, config=FUSED | A2A | EP2_TP2 | {"expert_tensor_parallel_size": 1}
+    ),
+    "recomputed": MIXTRAL.but(config=GROUPED | A2A | EP2 | RECOMPUTE),
+    "sequential": MIXTRAL.but(config=A2A | EP2),
+    "pipeline": MIXTRAL.but(pp=2, config=FUSED | A2A),
+    "frozen experts": MIXTRAL.but(frozen="linear_fc2", config=FUSED | A2A | EP2),
+}
+
+
+@pytest.mark.parametrize("name", ON_TWO_RANKS)
+def test_further_layouts(oracle, ranks, name):
+    job, expected = oracle(ON_TWO_RANKS[name])
+    assert_trains_like(ranks(2).call(workload.train, job), expected)
+
+
+@pytest.mark.skipif(release_in(since="0.13"), reason="only 0.12 has this dispatcher")
+@pytest.mark.parametrize(
+    "job", [MIXTRAL.but(config=EP2), PADDING.but(tp=2, config={"sequence_parallel": True})]
+)
+def test_alltoall_seq(oracle, ranks, job):
+    config = job.config | FUSED | {"moe_token_dispatcher_type": "alltoall_seq"}
+    job, expected = oracle(job.but(config=config))
+    assert_trains_like(ranks(2).call(workload.train, job), expected)
+
+
+@pytest.mark.skipif(release_in(before="0.15"), reason="experts have biases from 0.15")
+def test_grouped_experts_with_biases_equal_sequential_ones(tmp_path):
+    # Stock's own fail in autograd without Transformer Engine.
+    job = sparse().but(style="gpt2", lr=1e-2)
+    workload.train(job.but(save=str(tmp_path)))
+    job = job.but(load=str(tmp_path), distributed_optimizer=True)
+    assert_trains_like(workload.train(job.but(config=FUSED | A2A)), workload.train(job))
+
+
+def test_gelu_is_exact(oracle):
+    job, expected = oracle(sparse(add_bias_linear=False).but(style="gpt2", config=FUSED | A2A))
+    with Calls() as calls:
+        assert_trains_like(workload.train(job), expected)
+    assert ("npu_gelu" in calls.npu, bool(calls.counts["aten::gelu"])) == (ON_NPU, not ON_NPU)
+
+
+@pytest.mark.parametrize("impl", ["transformer_engine", "local"])
+def test_bf16(oracle, impl):
+    config = FUSED | A2A | {"moe_router_dtype": "fp32"}
+    job, expected = oracle(sparse(topk=4).but(impl=impl, dtype="bfloat16", config=config))
+    with Calls() as calls:
+        assert_trains_like(
+            workload.train(job.but(distributed_optimizer=True)), expected, "bfloat16"
+        )
+    is_grouped = impl != "local" or release_in(before="0.17")  # later, local means sequential
+    assert ("npu_grouped_matmul" in calls.npu) == (ON_NPU and is_grouped)
+
+
+@pytest.mark.parametrize("distributed", [False, True])
+def test_a_checkpoint_of_two_expert_ranks_resumes_on_one(ranks, tmp_path, distributed):
+    job, folder = DEEPSEEK.but(distributed_optimizer=distributed), str(tmp_path)
+    spread = job.but(config=FUSED | A2A | EP2)
+    expected = ranks(2).call_all(save_half_way, spread, folder, BY_NAME)
+    assert ranks(2).call_all(resume, spread, folder, BY_NAME) == expected
+    steps, _ = ranks(2).call(resume, job.but(config=FUSED | A2A), folder, BY_NAME, False)
+    assert sum(steps, ()) == pytest.approx(sum(expected[0][0], ()), abs=1e-5)
+
+
+def test_weights_of_tensor_and_expert_ranks_load_on_one(ranks, tmp_path):
+    job = MIXTRAL.but(lr=1e-2, config=FUSED | A2A)
+    spread = job.but(tp=2, config=job.config | EP2_TP2)
+    ranks(4).call(workload.train, spread.but(save=str(tmp_path), steps=1))
+    onward = {"load": str(tmp_path), "first_step": 1, "steps": 1}
+    expected = ranks(4).call(workload.train, spread.but(**onward))
+    assert_trains_like(workload.train(job.but(impl="local", config={}, **onward)), expected)

@@ -12,10 +12,11 @@ test: .venv-tox/.ready
 test-npu:
 	$(PYTHON) -m pip install --quiet hypothesis matplotlib pytest
 	MEGATRON_NPU_BACKEND=npu HCCL_HOST_SOCKET_PORT_RANGE=auto HCCL_NPU_SOCKET_PORT_RANGE=auto \
-		$(PYTHON) -m pytest
+		TORCH_NPU_FALLBACK_CPU_DISABLE=1 $(PYTHON) -m pytest
 
 bench: .venv/.ready
 	.venv/bin/python -m benchmarks.dense
+	.venv/bin/python -m benchmarks.moe
 
 clean:
 	rm -rf .venv .venv-tox .tox

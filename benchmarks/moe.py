@@ -1,5 +1,35 @@
+"""Measure sparse layers.
+
+`python -m benchmarks.moe` times a model with 64 experts on the CPU, adapted and stock. Under
+`megatron-npu emulate` it counts one layer's operations and host waits instead.
+"""
+
+import os
+
+from benchmarks.sides import parse_runs, time_both
+from megatron_npu.backends import EMULATOR_VARIABLE
+from tests.harness.job import Job
+from tests.harness.ranks import adapted_ranks
+
+ROUTING = {"moe_router_topk": 4, "moe_aux_loss_coeff": 0.01}
+SPARSE = Job(
+    layers=4,
+    hidden=256,
+    ffn=128,
+    heads=8,
+    vocabulary=4608,
+    length=512,
+    micro_batch=1,
+    global_batch=2,
+    init_std=0.02,
+    steps=7,
+    moe={"num_moe_experts": 64, **ROUTING},
+)
+GROUPED = {"moe_grouped_gemm": True, "gradient_accumulation_fusion": True}
+
+
 def count_layer(job):
-    """One forward and backward pass of a sparse layer in a model that is set up to train."""
+    """Count one forward and backward pass of a sparse layer that is set up to train."""
     import torch
 
     from megatron_npu.emulator.tally import Tally
@@ -8,9 +38,41 @@ def count_layer(job):
     with workload.layout(job):
         trainer = workload.Trainer(job.but(layers=1))
         layer = trainer.models[0].decoder.layers[0].mlp
-        x = torch.randn(job.length, job.micro_batch, job.hidden, dtype=trainer.config.params_dtype)
-        x = x.cuda()
-        for _ in range(2):  # the first fills caches
+        shape, dtype = (job.length, job.micro_batch, job.hidden), trainer.config.params_dtype
+        x = torch.randn(shape, dtype=dtype).cuda()
+        for _ in range(2):  # the first pass fills caches
             with Tally() as tally:
                 layer(x.detach().requires_grad_())[0].backward(x)
     return tally.counts
+
+
+def print_counts():
+    print(
+        "One sparse layer, forward and backward, in bf16 on the emulator: operations (host waits)"
+    )
+    print(f"{'':24}{'8 experts':>14}{'64 experts':>14}")
+    for size in (1, 2):
+        ranks = adapted_ranks(size)
+        try:
+            for dispatcher in ("allgather", "alltoall"):
+                layout = {
+                    "moe_token_dispatcher_type": dispatcher,
+                    "expert_model_parallel_size": size,
+                }
+                job = SPARSE.but(
+                    dtype="bfloat16", distributed_optimizer=True, config=GROUPED | layout
+                )
+                jobs = (job.but(moe={"num_moe_experts": n, **ROUTING}) for n in (8, 64))
+                counts = [ranks.call("benchmarks.moe:count_layer", job) for job in jobs]
+                cells = (f"{c.operations.total()} ({c.waits.total()})" for c in counts)
+                print(f"{f'{dispatcher}, EP={size}':24}" + "".join(f"{cell:>14}" for cell in cells))
+        finally:
+            ranks.close()
+
+
+if __name__ == "__main__":
+    runs = parse_runs(__doc__)
+    if EMULATOR_VARIABLE in os.environ:
+        print_counts()
+    else:
+        time_both("64 experts", SPARSE, GROUPED | {"moe_token_dispatcher_type": "alltoall"}, runs)

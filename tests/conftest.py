@@ -70,14 +70,18 @@ def stock():
     pool.close()
 
 
+def skip_without_devices(count):
+    if ADAPTATION.backend != "cpu" and torch.cuda.device_count() < count:
+        pytest.skip(f"needs {count} devices")
+
+
 @pytest.fixture(scope="session")
 def ranks():
     """`ranks(n)` is a pool of n adapted ranks."""
     started = {}
 
     def pool_of(size):
-        if ADAPTATION.backend != "cpu" and torch.cuda.device_count() < size:
-            pytest.skip(f"needs {size} devices")
+        skip_without_devices(size)
         return started.setdefault(size, pools.adapted_ranks(size))
 
     yield pool_of
@@ -88,6 +92,7 @@ def ranks():
 @pytest.fixture(scope="session")
 def pretrainers():
     """Two ranks of their own, because `pretrain` leaves much behind in a process."""
+    skip_without_devices(2)
     pool = pools.adapted_ranks(2)
     yield pool
     pool.close()
@@ -118,9 +123,8 @@ def oracle(stock, tmp_path_factory):
             "moe",
         )
         job = job.but(load=checkpoint(**{name: getattr(job, name) for name in shape}))
-        one_rank = Job(
-            **{name: getattr(job, name) for name in (*shape, "dtype", "steps", "frozen", "load")}
-        )
+        run_as = ("dtype", "steps", "frozen", "load", "micro_batch", "global_batch")
+        one_rank = Job(**{name: getattr(job, name) for name in (*shape, *run_as)})
         if repr(one_rank) not in histories:
             scaled = {"loss_scale": 256.0} if job.dtype == "float16" else {}
             histories[repr(one_rank)] = stock.call(

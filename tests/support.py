@@ -51,7 +51,8 @@ class Calls(TorchDispatchMode):
 
     @property
     def npu(self):
-        return {name.removeprefix("npu::") for name in self.counts if name.startswith("npu::")}
+        # Some public operators pass through a private one.
+        return {name[5:].lstrip("_") for name in self.counts if name.startswith("npu::")}
 
 
 def assert_close(actual, expected, dtype=torch.float32):

@@ -1,6 +1,7 @@
-"""Load a checkpoint into either kind of layer, where Megatron gives the two different keys."""
+"""Load a checkpoint whose layers or expert layout Megatron gives other keys than ours."""
 
 import copy
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,9 @@ from megatron_npu.patching import Patcher
 
 # The norm before a sparse MLP, as TE's layers and as local ones save it.
 _NORM_KEYS = ("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_")
+# Experts that are spread over ranks have an optimizer of their own, and both get a prefix.
+_CHAINS = ("", "chained_0.", "chained_1.")
+_STATE_BY_NAME = re.compile(r"(chained_\d+\.)?optimizer\.state\.")
 
 
 def _is_empty_extra_state(entry: Any) -> bool:
@@ -19,20 +23,22 @@ def _is_empty_extra_state(entry: Any) -> bool:
     return is_object and entry.key.endswith("_extra_state") and entry.data is None
 
 
-def _other_key(entry: Any) -> str | None:
-    key = getattr(entry, "key", "")
-    for name, other in (_NORM_KEYS, _NORM_KEYS[::-1]):
-        if name in key:
-            return key.replace(name, other)
-    return None
+def _other_keys(entry: Any) -> list[str]:
+    """The keys under which another kind of layer, or another expert layout, saves the same."""
+    keys = [key := getattr(entry, "key", "")]
+    keys += [key.replace(a, b) for a, b in (_NORM_KEYS, _NORM_KEYS[::-1]) if a in key]
+    if found := _STATE_BY_NAME.match(key):
+        names = [spelling[found.end() :] for spelling in keys]
+        keys = [f"{chain}optimizer.state.{name}" for chain in _CHAINS for name in names]
+    return [other for other in keys if other != key]
 
 
 def _as_saved(entry: Any, saved: set[str]) -> Any:
     if _is_empty_extra_state(entry):
         return entry if entry.key in saved else LocalNonpersistentObject(None)
-    if (other := _other_key(entry)) in saved and entry.key not in saved:
+    if (others := [key for key in _other_keys(entry) if key in saved]) and entry.key not in saved:
         entry = copy.copy(entry)
-        entry.key = other
+        entry.key = others[0]
     return entry
 
 
@@ -43,7 +49,7 @@ def load(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    if any(_is_empty_extra_state(e) or _other_key(e) for e in nested_values(sharded_state_dict)):
+    if any(_is_empty_extra_state(e) or _other_keys(e) for e in nested_values(sharded_state_dict)):
         saved = {e.key for e in serialization.load_sharded_metadata(checkpoint_dir).values()}
         sharded_state_dict = dict_list_map_outplace(
             lambda entry: _as_saved(entry, saved), sharded_state_dict
@@ -55,5 +61,5 @@ def patch(patcher: Patcher) -> None:
     patcher.wrap(
         "megatron.core.dist_checkpointing.serialization.load",
         load,
-        why="Each kind of layer loads the other's checkpoint, though a few keys differ",
+        why="Other layers and expert layouts load a checkpoint, though some keys differ",
     )

@@ -28,7 +28,9 @@ def create_profiler(
         extras["experimental_config"] = api._ExperimentalConfig(
             profiler_level=getattr(api.ProfilerLevel, level.capitalize()), aic_metrics=metrics
         )
-    activities = {backend.upper(), "CPU"} if with_cpu else {backend.upper()}
+    # Shapes, stacks and allocations are all recorded on the host.
+    on_host = with_cpu or any(collection.values())
+    activities = {backend.upper(), "CPU"} if on_host else {backend.upper()}
     return api.profile(
         activities=[getattr(api.ProfilerActivity, name) for name in sorted(activities)],
         schedule=api.schedule(wait=0, warmup=1, active=record, repeat=1, skip_first=skip),

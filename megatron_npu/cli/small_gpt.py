@@ -39,8 +39,8 @@ def process_group(store: Any = None, rank: int = 0, size: int = 1, **how: Any) -
 
 
 @contextmanager
-def model_parallel() -> Iterator[None]:
-    parallel_state.initialize_model_parallel()
+def model_parallel(**how: Any) -> Iterator[None]:
+    parallel_state.initialize_model_parallel(**how)
     try:
         yield
     finally:

@@ -1,18 +1,23 @@
 """`emulate --report`: a process ends by printing its tally, in all and for one iteration."""
 
 import atexit
+import contextlib
 import os
 import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from megatron_npu.emulator.tally import Counts, Tally
+from megatron_npu.patching.import_hook import ImportHook
+from megatron_npu.patching.patcher import wrapped
 
 # Earlier iterations also build the optimizer's state and fill caches.
 _STEADY_STEP = 4
 _OPERATORS_SHOWN = 15
+_MEGATRONS_LOOP = "megatron.training.training"
 
 
 class _Report:
@@ -21,11 +26,23 @@ class _Report:
         self._marks: list[Counts] = []
         self._pacemaker: int | None = None
 
-    def mark_step(self, optimizer: Any, *_: Any) -> None:
-        # A model may have several optimizers, each of which steps once an iteration.
-        self._pacemaker = self._pacemaker or id(optimizer)
-        if id(optimizer) == self._pacemaker and len(self._marks) < _STEADY_STEP:
+    def mark_step(self, stepper: Any, *_: Any) -> None:
+        # The first to step sets the pace: Megatron's loop, else one of a model's optimizers.
+        self._pacemaker = self._pacemaker or id(stepper)
+        if id(stepper) == self._pacemaker and len(self._marks) < _STEADY_STEP:
             self._marks.append(self.tally.counts - Counts())
+
+    @contextlib.contextmanager
+    def following_megatrons_loop(self) -> Iterator[None]:
+        """Its optimizers do not step when fp16 overflows."""
+
+        def marking(train_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            self.mark_step(train_step)
+            return train_step(*args, **kwargs)
+
+        yield
+        loop: Any = sys.modules[_MEGATRONS_LOOP]
+        loop.train_step = wrapped(loop.train_step, marking)
 
     def print(self) -> None:
         self.tally.__exit__(None, None, None)
@@ -39,7 +56,7 @@ class _Report:
         ]
         if (steps := len(self._marks)) > 1:
             shown = self._marks[-1] - self._marks[-2]
-            lines.append(f"Iteration from optimizer step {steps - 1} to {steps}: {_totals(shown)}")
+            lines.append(f"One iteration, from step {steps - 1} to step {steps}: {_totals(shown)}")
         lines.append("Commonest operations:")
         lines += [f"{n:8}  {name}" for name, n in shown.operations.most_common(_OPERATORS_SHOWN)]
         lines.append("Host waits:" if shown.waits else "Host waits: none")
@@ -61,4 +78,5 @@ def install() -> None:
     report = _Report()
     report.tally.__enter__()
     register_optimizer_step_post_hook(report.mark_step)
+    ImportHook(_MEGATRONS_LOOP.__eq__, report.following_megatrons_loop).install()
     atexit.register(report.print)

@@ -30,7 +30,7 @@ _ALWAYS_WAIT = {
     *("_local_scalar_dense", "equal", "allclose", "bincount", "masked_select", "nonzero"),
     *("_unique", "_unique2", "unique_consecutive", "unique_dim"),
 }
-_NOT_THE_CALLER = ("torch.", "torch_npu.", "megatron_npu.emulator.")
+_NOT_THE_CALLER = ("torch.", "torch_npu.", "megatron_npu.emulator.", "megatron_npu.backends.")
 _HAS_A_DEVICE_FORM = (
     "PrivateUse1",
     "CompositeImplicitAutograd",
@@ -58,8 +58,13 @@ class Tally(TorchDispatchMode):
         _count_synchronisation()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _decomposes(op):  # which autograd has done already, except in inference mode
+            with self:
+                return op.decompose(*args, **(kwargs or {}))
         result = op(*args, **(kwargs or {}))
         name = op._schema.name.partition("::")[2]
+        if name == "barrier" and _is_on_device(args[0]):  # HCCL's synchronises the device
+            self.counts.waits[name, _source_line()] += 1
         if op.namespace not in ("aten", "npu") or _is_view(op) or name in _ONLY_MEMORY:
             return result
         if any(map(_is_on_device, tree_leaves((args, kwargs, result)))):
@@ -101,6 +106,13 @@ def _wait(op: Any, name: str, given: dict[str, Any], result: Any) -> str | None:
 
 
 @functools.cache
+def _decomposes(op: Any) -> bool:
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    is_aten = op.namespace == "aten" and torch._C._dispatch_has_kernel(op.name())
+    return is_aten and has_kernel("CompositeImplicitAutograd") and not has_kernel("PrivateUse1")
+
+
+@functools.cache
 def _runs_on_device(op: Any) -> bool:
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     return any(has_kernel(op.name(), key) for key in _HAS_A_DEVICE_FORM)
@@ -119,6 +131,7 @@ def _count_synchronisation() -> None:
 
     for owner, name, cause in (
         (torch_npu._C, "_npu_synchronize", "synchronize the device"),
+        (torch._C, "_accelerator_synchronizeDevice", "synchronize the device"),
         (torch_npu.npu.Stream, "synchronize", "synchronize a stream"),
         (torch_npu.npu.Event, "synchronize", "synchronize an event"),
     ):

@@ -122,7 +122,9 @@ def save_while_training(job, folder, persistent):
         result = [trainer.step(2), trainer.step(3)], fingerprint(trainer)
         queue.maybe_finalize_async_calls(blocking=True)
         queue.close()
-        if persistent:  # each tensor that the worker gets holds a file descriptor
+        if (
+            persistent and request.preload_fn
+        ):  # each tensor that the worker gets holds a file descriptor
             assert len(set(resource.getrlimit(resource.RLIMIT_NOFILE))) == 1
         return result
 
@@ -152,3 +154,16 @@ def test_staged_tensors_are_copies(device):
     source.zero_()
     assert staged.is_cpu
     assert staged.tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("impl", "name"),
+    [
+        ("transformer_engine", "self_attention.kv_layernorm.weight"),
+        ("local", "self_attention.linear_kv_up_proj.layer_norm_weight"),
+    ],
+)
+def test_the_latent_attention_norms_of_the_other_layers_are_refused(model_parallel, impl, name):
+    layer = workload.make_model(Job(impl=impl)).decoder.layers[0]
+    with pytest.raises(CheckpointError, match=name):
+        layer.load_state_dict({name: torch.ones(4)}, strict=False)

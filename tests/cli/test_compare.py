@@ -79,6 +79,7 @@ AS_SAVED = {
     "other output": log(at4=f"[rank3]: warning{line(4)[:-1]}saving\n{NOISE}"),
     "a progress bar": log().replace("\n", "\r 50%|##   | 4/8\r"),
     "Windows": b"\xef\xbb\xbf" + log().replace("\n", "\r\n").encode(),
+    "pasted from a page": log().replace(" ", "\xa0"),
     "stray bytes": log().encode().replace(b"[2026", b"\xff\0[2026"),
     "resumed after a crash": log(range(1, 7), at6=line(6, 99.0)) + log(range(5, 9)),
     "cut, then resumed": log(range(1, 6))[:-90] + log(range(5, 9)),
@@ -103,13 +104,33 @@ def test_a_last_line_cut_anywhere_is_left_out_or_right(tmp_path):
 
 def test_it_says_what_it_left_out(compare):
     _, output = compare(log(), log(range(1, 5), at4=line(4, 1.0)) + log(range(4, 8))[:-30])
-    assert "iterations 1 to 8; 2 not in the other log." in output
-    assert "1 logged again with other values, of which the last count; 1 cut short" in output
+    assert "Only A has iterations 7, 8." in output
+    assert "B logs iteration 4 again with other values" in output
+    assert "B is cut short at iteration 7" in output
+    assert "but A ends at 8 and B at 6" in output
+
+
+def test_a_nan_in_both_runs_is_no_agreement_but_an_overflow_in_both_is(compare):
+    assert compare(*[log(at3=line(3, nans=1))] * 2)[0] == 1
+    code, output = compare(*[log(at3=line(3, skipped=1))] * 2)
+    assert (code, "Loss: within 0.000% on 7" in output) == (0, True)
+
+
+@pytest.mark.parametrize(
+    "sign", ["  successfully loaded checkpoint from x at iteration 25\n", None]
+)
+def test_a_run_that_resumed_between_two_lines_has_another_mean_there(compare, sign):
+    tens, resumed = range(10, 60, 10), [30, 40, 50] if sign else [26, 30, 40, 50]
+    b = log([10, 20]) + (sign or "") + log(resumed, at30=line(30, 1.0))
+    code, output = compare(log(tens), b)
+    assert (code, "At iteration 30 a run resumed" in output) == (0, True)
+    assert compare(log(tens), log(tens, at30=line(30, 1.0)))[0] == 1
 
 
 def test_a_second_step_that_megatron_averaged_with_the_first_is_no_divergence(compare):
     mean = line(6, (8 / 5**0.5 + 8 / 6**0.5) / 2)
-    assert compare(log(), log(range(1, 5)) + log(range(5, 9), at6=mean))[0] == 0
+    code, output = compare(log(), log(range(1, 5)) + log(range(5, 9), at6=mean))
+    assert (code, "At iteration 6 the losses agree if one is the mean" in output) == (0, True)
     assert compare(log(), log(at6=mean))[0] == 1
 
 
@@ -121,6 +142,7 @@ def test_a_second_step_that_megatron_averaged_with_the_first_is_no_divergence(co
         (gzip.compress(log().encode()), "plain UTF-8 text"),
         (log(range(20, 30)), "no iteration in common"),
         (log(range(2, 20, 2)), "one --log-interval"),
+        (log([4, 8]), "one --log-interval"),
         (log().replace("4.000000E+00", "4,0"), "line 5: lm loss is '4,0'"),
         ("x" * LONGEST_LINE, "over 16 MiB"),
     ],

@@ -19,7 +19,7 @@ COLLECTIVES = {"all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_t
 @pytest.mark.host
 def test_it_passes_and_says_where_it_ran():
     report = command_line("doctor").stdout.splitlines()
-    assert report[-1] == "No check failed."
+    assert report[-1] == f"No check failed on the {ADAPTATION.backend} backend."
     lines = {line[6:22].strip(): line for line in report[:-1]}
     assert all(lines[name].startswith("ok") for name in {*KERNELS, "training"} - {"mc2"})
     assert ADAPTATION.megatron_version in lines["Megatron"]
@@ -45,6 +45,7 @@ def test_under_torchrun_it_names_a_kernel_that_is_wrong_on_one_rank_and_passes_t
     result = run(*torchrun(2), tmp_path / "script.py", check=False)
     report = json.loads(result.stdout.splitlines()[0])
     assert (result.returncode, report["version"], report["ok"]) == (1, 1, False)
+    assert (report["backend"], report["emulated"]) == ("npu", True)
     checks = {check["name"]: check for check in report["checks"]}
     wrong = checks.pop("swiglu")
     assert wrong["status"] == "fail"
@@ -75,6 +76,26 @@ def test_the_collectives_pass_and_a_silent_one_fails(ranks):
     assert ranks(2).call(check_collectives).keys() == COLLECTIVES
 
 
+def merge_versions():
+    team = Team.__new__(Team)
+    team.store = torch.distributed.distributed_c10d._get_default_store()
+    team.rank, team.size, team._round = torch.distributed.get_rank(), 2, 0
+    return team.merge(Finding("torch", "ok", f"2.{team.rank}"), must_agree=True)
+
+
+def test_nodes_that_differ_are_a_warning(ranks):
+    finding = ranks(2).call(merge_versions)
+    assert (finding.status, finding.detail) == ("warn", "2.0; on other ranks 2.1")
+
+
+def test_nothing_collective_follows_a_failed_collective(monkeypatch):
+    failure = Finding("mc2", "fail", "closed by peer [192.0.2.7]:80, torch 2.7.1.post8")
+    monkeypatch.setattr(operators, "CHECKS", {})
+    monkeypatch.setattr(machine, "_examine_group", lambda *args: [failure])
+    *_, last = machine.examine(ADAPTATION, Team(), [])
+    assert last.detail == "closed by peer [ADDRESS]:80, torch 2.7.1.post8"
+
+
 def examine(name):
     return machine._operator(Team(), name, operators.CHECKS[name], [])
 
@@ -88,7 +109,7 @@ def examine(name):
         for name in ("attention", "rms_norm", "swiglu", "gelu", "rotary", "softmax")
         for suffix in ("", "_grad" if name == "attention" else "_backward")
     ]
-    + [("grouped_matmul", "npu_grouped_matmul"), ("permutation", "npu_moe_token_unpermute")],
+    + [("grouped_matmul", "npu_grouped_matmul"), ("permutation", "_npu_moe_token_unpermute")],
 )
 def test_each_kernel_that_is_slightly_wrong_fails(monkeypatch, name, kernel):
     from megatron_npu.emulator.kernels.registry import _kernels

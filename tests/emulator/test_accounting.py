@@ -32,7 +32,7 @@ def count(action):
     x, many = torch.ones(4, device="npu"), list(torch.ones(25, 2, device="npu"))
     index, mask = torch.zeros(4, dtype=torch.long, device="npu"), x > 0
     with Tally() as tally:
-        eval(action, {"torch": torch}, {"x": x, "many": many, "index": index, "mask": mask})
+        eval(action, {"torch": torch, "x": x, "many": many, "index": index, "mask": mask})
     return tally.counts.operations.total(), tally.counts.waits.total()
 
 
@@ -60,6 +60,9 @@ COUNTS = {
     "x.index_put_((mask,), x[0])": (1, 1),
     "x.masked_select(mask)": (1, 1),
     "index.bincount()": (1, 1),
+    "torch.inference_mode()(lambda: (x.half().cpu(), x[0].item()))()": (3, 2),
+    "torch.distributed.barrier()": (0, 1),
+    "torch.accelerator.synchronize()": (0, 1),
     "torch.cuda.synchronize()": (0, 1),
     "torch.cuda.current_stream().synchronize()": (0, 1),
     "torch.cuda.current_stream().record_event().synchronize()": (0, 1),
@@ -103,7 +106,7 @@ def test_memory_runs_out_at_the_limit_and_the_report_names_each_wait(tmp_path, a
     assert result.stdout.splitlines() == ["110", "out of memory", "fits"]
     assert "Peak device memory: 80.0 MiB allocated" in result.stderr
     # The sum, its seed and its gradient's copy, two updates, and the item.
-    assert "Iteration from optimizer step 3 to 4: 6 operations, 1 host waits" in result.stderr
+    assert "One iteration, from step 3 to step 4: 6 operations, 1 host waits" in result.stderr
     assert re.search(rf"1  item  {script}:9\n", result.stderr)
 
 

@@ -2,8 +2,10 @@
 
 import os
 import re
+import sys
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -20,17 +22,40 @@ LIBRARY = "torch_npu/lib/libtorch_npu.so"
 CALLED_BY_AUTOGRAD = re.compile("npu_(?!swiglu).*_(grad|backward)")
 
 
+class _Spy:
+    def __init__(self, namespace, calls):
+        self._namespace, self._calls = namespace, calls
+
+    def __getattr__(self, name):
+        def call(*args, **kwargs):
+            self._calls.append((name, len(args), set(kwargs)))
+            return packet(*args, **kwargs)
+
+        packet = getattr(self._namespace, name)
+        is_ours = sys._getframe(1).f_globals["__name__"].startswith("megatron_npu.ops.")
+        return call if is_ours else packet
+
+
 class Recorder(TorchDispatchMode):
+    """`ours` are the calls as our source spells them, and `run` those that reach a kernel."""
+
     def __init__(self):
         super().__init__()
-        self.calls = []
+        self.ours, self.run, self._namespace = [], [], torch.ops.npu
+
+    def __enter__(self):
+        torch.ops.npu = _Spy(self._namespace, self.ours)
+        return super().__enter__()
+
+    def __exit__(self, *exception):
+        torch.ops.npu = self._namespace
+        return super().__exit__(*exception)
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **(kwargs or {}))
-        if op.name().startswith("npu::npu_"):
-            self.calls.append(
-                (op.name(), *tree_map_only(torch.Tensor, meta, (args, kwargs or {}, result)))
-            )
+        if re.match("npu::_?npu_", op.name()):
+            described = tree_map_only(torch.Tensor, meta, (args, kwargs or {}, result))
+            self.run.append((op.name().removeprefix("npu::"), *described))
         return result
 
 
@@ -50,39 +75,36 @@ def record_mc2():
         for keep in (False, True):
             all_gather_matmul(x, weight, group, keep_gathered=keep)
         matmul_reduce_scatter(x, weight, group)
-    return recorder.calls
+    return recorder.ours, recorder.run
 
 
 @pytest.fixture(scope="module")
-def calls(ranks):
+def recorded(ranks):
     with Recorder() as recorder:
         for check in operators.CHECKS.values():
             check()
-    return recorder.calls + ranks(2).call(record_mc2)
+    ours, run = ranks(2).call(record_mc2)
+    return SimpleNamespace(ours=recorder.ours + ours, run=recorder.run + run)
 
 
 def operator(name):
-    return getattr(torch.ops.npu, name.removeprefix("npu::")).default
+    return getattr(torch.ops.npu, name).default
 
 
-def test_these_are_all_the_operators_that_our_source_names(calls):
+def test_these_are_all_the_operators_that_our_source_names(recorded):
     source = "".join(path.read_text() for path in (ROOT / "megatron_npu/ops").glob("*.py"))
-    called = {name.removeprefix("npu::") for name, *_ in calls}
     assert set(re.findall(r"torch\.ops\.npu\.(\w+)", source)) == {
-        name for name in called if not CALLED_BY_AUTOGRAD.fullmatch(name)
+        name for name, *_ in recorded.ours
     }
 
 
-def test_the_reference_kernels_return_what_the_wheels_meta_kernels_do(calls):
+def test_the_reference_kernels_return_what_the_wheels_meta_kernels_do(recorded):
     def described(results):
         tensors = [x for x in tree_leaves(results) if isinstance(x, torch.Tensor) and x.numel()]
         return [(tuple(x.shape), x.dtype) for x in tensors]
 
-    has_meta = torch._C._dispatch_has_kernel_for_dispatch_key
-    checked = [call for call in calls if has_meta(call[0], "Meta")]
-    for name, args, kwargs, results in checked:
+    for name, args, kwargs, results in recorded.run:
         assert described(results) == described(operator(name)(*args, **kwargs)), name
-    assert {name for name, *_ in calls} - {name for name, *_ in checked} == set()
 
 
 def library_of(version):
@@ -98,27 +120,23 @@ def library_of(version):
 
 
 @pytest.mark.parametrize("version", ["2.7.1", "2.9.0", "2.13.0"])
-def test_our_calls_fit_the_schemas_and_derivatives_of_each_wheel(calls, version):
+def test_our_calls_fit_the_schemas_and_derivatives_of_each_wheel(recorded, version):
     library = library_of(version)
     texts = re.findall(rb"\0(npu_\w+)(\(Tensor[ -~]*? -> [ -~]+)(?=\0)", library)
     schemas = {name.decode(): f"npu::{(name + rest).decode()}" for name, rest in texts}
-    for full_name, args, kwargs, _ in calls:
-        name, ours = full_name.removeprefix("npu::"), operator(full_name)._schema
-        if CALLED_BY_AUTOGRAD.fullmatch(name):
-            forward = name.rpartition("_")[0].title().replace("_", "")
-            assert f"{forward}Backward0".encode() in library
-            continue
-        theirs = torch._C.parse_schema(schemas[name])
-        assert list(map(signature, theirs.arguments[: len(args)])) == list(
-            map(signature, ours.arguments[: len(args)])
-        )
-        named = {signature(argument) for argument in ours.arguments if argument.name in kwargs}
-        assert named <= set(map(signature, theirs.arguments))
-        left_out = {a.name: a.default_value for a in ours.arguments[len(args) :]}
-        for argument in theirs.arguments[len(args) :]:
-            assert argument.name in kwargs or argument.default_value == left_out[argument.name]
-        assert [str(r.type) for r in theirs.returns] == [str(r.type) for r in ours.returns]
+    for name, positional, keywords in recorded.ours:
+        # The emulator has run the call under the newest schema.
+        newest, theirs = operator(name)._schema, torch._C.parse_schema(schemas[name])
+        assert given(theirs, positional, keywords) == given(newest, positional, keywords)
+        defaults = {argument.name: argument.default_value for argument in newest.arguments}
+        for argument in theirs.arguments[positional:]:
+            assert argument.name in keywords or argument.default_value == defaults[argument.name]
+        assert [str(r.type) for r in theirs.returns] == [str(r.type) for r in newest.returns]
+    for name in {name for name, *_ in recorded.run if CALLED_BY_AUTOGRAD.fullmatch(name)}:
+        forward = name.rpartition("_")[0].title().replace("_", "")
+        assert f"{forward}Backward0".encode() in library
 
 
-def signature(argument):
-    return argument.name, str(argument.type)
+def given(schema, positional, keywords):
+    named = [argument for argument in schema.arguments if argument.name in keywords]
+    return [(a.name, str(a.type)) for a in (*schema.arguments[:positional], *named)]

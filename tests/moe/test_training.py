@@ -26,13 +26,17 @@ DEEPSEEK = sparse(
     moe_router_load_balancing_type="seq_aux_loss",
     moe_aux_loss_coeff=0.05,
 )
-DROPPING = sparse(moe_expert_capacity_factor=0.8, moe_aux_loss_coeff=0.05)
+# Learned positions and one sequence, so that no two tokens tie for an expert's last place.
+DROPPING = sparse(moe_expert_capacity_factor=0.8, moe_aux_loss_coeff=0.05, add_bias_linear=False)
+DROPPING = DROPPING.but(style="gpt2", micro_batch=1, global_batch=4)
 PADDING = DROPPING.but(moe=DROPPING.moe | {"moe_pad_expert_input_to_capacity": True})
-MODELS = {"Mixtral": MIXTRAL, "DeepSeek": DEEPSEEK, "dropping": DROPPING, "padding": PADDING}
+MODELS = {"DeepSeek": DEEPSEEK, "Mixtral": MIXTRAL, "dropping": DROPPING, "padding": PADDING}
 
 
 @pytest.mark.parametrize("dispatcher", DISPATCHERS)
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", [pytest.param("DeepSeek", marks=pytest.mark.smoke), *list(MODELS)[1:]]
+)
 def test_on_one_rank(oracle, name, dispatcher):
     job, expected = oracle(MODELS[name].but(config=FUSED | DISPATCHERS[dispatcher]))
     with Calls() as calls:
@@ -113,14 +117,21 @@ def test_bf16(oracle, impl):
     assert ("npu_grouped_matmul" in calls.npu) == (ON_NPU and is_grouped)
 
 
-@pytest.mark.parametrize("distributed", [False, True])
-def test_a_checkpoint_of_two_expert_ranks_resumes_on_one(ranks, tmp_path, distributed):
-    job, folder = DEEPSEEK.but(distributed_optimizer=distributed), str(tmp_path)
-    spread = job.but(config=FUSED | A2A | EP2)
-    expected = ranks(2).call_all(save_half_way, spread, folder, BY_NAME)
-    assert ranks(2).call_all(resume, spread, folder, BY_NAME) == expected
-    steps, _ = ranks(2).call(resume, job.but(config=FUSED | A2A), folder, BY_NAME, False)
-    assert sum(steps, ()) == pytest.approx(sum(expected[0][0], ()), abs=1e-5)
+@pytest.mark.parametrize(
+    ("saved", "resumed"), [(EP2, {}), ({}, EP2), (EP2, EP2)], ids=["2 to 1", "1 to 2", "2 to 2"]
+)
+@pytest.mark.parametrize(
+    "job",
+    [DEEPSEEK, DEEPSEEK.but(distributed_optimizer=True), MIXTRAL.but(dtype="bfloat16")],
+    ids=["plain", "distributed", "bf16"],
+)
+def test_a_checkpoint_resumes_under_another_expert_layout(ranks, tmp_path, job, saved, resumed):
+    before, after = (job.but(config=FUSED | A2A | layout) for layout in (saved, resumed))
+    expected, weights = ranks(2).call(save_half_way, before, str(tmp_path), BY_NAME)
+    steps, final_weights = ranks(2).call(resume, after, str(tmp_path), BY_NAME, False)
+    limit = 1e-5 if job.dtype == "float32" else 5e-3
+    assert sum(steps, ()) == pytest.approx(sum(expected, ()), abs=limit)
+    assert saved != resumed or final_weights == weights
 
 
 def test_weights_of_tensor_and_expert_ranks_load_on_one(ranks, tmp_path):

@@ -6,7 +6,7 @@ import pytest
 from megatron.core.transformer.module import MegatronModule
 
 from megatron_npu.errors import OptionError, UnsupportedError
-from tests.support import DEVICE, needs_training
+from tests.support import DEVICE, needs_training, release_in
 from tests.training.scripts import SMALL, STYLES
 
 pytestmark = needs_training
@@ -143,6 +143,12 @@ def test_cudas_memory_history_is_refused_early(parse):
 def test_an_empty_profiling_window_is_refused_early(parse):
     with pytest.raises(OptionError, match="must be above --profile-step-start 12"):
         parse("--profile --profile-step-start 12")
+
+
+@pytest.mark.skipif(release_in(before="0.13"), reason="0.12 has this dispatcher")
+def test_the_flag_alltoall_seq_names_its_successor(parse):
+    with pytest.raises(UnsupportedError, match="Use its successor, alltoall"):
+        parse("--num-experts 2 --moe-token-dispatcher-type alltoall_seq")
 
 
 def test_uneven_stages_pass_megatrons_validation(parse):

@@ -35,7 +35,7 @@ def run_profiled(flags):
 @needs_training
 def test_the_window_is_recorded_on_the_chosen_rank_and_the_losses_stay(pretrainers, tmp_path):
     expected = pretrainers.call_all(run_pretrain, f"{data_flags()} --train-iters 6 --eval-iters 0")
-    collection = "--profile-level level1 --profile-with-cpu --profile-record-shapes"
+    collection = "--profile-level level1 --profile-record-shapes"
     flags = f"{data_flags()} {WINDOW} {collection} --profile-ranks 1 --profile-save-path {tmp_path}"
     runs, actions = zip(*pretrainers.call_all(run_profiled, flags), strict=True)
     assert list(runs) == expected

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from megatron_npu.cli.compare.differences import Row, Tolerances, line_up
@@ -44,8 +45,11 @@ def run(args: argparse.Namespace) -> int:
         plot(args.plot, a, b, rows)
     _print_table(rows)
     for name, log in (("A", a), ("B", b)):
-        print(f"{name}: {_described(log, len(rows))}")
-    print(_verdict(rows))
+        print("\n".join(_remarks(name, log, rows)))
+    for row in rows:
+        if row.excuse:
+            print(f"At iteration {row.iteration} {row.excuse}.")
+    print(_verdict(a, b, rows))
     return DIVERGED if any(row.problems for row in rows) else 0
 
 
@@ -66,26 +70,39 @@ def _print_table(rows: list[Row]) -> None:
         print(f"{row.iteration:9}{''.join(cells)}{'  <' if row.problems else ''}")
 
 
-def _described(log: Log, compared: int) -> str:
-    counts = {
-        "not in the other log": len(log.steps) - compared,
-        "logged again with other values, of which the last count": len(log.repeated),
-        "cut short and left out": len(log.cut - log.steps.keys()),
-    }
-    remarks = "".join(f"; {count} {what}" for what, count in counts.items() if count)
-    return f"{log.path}, iterations {min(log.steps)} to {max(log.steps)}{remarks}."
+def _remarks(name: str, log: Log, rows: list[Row]) -> Iterator[str]:
+    yield f"{name}: {log.path}, iterations {min(log.steps)} to {max(log.steps)}."
+    if log.repeated:
+        yield f"{name} logs {_listed(log.repeated)} again with other values; the last count."
+    if cut := log.cut - log.steps.keys():
+        yield f"{name} is cut short at {_listed(cut)}, which is left out."
+    if unmatched := log.steps.keys() - log.cut - {row.iteration for row in rows}:
+        yield f"Only {name} has {_listed(unmatched)}."
 
 
-def _verdict(rows: list[Row]) -> str:
+def _listed(iterations: set[int]) -> str:
+    if len(iterations) > 5:
+        return f"{len(iterations)} iterations from {min(iterations)} to {max(iterations)}"
+    return f"iteration{'s' * (len(iterations) > 1)} {', '.join(map(str, sorted(iterations)))}"
+
+
+def _verdict(a: Log, b: Log, rows: list[Row]) -> str:
     if diverging := [row for row in rows if row.problems]:
         iteration, problems = diverging[0].iteration, " and ".join(diverging[0].problems)
         return (
             f"The runs first diverge at iteration {iteration}: {problems}. "
             f"{len(diverging)} of {len(rows)} iterations diverge."
         )
-    loss = max(row.loss_difference or 0 for row in rows)
-    norm = max(row.grad_norm_difference or 0 for row in rows)
+    losses = _largest(row.loss_difference for row in rows if not row.excuse)
+    norms = _largest(row.grad_norm_difference for row in rows)
+    ends = max(a.steps), max(b.steps)
+    caveat = "" if ends[0] == ends[1] else f", but A ends at {ends[0]} and B at {ends[1]}"
     return (
-        f"The runs agree on all {len(rows)} common iterations. The loss differs by at most "
-        f"{loss:.3%}, the gradient norm by {norm:.3%}."
+        f"The runs agree on all {len(rows)} common iterations{caveat}. "
+        f"Loss: {losses}. Gradient norm: {norms}."
     )
+
+
+def _largest(differences: Iterable[float | None]) -> str:
+    finite = [d for d in differences if d is not None and math.isfinite(d)]
+    return f"within {max(finite):.3%} on {len(finite)}" if finite else "none to compare"

@@ -26,6 +26,7 @@ class Row:
     loss_difference: float | None
     grad_norm_difference: float | None
     problems: tuple[str, ...]
+    excuse: str | None  # why the losses may differ
 
 
 def line_up(a: Log, b: Log, tolerances: Tolerances) -> list[Row]:
@@ -37,25 +38,35 @@ def line_up(a: Log, b: Log, tolerances: Tolerances) -> list[Row]:
     if not (common := sorted(a.steps.keys() & b.steps.keys())):
         spans = (f"{log.path} has {min(log.steps)} to {max(log.steps)}" for log in (a, b))
         raise OptionError(f"The logs have no iteration in common: {', and '.join(spans)}.")
-    return [
-        _row(iteration, a.steps[iteration], b.steps[iteration], tolerances) for iteration in common
-    ]
+    return [_row(iteration, a, b, tolerances) for iteration in common]
 
 
-def _row(iteration: int, a: Step, b: Step, tolerances: Tolerances) -> Row:
-    loss = _difference(a.loss, b.loss)
-    if loss is not None and loss > tolerances.loss:
+def _row(iteration: int, log_a: Log, log_b: Log, tolerances: Tolerances) -> Row:
+    a, b, excuse = log_a.steps[iteration], log_b.steps[iteration], None
+    loss, norm = (
+        _difference(a.loss, b.loss),
+        _difference(a.grad_norm, b.grad_norm, _GRAD_NORM_ROUNDING),
+    )
+    if loss is not None and tolerances.loss < loss < math.inf:
         readings = itertools.product((a.loss, a.loss_if_averaged), (b.loss, b.loss_if_averaged))
-        loss = min(d for d in itertools.starmap(_difference, readings) if d is not None)
-    norm = _difference(a.grad_norm, b.grad_norm, _GRAD_NORM_ROUNDING)
-    return Row(iteration, a, b, loss, norm, tuple(_problems(a, b, loss, norm, tolerances)))
+        differences = (d for d in itertools.starmap(_difference, readings) if d is not None)
+        if min(differences) <= tolerances.loss:
+            excuse = "the losses agree if one is the mean of two steps, as in Megatron 0.16 to 0.19"
+        elif (
+            log_a.interval
+            and log_b.interval
+            and log_a.mean_since(iteration) != log_b.mean_since(iteration)
+        ):
+            excuse = "a run resumed between two lines, so the losses are means over different steps"
+    problems = _problems(a, b, None if excuse else loss, norm, tolerances)
+    return Row(iteration, a, b, loss, norm, tuple(problems), excuse)
 
 
 def _difference(a: float | None, b: float | None, rounding: float = 0.0) -> float | None:
     if a is None or b is None:
         return None
     if not (math.isfinite(a) and math.isfinite(b)):
-        return 0.0 if repr(a) == repr(b) else math.inf
+        return math.inf
     if round(abs(a - b), 12) <= rounding:
         return 0.0
     return abs(a - b) / abs(a) if a else math.inf
@@ -67,6 +78,8 @@ def _problems(
     if a.skipped != b.skipped:
         yield f"A skipped {a.skipped:g} steps and B {b.skipped:g}"
         return
+    if a.skipped and not (a.loss and b.loss and math.isfinite(a.loss + b.loss)):
+        return  # both overflowed, which loss scaling expects
     for name, ours, theirs, difference, limit in (
         ("loss", a.loss, b.loss, loss, tolerances.loss),
         ("gradient norm", a.grad_norm, b.grad_norm, norm, tolerances.grad_norm),

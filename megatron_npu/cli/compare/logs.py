@@ -1,6 +1,7 @@
 """Read the iterations out of a Megatron log, whatever else is written around them."""
 
 import collections
+import functools
 import itertools
 import math
 import re
@@ -13,7 +14,10 @@ from megatron_npu.errors import OptionError
 LONGEST_LINE = 16 << 20
 _ITERATION = re.compile(r"iteration\s+(\d{1,12})\s*/\s*\d+\s*\|")
 # The bar after a value shows that it is whole.
-_FIELD = re.compile(r"\b(lm loss|grad norm|number of (?:skipped|nan) iterations):\s*([^\s|]+)\s*\|")
+_FIELD = re.compile(
+    r"\b(lm\sloss|grad\snorm|number\sof\s(?:skipped|nan)\siterations):\s*([^\s|]+)\s*\|"
+)
+_RESUMED = re.compile(r"loaded checkpoint from .{0,4096} at iteration (\d{1,12})")
 _START = "[before the start of training step]"
 
 
@@ -33,11 +37,21 @@ class Log:
     steps: dict[int, Step] = field(default_factory=dict)
     repeated: set[int] = field(default_factory=set)
     cut: set[int] = field(default_factory=set)
+    resumed_at: set[int] = field(default_factory=set)
+    first_of_runs: set[int] = field(default_factory=set)
 
-    @property
+    def mean_since(self, iteration: int) -> int:
+        """The loss of this line is the mean of the steps after the one returned."""
+        interval = self.interval or 1
+        starts = self.resumed_at | {first - 1 for first in self.first_of_runs if first % interval}
+        return max([iteration - interval, *(start for start in starts if start < iteration)])
+
+    @functools.cached_property
     def interval(self) -> int | None:
         """The usual distance between logged iterations. A run's first is logged out of turn."""
-        gaps = [later - earlier for earlier, later in itertools.pairwise(sorted(self.steps))][1:]
+        gaps = [later - earlier for earlier, later in itertools.pairwise(sorted(self.steps))]
+        if gaps and (len(gaps) > 1 or min(self.steps) % gaps[0]):
+            del gaps[0]
         return collections.Counter(gaps).most_common(1)[0][0] if gaps else None
 
 
@@ -46,6 +60,7 @@ def read_log(path: Path) -> Log:
     for number, line in _lines(path):
         if _START in line:
             last = None
+        log.resumed_at.update(map(int, _RESUMED.findall(line)))
         # Ranks that write at once put several records on one line.
         _, *parts = _ITERATION.split(line)
         for iteration, text in zip(map(int, parts[::2]), parts[1::2], strict=True):
@@ -54,6 +69,7 @@ def read_log(path: Path) -> Log:
                 continue
             if last is None or iteration < last:
                 first_of_run = iteration
+                log.first_of_runs.add(iteration)
             before = log.steps.get(iteration - 1) if first_of_run == iteration - 1 else None
             step, last = _step(fields, before), iteration
             if repr(log.steps.get(iteration, step)) != repr(step):  # NaN equals NaN here
@@ -84,7 +100,7 @@ def _fields(text: str, place: str) -> dict[str, float] | None:
     fields: dict[str, float] = {}
     for name, value in _FIELD.findall(text):
         try:
-            fields.setdefault(name, float(value))
+            fields.setdefault(" ".join(name.split()), float(value))
         except ValueError:
             raise OptionError(
                 f"{place}: {name} is {value[:40]!r}, which is no number. Mend or delete that line."

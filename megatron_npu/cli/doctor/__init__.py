@@ -5,9 +5,11 @@ import contextlib
 import dataclasses
 import json
 import logging
+import os
 import sys
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 from megatron_npu import MegatronNpuError, exec_adaptation
 from megatron_npu.cli.doctor import installation
@@ -19,20 +21,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    # Until the ranks have met, each has a report of its own, and one per node takes stdout.
+    stdout = sys.stdout if os.environ.get("LOCAL_RANK", "0") == "0" else sys.stderr
     # Lines appear as the checks end, so that the last one places a crash or a hang.
-    printer, stdout = Printer(sys.stderr if args.json else sys.stdout), sys.stdout
-    with contextlib.redirect_stdout(sys.stderr), contextlib.ExitStack() as session:
-        session.enter_context(_quietly())
-        findings = []
-        for finding in _examine(printer, session):
+    printer = Printer(sys.stderr if args.json else stdout)
+    report: dict[str, Any] = {"version": 1, "backend": None, "emulated": False, "checks": []}
+    with contextlib.redirect_stdout(sys.stderr), _quietly(), contextlib.ExitStack() as session:
+        for finding in _examine(report, printer, session):
             printer.finding(finding)
-            findings.append(finding)
-        failed = [finding.name for finding in findings if finding.status == "fail"]
-        printer.line(f"Failed: {', '.join(failed)}." if failed else "No check failed.")
+            report["checks"].append(dataclasses.asdict(finding))
+        failed = [check["name"] for check in report["checks"] if check["status"] == "fail"]
+        where = "the emulator" if report["emulated"] else f"the {report['backend']} backend"
+        printer.line(f"Failed: {', '.join(failed)}." if failed else f"No check failed on {where}.")
         if args.json and printer.is_on:
-            checks = list(map(dataclasses.asdict, findings))
-            report = {"version": 1, "ok": not failed, "checks": checks}
-            print(json.dumps(report), file=stdout, flush=True)
+            print(json.dumps(report | {"ok": not failed}), file=stdout, flush=True)
     return 1 if failed else 0
 
 
@@ -48,7 +50,9 @@ def _quietly() -> Iterator[None]:
             logging.disable(logging.NOTSET)
 
 
-def _examine(printer: Printer, session: contextlib.ExitStack) -> Iterator[Finding]:
+def _examine(
+    report: dict[str, Any], printer: Printer, session: contextlib.ExitStack
+) -> Iterator[Finding]:
     installed = installation.examine()
     try:
         adaptation = exec_adaptation()
@@ -62,6 +66,7 @@ def _examine(printer: Printer, session: contextlib.ExitStack) -> Iterator[Findin
     from megatron_npu.cli.doctor import machine
     from megatron_npu.cli.doctor.team import Team
 
+    report.update(backend=adaptation.backend, emulated=adaptation.emulated)
     team = session.enter_context(Team())
     printer.is_on = team.rank == 0
     yield from machine.examine(adaptation, team, installed)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from megatron_npu.cli.doctor.accuracy import error_of, in_each_dtype
 from megatron_npu.cli.doctor.findings import WrongResultError
+from megatron_npu.cli.doctor.team import COLLECTIVE_TIMEOUT
 from megatron_npu.ops.matmul_collectives import all_gather_matmul, matmul_reduce_scatter
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.int64)
@@ -79,7 +80,7 @@ CHECKS: dict[str, Callable[[], str]] = {
 
 def mc2() -> str:
     """Between neighbouring ranks. Each of the two operators is the other's backward."""
-    pair, _ = dist.new_subgroups(2)
+    pair, _ = dist.new_subgroups(2, timeout=COLLECTIVE_TIMEOUT)
     rank, results = dist.get_rank(pair), {}
     for dtype in (torch.float16, torch.bfloat16):  # every call before any verdict, to stay in step
         torch.manual_seed(0)

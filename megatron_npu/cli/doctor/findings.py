@@ -12,6 +12,7 @@ from megatron_npu.errors import MegatronNpuError
 Status = Literal["off", "ok", "warn", "fail"]
 SEVERITY: tuple[Status, ...] = ("off", "ok", "warn", "fail")
 _LONGEST_ERROR = 800
+_ADDRESS = re.compile(r"(?<![\w.])\d{1,3}(\.\d{1,3}){3}(?![\w.]\w)")
 
 
 class WrongResultError(MegatronNpuError):
@@ -26,7 +27,8 @@ class Finding:
     remedy: str = ""
 
     def __post_init__(self) -> None:
-        # A report is pasted in public, so it does not name its user.
+        # A report is pasted in public, so it hides the user's home and addresses.
+        self.detail = _ADDRESS.sub("ADDRESS", self.detail)
         if (home := str(Path.home())) != "/":
             self.detail = re.sub(rf"{re.escape(home)}(?![\w.-])", "~", self.detail)
 

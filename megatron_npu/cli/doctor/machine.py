@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Callable, Iterator
 
 import torch
@@ -26,11 +27,11 @@ _NO_TRAINING = (
 
 
 def examine(adaptation: Adaptation, team: Team, installed: list[Finding]) -> Iterator[Finding]:
-    yield from map(team.merge, installed)
+    yield from (team.merge(finding, must_agree=True) for finding in installed)
     if adaptation.emulated:
         yield Finding("CANN", "off", "emulated on host memory: nothing below ran on an NPU")
     elif adaptation.backend == "npu":
-        yield team.merge(installation.cann(npu.cann_version()))
+        yield team.merge(installation.cann(npu.cann_version()), must_agree=True)
     if adaptation.backend == "npu":
         yield team.merge(installation.hccl_ports())
     yield (devices := team.merge(attempt("devices", lambda: _devices(adaptation), _NO_DEVICE)))
@@ -41,19 +42,25 @@ def examine(adaptation: Adaptation, team: Team, installed: list[Finding]) -> Ite
     for name, check in operators.CHECKS.items():
         yield _operator(team, name, check, broken)
     with contextlib.ExitStack() as stack:
-        yield (joined := team.merge(attempt("process group", lambda: _join(team, stack), _NO_LINK)))
-        if joined.status == "fail":
-            return
-        if team.size == 1:
-            yield Finding("collectives", "off", "one rank; run the doctor under torchrun for these")
-        for name, check in collectives.CHECKS.items() if team.size > 1 else ():
-            yield (finding := team.merge(attempt(name, check, _NO_LINK)))
+        for finding in _examine_group(team, stack, broken):
+            yield finding
             if finding.status == "fail":  # the ranks may be out of step from here on
                 stack.pop_all()
                 return
-        if team.size % 2 == 0:
-            yield _operator(team, "mc2", collectives.mc2, broken)
         yield team.merge(attempt("training", lambda: training.check(_off(broken)), _NO_TRAINING))
+
+
+def _examine_group(team: Team, stack: contextlib.ExitStack, broken: list[str]) -> Iterator[Finding]:
+    if team.size > 1 and team.rank == 0:  # HCCL's watchdog ends a process that is stuck
+        print(f"Next are the collectives. If the ranks die in them: {_NO_LINK}", file=sys.stderr)
+    yield team.merge(attempt("process group", lambda: _join(team, stack), _NO_LINK))
+    if team.size == 1:
+        yield Finding("collectives", "off", "one rank; run the doctor under torchrun for these")
+        return
+    for name, check in collectives.CHECKS.items():
+        yield team.merge(attempt(name, check, _NO_LINK))
+    if team.size % 2 == 0:
+        yield _operator(team, "mc2", collectives.mc2, broken)
 
 
 def _devices(adaptation: Adaptation) -> str:

@@ -4,6 +4,7 @@ import dataclasses
 import datetime
 import json
 import os
+import sys
 from collections.abc import Sequence
 
 import torch.distributed as dist
@@ -30,8 +31,10 @@ class Team:
         if error_type is None:  # torchrun ends all ranks once one fails: let the first report
             self.merge(Finding("end", "ok", ""))
 
-    def merge(self, own: Finding) -> Finding:
+    def merge(self, own: Finding, *, must_agree: bool = False) -> Finding:
         """The worst of every rank's finding for one check, and the ranks on which it is so."""
+        if own.status == "fail" and self.size > 1:  # at once, as the others may wait for this rank
+            print(f"Rank {self.rank} fails {own.name}: {own.detail}", file=sys.stderr, flush=True)
         self._round += 1
         self.store.set(f"doctor/{self._round}/{self.rank}", json.dumps(dataclasses.asdict(own)))
         findings = [self._finding_of(rank, own.name) for rank in range(self.size)]
@@ -39,6 +42,10 @@ class Team:
         ranks = [rank for rank, finding in enumerate(findings) if finding.status == worst.status]
         if len(ranks) < self.size:
             worst.detail = f"{_listed(ranks)}: {worst.detail}"
+        elif must_agree and (others := {f.detail for f in findings} - {worst.detail}):
+            worst.detail += f"; on other ranks {' or '.join(sorted(others))}"
+            if worst.status == "ok":
+                worst.status, worst.remedy = "warn", "Set every node up alike."
         return worst
 
     def _finding_of(self, rank: int, name: str) -> Finding:

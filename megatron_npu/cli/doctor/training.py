@@ -7,6 +7,7 @@ import torch
 
 from megatron_npu.cli import small_gpt
 from megatron_npu.cli.doctor.findings import WrongResultError
+from megatron_npu.cli.doctor.team import COLLECTIVE_TIMEOUT
 
 STEPS = 5
 _LIMITS = {"fp32": 2e-3, "bf16": 5e-2}  # on each step's loss
@@ -20,7 +21,7 @@ def _losses(**settings: Any) -> list[float]:
 
 
 def check(disabled: list[str]) -> str:
-    with small_gpt.model_parallel():
+    with small_gpt.model_parallel(distributed_timeout_minutes=COLLECTIVE_TIMEOUT.seconds // 60):
         plain = _losses(optimization_level=0)
         fused = {name: _losses(bf16=name == "bf16", disable_ops=disabled) for name in _LIMITS}
     if not plain[-1] < plain[0] - 0.2:

@@ -90,9 +90,10 @@ def npu_moe_token_permute(tokens: Tensor, indices: Tensor) -> tuple[Tensor, Tens
 
 
 @kernel
-def npu_moe_token_unpermute(
+def _npu_moe_token_unpermute(
     permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor | None = None
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
+    """npu_moe_token_unpermute calls this, which also returns its input for backward."""
     _require_rows("permuted_tokens", permuted_tokens)
     is_map = (
         sorted_indices.dtype == torch.int32 and sorted_indices.shape == permuted_tokens.shape[:1]
@@ -100,8 +101,8 @@ def npu_moe_token_unpermute(
     require(is_map, "sorted_indices", "be int32, with an entry per row")
     copies = permuted_tokens[sorted_indices.long()]
     if probs is None:
-        return copies  # each token is taken to have one choice, as on the device
+        return copies, permuted_tokens  # one choice per token, as on the device
     fits = probs.dim() == 2 and probs.numel() == len(copies) and probs.shape[1] <= 512
     require(fits and probs.dtype == copies.dtype, "probs", "be bf16 [tokens, up to 512 choices]")
     summed = torch.einsum("tk,tkh->th", probs.float(), copies.float().unflatten(0, probs.shape))
-    return summed.to(copies.dtype)
+    return summed.to(copies.dtype), permuted_tokens

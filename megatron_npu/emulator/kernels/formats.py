@@ -10,4 +10,4 @@ _PLAIN_FORMATS = (0, 2, 30)  # NCHW, ND and NCDHW all keep the elements in their
 @kernel
 def npu_format_cast(input: Tensor, acl_format: int) -> Tensor:
     require(acl_format in _PLAIN_FORMATS, "acl_format", "be NCHW, ND or NCDHW in the emulator")
-    return input
+    return input.clone()

@@ -82,8 +82,17 @@ def _run(name: str, *args: Any, **kwargs: Any) -> Any:
             for place in {leaf.device for leaf in tree_leaves(value) if isinstance(leaf, Tensor)}:
                 require(place == device, argument, f"be on {device}, not on {place}")
         taken = _taken_by(_kernels[name], op, given)
-        results = _kernels[name](**tree_map_only(Tensor, _operand, taken))
-        return tree_map_only(Tensor, lambda x: x.detach().contiguous().to(device), results)
+        operands = tree_map_only(Tensor, _operand, taken)
+        results = _kernels[name](**operands)
+        # An operand that is returned as it is takes no new memory.
+        passed_on = {id(operands[n]): value for n, value in taken.items() if torch.is_tensor(value)}
+
+        def to_device(result: Tensor) -> Tensor:
+            if id(result) in passed_on:
+                return passed_on[id(result)].detach()
+            return result.detach().contiguous().to(device)
+
+        return tree_map_only(Tensor, to_device, results)
 
 
 def _taken_by(function: Callable[..., Any], op: Any, given: dict[str, Any]) -> dict[str, Any]:

@@ -32,7 +32,8 @@ class _Spy:
             return packet(*args, **kwargs)
 
         packet = getattr(self._namespace, name)
-        is_ours = sys._getframe(1).f_globals["__name__"].startswith("megatron_npu.ops.")
+        caller = sys._getframe().f_back  # None in autograd's threads
+        is_ours = caller and caller.f_globals["__name__"].startswith("megatron_npu.ops.")
         return call if is_ours else packet
 
 

@@ -1,8 +1,12 @@
 """What a sparse layer asks of the device, counted on the emulator."""
 
 import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from benchmarks.moe import count_layer
+from tests.harness import workload
 from tests.moe.layers import DISPATCHERS, GROUPED, sparse
 from tests.support import needs_emulator
 
@@ -26,7 +30,31 @@ def test_the_work_does_not_grow_with_the_experts_and_nothing_waits(dispatcher, d
     assert few.operations == more.operations == most.operations
     assert few.operations["npu_grouped_matmul"] == 6
     assert not most.waits
-    assert not {*SLOW, "stack", "cat", "clone", "sort"} & few.operations.keys()
+    assert not {*SLOW, "stack", "cat", "sort"} & few.operations.keys()
+
+
+class Readers(TorchDispatchMode):
+    """The operators, other than views, that are given a part of one of these storages."""
+
+    def __init__(self, tensors):
+        super().__init__()
+        self.names, self._storages = set(), {x.untyped_storage().data_ptr() for x in tensors}
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        operands = [x for x in tree_leaves(args) if isinstance(x, torch.Tensor)]
+        if not op.is_view and {x.untyped_storage().data_ptr() for x in operands} & self._storages:
+            self.names.add(op.name())
+        return op(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("distributed", [False, True])
+def test_only_the_kernel_reads_the_weights(model_parallel, distributed):
+    layer = workload.Trainer(job(8, "alltoall", distributed)).models[0].decoder.layers[0].mlp
+    layer.router.weight.data = layer.router.weight.data.clone()  # out of the shared buffer
+    x = torch.randn(32, 2, 64).bfloat16().cuda().requires_grad_()
+    with Readers(layer.experts.parameters()) as readers:
+        layer(x)[0].sum().backward()
+    assert readers.names == {"npu::npu_grouped_matmul"}
 
 
 @pytest.mark.parametrize("capacity", [DROPPING, PADDING], ids=["dropping", "padding"])

@@ -1,10 +1,12 @@
 """Megatron's grouped experts, on our grouped products."""
 
+import copy
 from collections.abc import Callable
 from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any
 
+import torch.nn.functional as F
 from megatron.core.transformer.moe.experts import TEGroupedMLP
 from torch import Tensor
 
@@ -17,6 +19,23 @@ from megatron_npu.patching import Patcher
 from megatron_npu.releases import Releases
 
 _is_fused = ContextVar("is_fused", default=True)
+
+
+def experts_init(
+    original: Callable[..., None],
+    self: Any,
+    num_local_experts: int,
+    config: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    """Megatron's experts refuse two fusions that its command line turns on for GPT-2's layers."""
+    if config.add_bias_linear or config.activation_func is F.gelu:
+        config = copy.copy(config)
+        config.bias_dropout_fusion = False
+        if config.activation_func is F.gelu:
+            config.bias_activation_fusion = False
+    original(self, num_local_experts, config, *args, **kwargs)
 
 
 def apply_bias(
@@ -47,6 +66,9 @@ def local_forward(original: Callable[..., Any], self: Any, *args: Any, **kwargs:
 
 def patch(patcher: Patcher) -> None:
     package = "megatron.core.transformer.moe"
+    for experts in ("TEGroupedMLP", "SequentialMLP"):
+        why = "Experts with GELU or biases train under the default flags"
+        patcher.wrap(f"{package}.experts.{experts}.__init__", experts_init, why=why)
     why = "On an NPU F.gelu silently computes the tanh form"
     patcher.wrap(f"{package}.experts.TEGroupedMLP.__init__", mlp_init, why=why)
     patcher.apply(

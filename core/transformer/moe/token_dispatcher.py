@@ -175,7 +175,7 @@ class MoEAlltoAllTokenDispatcher(_Dispatcher, stock.MoEAlltoAllTokenDispatcher):
         # By the sender's expert rank and tensor rank, the receiver's expert rank, and its expert.
         everyone = counts.wait().view(ep.size(), tp.size(), ep.size(), self.num_local_experts)
         self._arriving = everyone[:, :, own].transpose(0, 1)
-        self._arriving_on_host = self._sent = self._received = self._shared = None
+        self._arriving_on_host = self._sent = self._received = None
         if self._pads:
             on_host = torch.full(everyone.shape, self._capacity(tokens), device="cpu")
         elif self.tp_ep_group.size() > 1:

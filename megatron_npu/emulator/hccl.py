@@ -78,6 +78,8 @@ def _collective(op: Any, *args: Any) -> Any:
         argument: tree_map_only(Tensor, functools.partial(_checked, name, argument, dtypes), value)
         for argument, value in given.items()
     }
+    if name in ("allgather_base", "reduce_scatter_base"):  # HCCL minds only their sizes
+        on_host = tree_map_only(Tensor, torch.flatten, on_host)
     on_host["process_group"] = _host_group(given["process_group"])
     result = op(*on_host.values())
     # Operators that return their outputs with the work must return the device's tensors.

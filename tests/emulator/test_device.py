@@ -25,6 +25,12 @@ def test_views_alias_and_outputs_grow():
     assert copy.deepcopy(out).tolist() == [0, 0, 2, 0, 2, 0]
 
 
+def test_a_gather_into_one_tensor_minds_only_the_sizes():
+    gathered = torch.zeros(6, device="npu")
+    torch.distributed.all_gather_into_tensor(gathered, torch.ones(2, 3, device="npu"))
+    assert gathered.tolist() == [1] * 6
+
+
 def test_random_numbers_follow_the_devices_generator_only():
     host_state = torch.get_rng_state()
     draws = []

@@ -57,7 +57,9 @@ def add_older_torch_npu(environment: Path) -> None:
     folder = environment / "torch-npu"
     for version in OLDER_TORCH_NPU if sys.platform == "linux" else ():
         if not list(folder.glob(f"torch_npu-{version}-*.whl")):
-            pip(environment, "download", "--no-deps", "--dest", folder, f"torch-npu=={version}")
+            # They are only read, so any Python's will do, and 3.11 has them all.
+            which = ("--no-deps", "--python-version=3.11", f"torch-npu=={version}")
+            pip(environment, "download", "--dest", folder, *which)
 
 
 def add_megatron(environment: Path, release: str) -> None:

@@ -2,19 +2,21 @@
 
 import copy
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from megatron.core.dist_checkpointing import serialization
 from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
 from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedObject
 
+from megatron_npu.errors import CheckpointError
 from megatron_npu.patching import Patcher
 
 # The norm before a sparse MLP, as TE's layers and as local ones save it.
 _NORM_KEYS = ("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_")
 # Experts that are spread over ranks have an optimizer of their own, and both get a prefix.
 _CHAINS = ("", "chained_0.", "chained_1.")
+_STATE_BY_POSITION = re.compile(r"(chained_\d+\.)?optimizer\.distributed\.dp_group_idx_\d+")
 _STATE_BY_NAME = re.compile(r"(chained_\d+\.)?optimizer\.state\.")
 
 
@@ -31,6 +33,19 @@ def _other_keys(entry: Any) -> list[str]:
         names = [spelling[found.end() :] for spelling in keys]
         keys = [f"{chain}optimizer.state.{name}" for chain in _CHAINS for name in names]
     return [other for other in keys if other != key]
+
+
+def _refuse_other_layout(wanted: Any, saved: set[str]) -> None:
+    def buffers(keys: Iterable[str]) -> set[str]:
+        return {found[0] for key in keys if (found := _STATE_BY_POSITION.match(key))}
+
+    ours, theirs = buffers(getattr(e, "key", "") for e in nested_values(wanted)), buffers(saved)
+    if theirs and ours - theirs:
+        raise CheckpointError(
+            "This checkpoint holds the optimizer's state by position, for another parallel layout. "
+            "Pass --no-load-optim, or resume in that layout and save by name, as "
+            "--dist-ckpt-optim-fully-reshardable does."
+        )
 
 
 def _as_saved(entry: Any, saved: set[str]) -> Any:
@@ -51,6 +66,7 @@ def load(
 ) -> Any:
     if any(_is_empty_extra_state(e) or _other_keys(e) for e in nested_values(sharded_state_dict)):
         saved = {e.key for e in serialization.load_sharded_metadata(checkpoint_dir).values()}
+        _refuse_other_layout(sharded_state_dict, saved)
         sharded_state_dict = dict_list_map_outplace(
             lambda entry: _as_saved(entry, saved), sharded_state_dict
         )

@@ -54,7 +54,6 @@ class TEGroupedLinear(ExtraState):
         for index in range(num_gemms):
             expert = self._one_expert(input_size, output_size, init_method)
             for name, parameter in expert.named_parameters():
-                self._mark(parameter)
                 self.register_parameter(f"{name}{index}", parameter)
         self.out_features, self.in_features = expert.weight.shape
         self._pack()
@@ -124,12 +123,6 @@ class TEGroupedLinear(ExtraState):
             is_expert=True,
             **_taken(layer.__init__, input_is_parallel=True, tp_group=self._tp_group),
         )
-
-    def _mark(self, parameter: Any) -> None:
-        # Older releases overlook that experts with another tensor size have other replicas too.
-        if self._tp_group.size() != self.config.tensor_model_parallel_size:
-            parameter.allreduce = False
-        parameter.sequence_parallel = False
 
     def _pack(self) -> None:
         """Lay the weights out as the distributed optimizer will: in one block, the last first."""

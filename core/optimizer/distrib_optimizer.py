@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
+from megatron.core.transformer.moe.moe_layer import MoELayer
 
 from megatron_npu.core.extensions.layers import transformer_impl
 from megatron_npu.errors import CheckpointError
@@ -69,6 +70,7 @@ def state_dict(original: Callable[[Any], dict[str, Any]], self: Any) -> dict[str
         record = {
             "version": _RECORD_VERSION,
             "transformer_impl": transformer_impl(self.model_chunks),
+            "grouped_experts": _has_grouped_experts(self.model_chunks),
         }
         state["optimizer"][_RECORD] = record
     return state
@@ -82,6 +84,7 @@ def load_state_dict(original: Callable[..., None], self: Any, state_dict: dict[s
         )
     if state_dict.get("param_state_sharding_type") in POSITIONAL_FORMATS:
         refuse_other_order(record.get("transformer_impl"), transformer_impl(self.model_chunks))
+        refuse_other_experts(record.get("grouped_experts"), _has_grouped_experts(self.model_chunks))
     original(self, state_dict)
 
 
@@ -96,6 +99,21 @@ def refuse_other_order(saved_impl: str | None, our_impl: str | None) -> None:
             f"This checkpoint holds the optimizer's state by position, for {saved_impl} layers, "
             f"and {our_impl} layers order their parameters differently. Pass --transformer-impl "
             f"{saved_impl}, or --no-load-optim to take only the weights."
+        )
+
+
+def _has_grouped_experts(models: Iterable[torch.nn.Module]) -> bool | None:
+    layers = (module for model in models for module in model.modules())
+    kinds = (not hasattr(m.experts, "local_experts") for m in layers if isinstance(m, MoELayer))
+    return next(kinds, None)
+
+
+def refuse_other_experts(saved_grouped: bool | None, our_grouped: bool | None) -> None:
+    if None not in (saved_grouped, our_grouped) and saved_grouped != our_grouped:
+        raise CheckpointError(
+            "This checkpoint holds the optimizer's state by position, and grouped and sequential "
+            f"experts order their parameters differently. Turn --moe-grouped-gemm "
+            f"{'on' if saved_grouped else 'off'}, or pass --no-load-optim to take only the weights."
         )
 
 

@@ -1,13 +1,16 @@
 """The vocab-parallel embedding, and what the parallel linear layers expect of apex."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch.nn.functional as F
 from megatron.core.tensor_parallel import mappings
+from megatron.core.tensor_parallel.layers import set_tensor_model_parallel_attributes
 from torch import Tensor
 
 from megatron_npu.patching import Patcher
+from megatron_npu.releases import Releases
 from megatron_npu.stubs import weight_gradient
 
 
@@ -42,8 +45,24 @@ def linear_with_frozen_weight(
     return original(input, weight, None, *args, **kwargs) + bias
 
 
+def _marking_the_shard(
+    dim: int, original: Callable[..., None], self: Any, *args: Any, **kwargs: Any
+) -> None:
+    original(self, *args, **kwargs)
+    if self.weight is not None and not hasattr(self.weight, "tensor_model_parallel"):
+        set_tensor_model_parallel_attributes(self.weight, True, dim, 1)
+
+
 def patch(patcher: Patcher) -> None:
     module = "megatron.core.tensor_parallel.layers"
+    sharded = {"VocabParallelEmbedding": 0, "ColumnParallelLinear": 0, "RowParallelLinear": 1}
+    for layer, dim in sharded.items():
+        patcher.wrap(
+            f"{module}.{layer}.__init__",
+            functools.partial(_marking_the_shard, dim),
+            why="Without initialisation, the gradient norm would count one shard of each weight",
+            releases=Releases(before="0.19"),
+        )
     patcher.replace(
         f"{module}.VocabParallelEmbedding.forward",
         embedding_forward,

@@ -53,6 +53,7 @@ def _takes_kernel(x: Tensor, weights: Tensor | Sequence[Tensor]) -> bool:
         is_stack = isinstance(weights, Tensor)
         return {
             "weights in the input's dtype": weights[0].dtype == x.dtype,
+            "fp32 weights in one block of memory": is_stack or x.dtype != torch.float32,
             "matrices narrower than 65536": max(weights[0].shape) < 65536,
             "at most 1024 weights in one block of memory, or 128 apart": len(weights)
             <= (_LONGEST_STACK if is_stack else _LONGEST_LIST),

@@ -9,6 +9,8 @@ from typing import Any
 
 import typing_extensions
 
+# Python 3.10 has this, but it cannot be generic.
+_TOO_OLD = {"NamedTuple": typing_extensions.NamedTuple} if sys.version_info < (3, 11) else {}
 # These pass `skip_file_prefixes` to warnings.warn.
 _SKIP_FILES = (
     "megatron.core.process_groups_config",
@@ -29,8 +31,8 @@ class _Warnings:
 
 def backport(importer: str, module: str, names: Sequence[str]) -> Any:
     """A stand-in for a standard module that is too old for this import statement, or None."""
-    if module == "typing" and not all(hasattr(typing, name) for name in names):
-        return SimpleNamespace(**{**vars(typing_extensions), **vars(typing)})
+    if module == "typing" and any(not hasattr(typing, n) or n in _TOO_OLD for n in names):
+        return SimpleNamespace(**{**vars(typing_extensions), **vars(typing), **_TOO_OLD})
     if module == "warnings" and importer in _SKIP_FILES and sys.version_info < (3, 12):
         return _Warnings()
     return None

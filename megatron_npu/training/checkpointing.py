@@ -4,8 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 from megatron.core.dist_checkpointing.dict_utils import nested_values
+from megatron.core.transformer.moe import experts
 
-from megatron_npu.core.optimizer.distrib_optimizer import POSITIONAL_FORMATS, refuse_other_order
+from megatron_npu.core.optimizer.distrib_optimizer import (
+    POSITIONAL_FORMATS,
+    refuse_other_experts,
+    refuse_other_order,
+)
 from megatron_npu.errors import CheckpointError
 from megatron_npu.patching import Patcher
 
@@ -21,9 +26,18 @@ def load_base_checkpoint(
     entries = nested_values(asked_for.get("optimizer") or {})
     is_positional = any(isinstance(entry, str) and entry in POSITIONAL_FORMATS for entry in entries)
     if is_positional and result[0]:
-        saved_impl = getattr(result[0].get("args"), "transformer_impl", None)
-        refuse_other_order(saved_impl, getattr(args, "transformer_impl", None))
+        both = result[0].get("args"), args
+        refuse_other_order(*(getattr(side, "transformer_impl", None) for side in both))
+        refuse_other_experts(*map(_asks_for_grouped_experts, both))
     return result
+
+
+def _asks_for_grouped_experts(args: Any) -> bool | None:
+    if not getattr(args, "num_experts", None):
+        return None
+    # From 0.17 local layers have sequential experts, whatever is asked.
+    can_group = args.transformer_impl != "local" or hasattr(experts, "GroupedMLP")
+    return can_group and args.moe_grouped_gemm
 
 
 def _refuse_other_stages(saved_args: Any, args: Any) -> None:

@@ -131,6 +131,7 @@ megatron_npu.exec_adaptation()
 AIDED = """
 import typing, typing_extensions, warnings, unittest.mock, torch._dynamo, torch._inductor.compile_fx
 typing.override, typing.Self = typing_extensions.override, typing_extensions.Self
+typing.NamedTuple = typing_extensions.NamedTuple
 warn, warnings.warn = warnings.warn, lambda *a, skip_file_prefixes=(), **k: warn(*a, **k)
 sys.modules["triton"] = sys.modules["triton.language"] = unittest.mock.MagicMock(__version__="3.0")
 import megatron.core, megatron.core.models.gpt.gpt_layer_specs

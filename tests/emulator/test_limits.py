@@ -126,6 +126,7 @@ REFUSALS = {
     "grouped_matmul: 'x' must be contiguous, and not transposed": lambda: grouped(x(4, 4).t()),
     "grouped_matmul: 'x' must be a transposed view": lambda: grouped(w=[x(4, 3)], group_type=2),
     "grouped_matmul: 'weight' must be a list of at most 128": lambda: grouped(w=[x(4, 3)] * 129),
+    "grouped_matmul: 'weight' must be one tensor in fp32": lambda: grouped(w=[x(4, 3)] * 2),
     "grouped_matmul: 'weight' must have x's dtype": lambda: grouped(x(4, 4, dtype=HALF)),
     "token_permute: 'tokens' must be bf16": lambda: npu.npu_moe_token_permute(
         x(2, 4), x(2, dtype=torch.int32)

@@ -63,6 +63,7 @@ def _redirect_device():
 
 def _supply_python_312():
     typing.override, typing.Self = typing_extensions.override, typing_extensions.Self
+    typing.NamedTuple = typing_extensions.NamedTuple
     warn = warnings.warn
     warnings.warn = lambda *args, skip_file_prefixes=(), **kwargs: warn(*args, **kwargs)
 

@@ -155,5 +155,8 @@ def test_a_torch_format_file_of_other_experts_is_refused(model_parallel, grouped
     saved, ours = (
         make_layer(sparse().but(config={"moe_grouped_gemm": g})) for g in (grouped, not grouped)
     )
-    with pytest.raises(CheckpointError, match="pass --moe" if grouped else "leave --moe"):
+    with pytest.raises(CheckpointError, match="pass --moe" if grouped else "turn --moe"):
         ours.load_state_dict(saved.state_dict(), strict=False)
+    fewer = make_layer(sparse(experts=2).but(config={"moe_grouped_gemm": not grouped})).state_dict()
+    with pytest.raises(CheckpointError, match="2 experts per rank, not 4"):
+        ours.load_state_dict({k: v for k, v in fewer.items() if "router" not in k}, strict=False)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.checkpoints.test_pretrain import save_as_stock_would
 from tests.harness.pretraining import run_pretrain
 from tests.support import needs_training, release_in
 from tests.training.scripts import STYLES, data_flags
@@ -34,3 +35,12 @@ def test_an_ascend_recipe_trains_and_its_jitter_flag_turns_the_jitter_off(pretra
     )
     assert off == without != jittered
     assert off[4][0] < off[1][0] - 0.1
+
+
+def test_the_saved_flags_show_that_stocks_state_is_for_other_experts(pretrainers, tmp_path):
+    by_position = "" if release_in(since="0.15") else "--no-ckpt-fully-parallel-save"
+    flags = f"{data_flags()} {RECIPE} {by_position} --eval-iters 0 --save-interval 4"
+    pretrainers.call(save_as_stock_would, f"{flags} --save {tmp_path}")
+    off = "--no-moe-grouped-gemm" if release_in(since="0.21") else ""
+    sequential = f"{flags.replace('--moe-grouped-gemm', off)} --load {tmp_path}"
+    assert "Turn --moe-grouped-gemm on" in pretrainers.call(run_pretrain, sequential)

@@ -38,6 +38,7 @@ def test_the_z_loss_of_bf16_logits_is_exact():
     ("settings", "error", "message"),
     [
         ({"expert_model_parallel_size": 3}, OptionError, "4 experts cannot be shared out over 3"),
+        ({"moe_router_load_balancing_type": ["softmax_topk", "aux_loss"]}, OptionError, "alone"),
         ({"moe_token_dispatcher_type": "flex"}, UnsupportedError, "use allgather or alltoall"),
         (
             {

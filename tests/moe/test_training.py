@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.checkpoints.test_resume import BY_NAME, resume, save_half_way
+from megatron_npu.errors import CheckpointError
+from tests.checkpoints.test_resume import BY_NAME, BY_POSITION, resume, save_half_way
 from tests.harness import workload
 from tests.moe.layers import DISPATCHERS, GROUPED, sparse
 from tests.support import ON_NPU, Calls, assert_trains_like, release_in
@@ -61,13 +62,14 @@ def test_with_expert_tensor_and_sequence_parallelism(oracle, ranks, dispatcher):
 
 
 A2A = DISPATCHERS["alltoall"]
+WHOLE_EXPERTS = {"sequence_parallel": True, "expert_tensor_parallel_size": 1}
 RECOMPUTE = {"recompute_granularity": "selective", "recompute_modules": ["moe", "moe_act"]}
 ON_TWO_RANKS = {
-    "experts over the tensor ranks": DEEPSEEK.but(
-        tp=2, config=FUSED | A2A | EP2_TP2 | {"expert_tensor_parallel_size": 1}
-    ),
+    "experts over the tensor ranks": DEEPSEEK.but(tp=2, config=FUSED | A2A | EP2 | WHOLE_EXPERTS),
     "recomputed": MIXTRAL.but(config=GROUPED | A2A | EP2 | RECOMPUTE),
     "sequential": MIXTRAL.but(config=A2A | EP2),
+    "sequential, whole on tensor ranks": MIXTRAL.but(tp=2, config=A2A | WHOLE_EXPERTS),
+    "sequential, alone in shards": MIXTRAL.but(config={"expert_tensor_parallel_size": 2}),
     "pipeline": MIXTRAL.but(pp=2, config=FUSED | A2A),
     "frozen experts": MIXTRAL.but(frozen="linear_fc2", config=FUSED | A2A | EP2),
 }
@@ -90,12 +92,15 @@ def test_alltoall_seq(oracle, ranks, job):
 
 
 @pytest.mark.skipif(release_in(before="0.15"), reason="experts have biases from 0.15")
-def test_grouped_experts_with_biases_equal_sequential_ones(tmp_path):
+def test_grouped_experts_with_biases_equal_sequential_ones(ranks, tmp_path):
     # Stock's own fail in autograd without Transformer Engine.
     job = sparse().but(style="gpt2", lr=1e-2)
     workload.train(job.but(save=str(tmp_path)))
     job = job.but(load=str(tmp_path), distributed_optimizer=True)
-    assert_trains_like(workload.train(job.but(config=FUSED | A2A)), workload.train(job))
+    expected = workload.train(job)
+    assert_trains_like(workload.train(job.but(config=FUSED | A2A)), expected)
+    spread = job.but(tp=2, config=FUSED | A2A | EP2 | WHOLE_EXPERTS)
+    assert_trains_like(ranks(2).call(workload.train, spread), expected)
 
 
 def test_gelu_is_exact(oracle):
@@ -132,6 +137,27 @@ def test_a_checkpoint_resumes_under_another_expert_layout(ranks, tmp_path, job, 
     limit = 1e-5 if job.dtype == "float32" else 5e-3
     assert sum(steps, ()) == pytest.approx(sum(expected, ()), abs=limit)
     assert saved != resumed or final_weights == weights
+
+
+def refusal(job, folder):
+    with pytest.raises(CheckpointError) as error:
+        resume(job, folder, BY_POSITION, False)
+    return str(error.value)
+
+
+def test_state_by_position_is_refused_by_other_experts_and_other_layouts(ranks, tmp_path):
+    job, folder = MIXTRAL.but(distributed_optimizer=True, config=A2A | EP2), str(tmp_path)
+    ranks(2).call(save_half_way, job, folder, BY_POSITION)
+    grouped, whole = job.but(config=A2A | EP2 | GROUPED), job.but(config=A2A)
+    assert "Turn --moe-grouped-gemm off" in ranks(2).call(refusal, grouped, folder)
+    assert "for another parallel layout" in ranks(2).call(refusal, whole, folder)
+
+
+def test_state_by_name_moves_from_sequential_to_grouped_experts(tmp_path):
+    job = MIXTRAL.but(distributed_optimizer=True)
+    expected, _ = save_half_way(job, str(tmp_path), BY_NAME)
+    steps, _ = resume(job.but(config=FUSED), str(tmp_path), BY_NAME)
+    assert sum(steps, ()) == pytest.approx(sum(expected, ()), abs=1e-5)
 
 
 def test_weights_of_tensor_and_expert_ranks_load_on_one(ranks, tmp_path):

@@ -30,12 +30,13 @@ def copies(stack):
 @pytest.mark.parametrize("take_apart", [torch.Tensor.unbind, copies])
 @pytest.mark.parametrize("sizes", [[3, 0, 5, 0], [7], [0, 0]], ids=str)
 def test_grouped_linear(sizes, take_apart, dtype):
-    check_linear(sizes, dtype, take_apart)
+    is_refused = take_apart is copies and dtype == torch.float32 and len(sizes) > 1
+    check_linear(sizes, dtype, take_apart, () if is_refused else GROUPED)
 
 
 def test_256_weights_take_the_kernel_only_as_one_block(notices):
-    check_linear([1, 0] * 128, torch.float32)
-    check_linear([1, 0] * 128, torch.float32, copies, kernels=())
+    check_linear([1, 0] * 128, torch.bfloat16)
+    check_linear([1, 0] * 128, torch.bfloat16, copies, kernels=())
     assert any("128 apart" in notice for notice in notices()) == ON_NPU
 
 

@@ -21,6 +21,7 @@ ON_TWO_RANKS = {
     "data": LLAMA,
     "tensor": LLAMA.but(tp=2),
     "tensor, local": GPT2.but(tp=2, impl="local"),
+    "tensor, not initialised": LLAMA.but(tp=2, config={"perform_initialization": False}),
     "sequence": GPT2.but(tp=2, config=SP | FUSION),
     "sequence, local": LLAMA.but(tp=2, impl="local", config=SP),
     "pipeline": LLAMA.but(pp=2),

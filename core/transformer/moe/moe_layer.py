@@ -1,5 +1,6 @@
 """The sparse layer: Megatron's, with our dispatchers and our grouped products inside."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -8,10 +9,11 @@ from megatron_npu.core.transformer.moe import experts, router, token_dispatcher
 from megatron_npu.errors import CheckpointError
 from megatron_npu.patching import Patcher
 
-_EXPERT_WEIGHTS = {
-    "sequential experts: leave --moe-grouped-gemm off": "local_experts.0.linear_fc1.weight",
-    "grouped experts: pass --moe-grouped-gemm": "linear_fc1.weight0",
-    "local grouped experts: pass --moe-grouped-gemm --transformer-impl local": "weight1",
+# How each kind of experts names the first weight of each, and the flags that choose it.
+_KINDS = {
+    r"local_experts\.\d+\.linear_fc1\.weight": "sequential experts: turn --moe-grouped-gemm off",
+    r"linear_fc1\.weight\d+": "grouped experts: pass --moe-grouped-gemm",
+    "weight1": "local grouped experts: pass --moe-grouped-gemm --transformer-impl local",
 }
 
 
@@ -19,6 +21,12 @@ def layer_init(original: Callable[..., None], self: Any, *args: Any, **kwargs: A
     original(self, *args, **kwargs)
     linear = getattr(self.experts, "linear_fc1", None)
     self.token_dispatcher.experts_last_first = isinstance(linear, TEGroupedLinear)
+    # Before 0.19 Megatron overlooks that experts of another tensor size have other replicas.
+    if (size := self.config.expert_tensor_parallel_size) != self.config.tensor_model_parallel_size:
+        for parameter in self.experts.parameters():
+            parameter.allreduce = False
+            if size == 1:  # then no bias is a duplicate, to be left out of the gradient norm
+                parameter.tensor_model_parallel = True
 
 
 def load_from_state_dict(
@@ -30,13 +38,16 @@ def load_from_state_dict(
     **kwargs: Any,
 ) -> None:
     original(self, state_dict, prefix, *args, **kwargs)
-    # Megatron retries a failed load with strict=False, which would leave the experts untrained.
+    # Megatron retries a failed load with strict=False, which would leave experts untrained.
+    saved = [key.removeprefix(f"{prefix}experts.") for key in state_dict]
     ours = dict(self.experts.named_parameters())
-    for kind, name in _EXPERT_WEIGHTS.items():
-        if f"{prefix}experts.{name}" in state_dict and name not in ours:
+    for name, kind in _KINDS.items():
+        theirs, own = (sum(bool(re.fullmatch(name, key)) for key in keys) for keys in (saved, ours))
+        if theirs and theirs != own:
+            if own:
+                kind = f"{theirs} experts per rank, not {own}: keep the expert-parallel size"
             raise CheckpointError(
-                f"These weights are named for {kind}. Only torch_dist checkpoints load into "
-                "another kind of experts."
+                f"These weights are for {kind}. Only torch_dist loads into other experts."
             )
 
 
@@ -51,5 +62,5 @@ def patch_moe(patcher: Patcher) -> None:
     patcher.wrap(
         f"{layer}._load_from_state_dict",
         load_from_state_dict,
-        why="A torch-format file loads only into the kind of experts that saved it",
+        why="A torch-format file loads only into the kind and number of experts that saved it",
     )

@@ -22,10 +22,13 @@ def check_moe(settings: Any) -> None:
         raise UnsupportedError(
             "Megatron removed the dispatcher alltoall_seq in 0.13. Use its successor, alltoall."
         )
-    if getattr(settings, "moe_router_load_balancing_type", None) in (
-        "softmax_topk",
-        ["softmax_topk"],
-    ):
+    balancing = getattr(settings, "moe_router_load_balancing_type", None)
+    if "softmax_topk" in (kinds := balancing if isinstance(balancing, list) else [balancing]):
+        if len(kinds) > 1:
+            raise OptionError(
+                "The balancing type softmax_topk stands alone. Beside others, leave it out and "
+                "set moe_router_pre_softmax."
+            )
         _spell_out_softmax_topk(settings)
 
 

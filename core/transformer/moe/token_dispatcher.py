@@ -31,7 +31,7 @@ def _keys_of_experts(experts: int, local: int, last_first: bool, device: torch.d
 
 def _count(keys: Tensor, below: int) -> Tensor:
     """How often each key under `below` occurs; `below` itself may too. `bincount` would wait."""
-    ones = torch.ones(keys.numel(), device=keys.device)
+    ones = torch.ones(keys.numel(), dtype=torch.float32, device=keys.device)
     return ones.new_zeros(below + 1).index_add_(0, keys.flatten(), ones)[:below].int()
 
 

@@ -122,7 +122,10 @@ def _grouped_matmul(dtype: torch.dtype) -> Iterator[float]:
     groups = Groups(torch.tensor(sizes).cuda())
     inputs = _random(dtype, (sum(sizes), HIDDEN), (len(sizes), WIDTH, HIDDEN))
     yield compare(lambda x, stack: grouped_linear(x, stack.unbind(), groups), formula, *inputs)
-    yield compare(lambda x, s: grouped_linear(x, [w.clone() for w in s], groups), formula, *inputs)
+    if dtype != torch.float32:  # the kernel also takes 16-bit weights that lie apart
+        yield compare(
+            lambda x, s: grouped_linear(x, [*map(torch.clone, s)], groups), formula, *inputs
+        )
 
 
 def _permutation(dtype: torch.dtype) -> Iterator[float]:

@@ -33,6 +33,7 @@ def npu_grouped_matmul(
     require_float("x", left)
     require(left.numel(), "x", "not be empty")
     require(0 < len(weight) <= 128, "weight", "be a list of at most 128")
+    require(len(weight) == 1 or left.dtype != torch.float32, "weight", "be one tensor in fp32")
     for right in weight:
         require(right.dtype == left.dtype, "weight", "have x's dtype")
         is_dense = right.is_contiguous() or right.mT.is_contiguous()

@@ -24,7 +24,7 @@ def layer_init(original: Callable[..., None], self: Any, *args: Any, **kwargs: A
     # Before 0.19 Megatron overlooks that experts of another tensor size have other replicas.
     if (size := self.config.expert_tensor_parallel_size) != self.config.tensor_model_parallel_size:
         for parameter in self.experts.parameters():
-            parameter.allreduce = False
+            parameter.allreduce = parameter.sequence_parallel = False
             if size == 1:  # then no bias is a duplicate, to be left out of the gradient norm
                 parameter.tensor_model_parallel = True
 

@@ -1,6 +1,9 @@
-"""Refuse checkpoints whose `args` show that they would load into the wrong places."""
+"""The `args` in a checkpoint: keep them loadable, and refuse what they show would not fit."""
 
+import copyreg
+import sys
 from collections.abc import Callable
+from signal import Signals
 from typing import Any
 
 from megatron.core.dist_checkpointing.dict_utils import nested_values
@@ -51,9 +54,22 @@ def _refuse_other_stages(saved_args: Any, args: Any) -> None:
         )
 
 
+def _pickle_signals_by_value(patcher: Patcher) -> None:
+    """As later Pythons do. The saved `args` hold one, and `torch.load` allows only its class."""
+    if sys.version_info < (3, 11):
+        copyreg.pickle(Signals, lambda signal: (Signals, (signal.value,)))
+        patcher.on_undo(lambda: copyreg.dispatch_table.pop(Signals))
+
+
 def patch_checkpointing(patcher: Patcher) -> None:
     patcher.wrap(
         "megatron.training.checkpointing._load_base_checkpoint",
         load_base_checkpoint,
         why="State saved by position loads only into the same layers and stages",
+    )
+    patcher.apply(
+        "megatron.training.checkpointing",
+        "add",
+        lambda: _pickle_signals_by_value(patcher),
+        why="On Python 3.10 a torch-format file would hold a signal in a form that fails to load",
     )

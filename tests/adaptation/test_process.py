@@ -27,8 +27,11 @@ import megatron_npu
 facts = {"imported_early": sorted({"torch", "megatron"} & set(sys.modules))}
 import torch
 
+# torch itself imports triton where that is installed.
+packages = ["apex", "transformer_engine", "flash_attn", "triton"]
+packages = [name for name in packages if not importlib.util.find_spec(name)]
+
 def snapshot():
-    packages = ("apex", "transformer_engine", "flash_attn", "triton")
     return {
         "compile": torch.compile,
         "view": torch.Tensor.view,

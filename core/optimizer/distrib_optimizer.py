@@ -163,7 +163,7 @@ def patch(patcher: Patcher) -> None:
         f"{optimizer}.load_state_dict",
         load_groups_by_identity,
         why="Matching parameter groups by position can restore the wrong weight decay",
-        releases=Releases(before="0.13"),
+        releases=Releases(before="0.14"),
     )
     patcher.wrap(
         f"{optimizer}._set_main_param_and_optimizer_states",

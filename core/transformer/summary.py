@@ -1,6 +1,6 @@
 """The start-up summary. It follows the first forward pass, so it says what really ran."""
 
-import importlib.metadata
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -27,7 +27,7 @@ class Summary:
 
     def text(self, config: Any) -> str:
         packages = ("torch", "torch_npu") if self._backend.name == "npu" else ("torch",)
-        versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
+        versions = ", ".join(f"{name} {sys.modules[name].__version__}" for name in packages)
         sections = {
             "in use": [f"{name} ({', '.join(sorted(f))})" for name, f in usage.forms.items()],
             "fell back": [

@@ -1,6 +1,7 @@
 import json
 import os
 import socket
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 import pytest
@@ -153,7 +154,9 @@ def test_a_kernel_that_this_torch_npu_lacks_is_a_warning(monkeypatch):
 
 
 @pytest.fixture
-def installed(monkeypatch):
+def installed(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(write_files(tmp_path, {"torch/__init__.py": ""}))
+    monkeypatch.setattr(torch, "__spec__", PathFinder.find_spec("torch"))
     monkeypatch.delenv("MEGATRON_NPU_BACKEND", raising=False)
     return lambda **versions: monkeypatch.setattr(installation, "_version", versions.get)
 
@@ -174,6 +177,12 @@ def test_torch_and_torch_npu_must_fit(installed, torch_version, wheel, status, w
     installed(torch=torch_version, torch_npu=wheel)
     finding = next(finding for finding in installation.examine() if finding.name == "torch_npu")
     assert (finding.status, words in finding.detail + finding.remedy) == (status, True)
+
+
+def test_a_cuda_build_is_known_by_its_library(installed, tmp_path):
+    installed(torch="2.9.0", torch_npu="2.9.0")
+    write_files(tmp_path, {"torch/lib/libtorch_cuda.so": ""})
+    assert "Install the CPU build" in installation._torch_npu().remedy
 
 
 @pytest.mark.parametrize(
@@ -216,5 +225,5 @@ def test_without_cann_it_still_reports_the_versions():
     )
     result = command_line("doctor", "--json", check=False, **unset)
     checks = {check["name"]: check for check in json.loads(result.stdout)["checks"]}
-    assert (result.returncode, checks["torch_npu"]["status"]) == (1, "ok")
+    assert (result.returncode, checks["torch_npu"]["detail"][:4]) == (1, "2.13")
     assert "set_env.sh" in checks["start-up"]["detail"]

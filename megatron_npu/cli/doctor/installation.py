@@ -1,6 +1,7 @@
 """What is installed and whether it fits. Nothing here imports torch, which may not load."""
 
 import importlib.metadata
+import importlib.util
 import os
 import platform
 import re
@@ -60,6 +61,12 @@ def _torch() -> Finding:
     return Finding("torch", "fail", "not installed", "Install torch.")
 
 
+def _is_cuda_build(torch: str) -> bool:
+    spec = importlib.util.find_spec("torch")  # on PyPI the version does not tell
+    folder = Path(spec.origin).parent if spec and spec.origin else Path()
+    return "cu" in (Version(torch).local or "") or (folder / "lib/libtorch_cuda.so").exists()
+
+
 def _release_of(wheel: str) -> tuple[str | None, str | None]:
     public = Version(wheel).public
     return next(
@@ -73,7 +80,7 @@ def _torch_npu() -> Finding:
         return Finding("torch_npu", "off", f"{wheel}, not in use" if wheel else "not installed")
     base, (release, _) = Version(wheel).base_version, _release_of(wheel)
     detail = f"{wheel}, of Ascend's release {release}" if release else wheel
-    if torch and (Version(torch).base_version != base or "cu" in (Version(torch).local or "")):
+    if torch and (Version(torch).base_version != base or _is_cuda_build(torch)):
         remedy = f"Install the CPU build of torch {base}."
         return Finding("torch_npu", "fail", f"{detail}, does not fit torch {torch}", remedy)
     if Version(wheel) < Version("2.6.0.post3"):

@@ -1,5 +1,6 @@
 """The suite runs on whichever backend `exec_adaptation()` chooses: tox runs it on two."""
 
+import gc
 import os
 
 import pytest
@@ -7,11 +8,13 @@ import pytest
 import megatron_npu
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+gc.disable()  # until the tests are collected: it would walk torch's and Megatron's objects in vain
 ADAPTATION = megatron_npu.exec_adaptation()  # before any test module imports Megatron
 
 import torch  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
+from megatron_npu.releases import NEWEST, Releases  # noqa: E402
 from tests.harness import ranks as pools  # noqa: E402
 from tests.harness import workload  # noqa: E402
 from tests.harness.job import Job  # noqa: E402
@@ -21,7 +24,13 @@ settings.load_profile("quick")
 
 
 def pytest_collection_modifyitems(config, items):
-    elsewhere = {"npu": ADAPTATION.backend != "npu", "host": ADAPTATION.backend == "npu"}
+    gc.freeze()
+    gc.enable()
+    elsewhere = {
+        "npu": ADAPTATION.backend != "npu",
+        "host": ADAPTATION.backend == "npu",
+        "newest": ADAPTATION.megatron_version not in Releases(since=NEWEST),
+    }
     dropped = [
         i for i in items if any(i.get_closest_marker(m) for m, off in elsewhere.items() if off)
     ]

@@ -1,5 +1,6 @@
 """The patch contract with the installed release, and what happens with one that we do not know."""
 
+import importlib
 import json
 import shutil
 
@@ -11,13 +12,20 @@ pytestmark = pytest.mark.host
 
 
 @pytest.mark.smoke
+def test_every_patch_finds_its_target():
+    has_training = (ADAPTATION.megatron_path.parent / "training").is_dir()
+    if has_training:
+        importlib.import_module("megatron.training")  # its patches are checked now
+    for patch in ADAPTATION.patches:
+        is_absent = patch.target.startswith("megatron.training") and not has_training
+        assert patch.status in (["absent"] if is_absent else ["applied", "native"])
+
+
 def test_patches_lists_every_patch_with_its_status():
     patches = json.loads(command_line("patches", "--json").stdout)
     assert [patch["target"] for patch in patches] == [patch.target for patch in ADAPTATION.patches]
-    has_training = (ADAPTATION.megatron_path.parent / "training").is_dir()
+    assert [patch["status"] for patch in patches] == [patch.status for patch in ADAPTATION.patches]
     for patch in patches:
-        is_absent = patch["target"].startswith("megatron.training") and not has_training
-        assert patch["status"] in (["absent"] if is_absent else ["applied", "native"])
         assert patch["reason"]
         assert patch["target"] in ADAPTATION.report()
 

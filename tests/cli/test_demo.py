@@ -3,7 +3,7 @@ import math
 
 import pytest
 
-from tests.support import ADAPTATION, command_line, release_in
+from tests.support import ADAPTATION, command_line
 
 
 def demo(*args):
@@ -11,7 +11,7 @@ def demo(*args):
 
 
 @pytest.mark.host
-@pytest.mark.skipif(not release_in(since="0.21"), reason="takes a minute, so on one release only")
+@pytest.mark.newest
 def test_the_demo_beats_a_bigram():
     result = demo()
     assert result["first_loss"] == pytest.approx(math.log(256), abs=0.2)

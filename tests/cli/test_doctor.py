@@ -39,6 +39,7 @@ sys.exit(main(["doctor", "--json"]))
 """
 
 
+@pytest.mark.newest
 @pytest.mark.npu
 @needs_emulator
 def test_under_torchrun_it_names_a_kernel_that_is_wrong_on_one_rank_and_passes_the_rest(tmp_path):

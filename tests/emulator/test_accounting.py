@@ -96,6 +96,7 @@ for _ in range(2):
 """
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize("allocator", [None, "expandable_segments:True"])
 def test_memory_runs_out_at_the_limit_and_the_report_names_each_wait(tmp_path, allocator):
     script = write_files(tmp_path, {"train.py": SCRIPT}) / "train.py"

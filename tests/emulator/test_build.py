@@ -13,6 +13,7 @@ from tests.support import before_python_path, command_line, needs_emulator, writ
 EMULATE = [sys.executable, "-m", "megatron_npu", "emulate", "--"]
 
 
+@pytest.mark.newest
 @pytest.mark.npu
 @needs_emulator
 def test_a_killed_build_is_redone_once_by_ranks_that_start_together(tmp_path):

@@ -208,6 +208,7 @@ def test_mc2_has_no_derivative_and_takes_one_communicator(ranks):
     assert ranks(2).call(use_mc2_carelessly) == (4, 4)
 
 
+@pytest.mark.newest
 def test_an_operator_that_npus_lack_runs_on_the_cpu_only_where_that_is_allowed():
     source = "import torch; torch.linalg.eigh(torch.eye(2, device='npu'))"
     result = python(source, check=False, TORCH_NPU_FALLBACK_CPU_DISABLE=1)

@@ -86,6 +86,7 @@ class Ranks:
             **os.environ,
             "GLOO_SOCKET_IFNAME": "lo",
             "OMP_NUM_THREADS": "1",
+            "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",  # torchrun needs no torch_npu, and ranks ask for it
             **self._environment,
         }
         with self._log.open("w") as log:

@@ -13,7 +13,9 @@ DISPATCHERS = {name: {"moe_token_dispatcher_type": name} for name in ("allgather
 
 
 def sparse(experts=4, topk=2, **moe):
-    return Job(moe={"num_moe_experts": experts, "moe_router_topk": topk, **moe}, ffn=32)
+    return Job(
+        moe={"num_moe_experts": experts, "moe_router_topk": topk, **moe}, ffn=32, global_batch=4
+    )
 
 
 def make_layer(job):

@@ -29,7 +29,7 @@ DEEPSEEK = sparse(
 )
 # Learned positions and one sequence, so that no two tokens tie for an expert's last place.
 DROPPING = sparse(moe_expert_capacity_factor=0.8, moe_aux_loss_coeff=0.05, add_bias_linear=False)
-DROPPING = DROPPING.but(style="gpt2", micro_batch=1, global_batch=4)
+DROPPING = DROPPING.but(style="gpt2", micro_batch=1, global_batch=2)
 PADDING = DROPPING.but(moe=DROPPING.moe | {"moe_pad_expert_input_to_capacity": True})
 MODELS = {"DeepSeek": DEEPSEEK, "Mixtral": MIXTRAL, "dropping": DROPPING, "padding": PADDING}
 

@@ -86,7 +86,7 @@ class Ranks:
             **os.environ,
             "GLOO_SOCKET_IFNAME": "lo",
             "OMP_NUM_THREADS": "1",
-            "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",  # torchrun needs no torch_npu, and ranks ask for it
+            "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",  # only the ranks need torch_npu
             **self._environment,
         }
         with self._log.open("w") as log:

@@ -23,6 +23,9 @@ def layer_init(original: Callable[..., None], self: Any, *args: Any, **kwargs: A
     self.token_dispatcher.experts_last_first = isinstance(linear, TEGroupedLinear)
     # Before 0.19 Megatron overlooks that experts of another tensor size have other replicas.
     if (size := self.config.expert_tensor_parallel_size) != self.config.tensor_model_parallel_size:
+        for module in self.experts.modules():
+            if hasattr(module, "explicit_expert_comm"):  # or 0.12 sums over attention's ranks
+                module.explicit_expert_comm = True
         for parameter in self.experts.parameters():
             parameter.allreduce = parameter.sequence_parallel = False
             if size == 1:  # then no bias is a duplicate, to be left out of the gradient norm

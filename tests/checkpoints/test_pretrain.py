@@ -106,7 +106,7 @@ def test_a_save_killed_half_way_leaves_the_previous_checkpoint_loadable(
     flags = f"{data_flags()} {LLAMA} --ckpt-format {ckpt_format}"
     _, expected = pretrainers.call(run_pretrain, flags)
     flags += f" --save {tmp_path} --save-interval 2 --load {tmp_path}"
-    with pytest.raises((RuntimeError, RankError), match=r"rank died|Connection"):
+    with pytest.raises((RuntimeError, RankError), match=r"ranks? died|Connection"):
         pretrainers.call(run_pretrain, flags, 4)
     assert list((tmp_path / "iter_0000004").rglob("*"))
     steps, weights = pretrainers.call_all(run_pretrain, flags)[-1]

@@ -46,6 +46,11 @@ def count_layer(job):
     return tally.counts
 
 
+def totals(job):
+    counts = count_layer(job)
+    return f"{counts.operations.total()} ({counts.waits.total()})"
+
+
 def print_counts():
     print(
         "One sparse layer, forward and backward, in bf16 on the emulator: operations (host waits)"
@@ -63,8 +68,7 @@ def print_counts():
                     dtype="bfloat16", distributed_optimizer=True, config=GROUPED | layout
                 )
                 jobs = (job.but(moe={"num_moe_experts": n, **ROUTING}) for n in (8, 64))
-                counts = [ranks.call("benchmarks.moe:count_layer", job) for job in jobs]
-                cells = (f"{c.operations.total()} ({c.waits.total()})" for c in counts)
+                cells = [ranks.call("benchmarks.moe:totals", job) for job in jobs]
                 print(f"{f'{dispatcher}, EP={size}':24}" + "".join(f"{cell:>14}" for cell in cells))
         finally:
             ranks.close()

@@ -1,6 +1,5 @@
 """A linear layer per local expert, with the names, order and checkpoint keys of TE's."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -15,6 +14,7 @@ from megatron_npu import options
 from megatron_npu.core.extensions.layers import ExtraState
 from megatron_npu.ops.grouped_matmul import grouped_linear
 from megatron_npu.ops.groups import Groups
+from megatron_npu.patching.signatures import taken_by
 
 
 class ExpertsLastFirst(Groups):
@@ -78,7 +78,7 @@ class TEGroupedLinear(ExtraState):
     ) -> dict[str, Any]:
         """The experts of all ranks share a key and differ in an offset, as sequential ones do."""
         metadata, state = metadata or {}, {}
-        groups = _taken(
+        groups = taken_by(
             make_sharded_tensors_for_checkpoint,
             tp_group=self._tp_group,
             dp_cp_group=metadata.get("dp_cp_group"),
@@ -121,7 +121,7 @@ class TEGroupedLinear(ExtraState):
             bias=self.use_bias,
             skip_bias_add=True,
             is_expert=True,
-            **_taken(layer.__init__, input_is_parallel=True, tp_group=self._tp_group),
+            **taken_by(layer.__init__, input_is_parallel=True, tp_group=self._tp_group),
         )
 
     def _pack(self) -> None:
@@ -165,9 +165,3 @@ def _expert_groups(collection: Any) -> tuple[Any, Any, Any]:
         parallel_state.get_expert_tensor_parallel_group(),
         parallel_state.get_expert_data_parallel_group(),
     )
-
-
-def _taken(function: Callable[..., Any], **offered: Any) -> dict[str, Any]:
-    """Those of the keywords that this release's function takes."""
-    parameters = inspect.signature(function).parameters
-    return {name: value for name, value in offered.items() if name in parameters}

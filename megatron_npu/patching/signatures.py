@@ -1,4 +1,4 @@
-"""Does our function take the calls that Megatron makes to its own?"""
+"""Fit our functions and our calls to the signatures of the installed release."""
 
 import inspect
 from collections.abc import Callable
@@ -31,3 +31,9 @@ def _fits(theirs: list[Parameter], ours: list[Parameter]) -> bool:
 
 def _names(signature: inspect.Signature) -> str:
     return ", ".join(signature.parameters)
+
+
+def taken_by(function: Callable[..., Any], **offered: Any) -> dict[str, Any]:
+    """Those of the keywords that this release's function takes."""
+    parameters = inspect.signature(function).parameters
+    return {name: value for name, value in offered.items() if name in parameters}

@@ -2,8 +2,7 @@
 
 import dataclasses
 import functools
-import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from megatron.core.transformer.spec_utils import import_module
 from torch import Tensor
 
 from megatron_npu.errors import SetupError, UnsupportedError
+from megatron_npu.patching.signatures import taken_by
 from megatron_npu.patching.targets import is_installed
 from megatron_npu.releases import Releases
 
@@ -83,12 +83,6 @@ def _refuse_other_scripts_flags(args: Any) -> None:
         )
 
 
-def _call(function: Callable[..., Any], *args: Any, **offered: Any) -> Any:
-    """Pass those of the keywords that this release's function takes."""
-    taken = inspect.signature(function).parameters
-    return function(*args, **{name: value for name, value in offered.items() if name in taken})
-
-
 def build_model(pre_process: bool = True, post_process: bool = True, **placement: Any) -> Any:
     args = get_args()
     _refuse_other_scripts_flags(args)
@@ -96,14 +90,14 @@ def build_model(pre_process: bool = True, post_process: bool = True, **placement
     if args.spec is not None:
         spec = import_module(args.spec)
     else:
-        spec = _call(
-            gpt_layer_specs.get_gpt_decoder_block_spec,
-            config,
-            args.transformer_impl == "transformer_engine",
+        block_spec = gpt_layer_specs.get_gpt_decoder_block_spec
+        keywords = taken_by(
+            block_spec,
             normalization=args.normalization,
             qk_l2_norm=getattr(args, "qk_l2_norm", False),
             vp_stage=placement.get("vp_stage"),
         )
+        spec = block_spec(config, args.transformer_impl == "transformer_engine", **keywords)
     return GPTModel(
         config,
         spec,

@@ -6,6 +6,7 @@ from megatron_npu.core.dist_checkpointing import patch_dist_checkpointing
 from megatron_npu.core.extensions.transformer_engine import patch_transformer_engine
 from megatron_npu.core.fusions import patch_fusions
 from megatron_npu.core.jit import patch_jit
+from megatron_npu.core.models import patch_models
 from megatron_npu.core.ops.loss.cross_entropy import patch_cross_entropy
 from megatron_npu.core.ops.norm import patch_norms
 from megatron_npu.core.optimizer import patch_optimizer
@@ -21,6 +22,7 @@ __all__ = [
     "patch_dist_checkpointing",
     "patch_fusions",
     "patch_jit",
+    "patch_models",
     "patch_moe",
     "patch_norms",
     "patch_optimizer",

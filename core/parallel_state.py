@@ -40,6 +40,8 @@ def initialize_model_parallel(original: Callable[..., Any], *args: Any, **kwargs
 def destroy_model_parallel(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     original(*args, **kwargs)
     parallel_state._EMBEDDING_GLOBAL_RANKS = parallel_state._POSITION_EMBEDDING_GLOBAL_RANKS = None
+    if parallel_state._HIERARCHICAL_CONTEXT_PARALLEL_GROUPS:
+        parallel_state._HIERARCHICAL_CONTEXT_PARALLEL_GROUPS = []
 
 
 def get_nccl_options(
@@ -62,7 +64,7 @@ def patch_parallel_state(patcher: Patcher) -> None:
     patcher.wrap(
         f"{module}.destroy_model_parallel",
         destroy_model_parallel,
-        why="The embedding ranks of one layout would survive into the next",
+        why="The embedding ranks and hierarchical groups of one layout would survive into the next",
     )
     patcher.wrap(
         f"{module}.get_nccl_options",

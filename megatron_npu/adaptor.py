@@ -19,6 +19,7 @@ def patch_megatron(patcher: Patcher) -> None:
     core.patch_pipeline_parallel(patcher)
     core.patch_cross_entropy(patcher)
     core.patch_transformer(patcher)
+    core.patch_models(patcher)
     core.patch_moe(patcher)
     core.patch_recomputation(patcher)
     core.patch_optimizer(patcher)

@@ -132,7 +132,7 @@ def oracle(stock, tmp_path_factory):
             "moe",
         )
         job = job.but(load=checkpoint(**{name: getattr(job, name) for name in shape}))
-        run_as = ("dtype", "steps", "frozen", "load", "micro_batch", "global_batch")
+        run_as = ("dtype", "steps", "frozen", "load", "micro_batch", "global_batch", "documents")
         one_rank = Job(**{name: getattr(job, name) for name in (*shape, *run_as)})
         if repr(one_rank) not in histories:
             scaled = {"loss_scale": 256.0} if job.dtype == "float16" else {}

@@ -82,7 +82,9 @@ def check_against_fp64(function, formula, *inputs, kernels=()):
     for grad, wanted in zip(
         grads, torch.autograd.grad(expected, exact, upstream.double()), strict=True
     ):
-        assert_close(grad, wanted, dtype)
+        # Terms of size 1 that cancel, as in a softmax over one key, leave their rounding behind.
+        shift = 1 if wanted.abs().max() < 1e-12 else 0
+        assert_close(grad + shift, wanted + shift, dtype)
 
 
 def run(*command, check=True, cwd=ROOT, timeout=600, **environment):

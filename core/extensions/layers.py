@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from megatron_npu.core.ops.norm import torch_norm
 from megatron_npu.core.parallel_state import tensor_parallel_group
-from megatron_npu.core.transformer.attention_mask import Masking, read_mask
+from megatron_npu.core.transformer.attention_mask import Masking, Scores, read_mask
 from megatron_npu.core.transformer.dot_product_attention import DotProductAttention
 from megatron_npu.errors import UnsupportedError
 
@@ -158,27 +158,14 @@ class TELayerNormColumnParallelLinear(ColumnParallelLinear):
 
 
 class TEDotProductAttention(ExtraState, DotProductAttention):
-    num_attention_heads_per_partition: int
-
-    def __init__(
-        self,
-        *args: Any,
-        k_channels: int | None = None,
-        v_channels: int | None = None,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(*args, **kwargs)
-        if v_channels is not None:
-            self.hidden_size_per_partition = self.num_attention_heads_per_partition * v_channels
-
-    def masking(self, mask: Any, scores_shape: tuple[int, ...], causal: bool) -> Masking:
+    def masking(self, mask: Any, scores: Scores, causal: bool) -> Masking:
         """As in TE a causal layer is causal whatever the mask. Unlike TE, it heeds the mask too."""
         if isinstance(mask, tuple):  # cross attention: the padding of the queries and of the keys
             mask = mask[1]
         # Hosts pass their tokenizer's [batch, keys] mask, which shows where True and TE ignores.
-        if causal and mask is not None and mask.shape == (scores_shape[0], scores_shape[3]):
+        if causal and mask is not None and mask.shape in scores.shapes_of_tokens:
             mask = None
-        return read_mask(mask, scores_shape, causal=causal, reader=self)
+        return read_mask(mask, scores, causal=causal, reader=self)
 
 
 def transformer_impl(models: Iterable[nn.Module]) -> str | None:

@@ -4,15 +4,17 @@ Megatron's layer specs are told that TE is there, and get our layers. All its ot
 believing that it is not, and takes the paths that it has for that.
 """
 
-import copy
 import importlib
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 from packaging.version import Version
 from torch import Tensor
 
 from megatron_npu.core.extensions import grouped_linear, layers
+from megatron_npu.core.packed_seq_params import read_packing
+from megatron_npu.ops.packing import held_rows
 from megatron_npu.ops.rotary import rotary
 from megatron_npu.patching import Patcher
 from megatron_npu.releases import Releases
@@ -48,6 +50,14 @@ _SPEC_MODULES = {
 }
 
 
+class QuantizedTensor:
+    """No tensor of ours is one."""
+
+
+def is_inference_column_parallel_linear(module: Any) -> bool:
+    return False  # transformer_impl="inference_optimized" is refused
+
+
 def get_te_version() -> Version:
     return TE_VERSION
 
@@ -63,21 +73,9 @@ def fused_apply_rotary_pos_emb(
     return rotary(t, freqs, interleaved=interleaved)
 
 
-def apply_rotary_pos_emb(
-    original: Callable[..., Tensor],
-    t: Tensor,
-    freqs: Tensor,
-    config: Any,
-    cu_seqlens: Tensor | None = None,
-    mscale: float = 1.0,
-    *args: Any,
-    **kwargs: Any,
-) -> Tensor:
-    """Send packed and scaled input to Megatron's own form. Before 0.16 fusion drops the scale."""
-    if config.apply_rope_fusion and (cu_seqlens is not None or mscale != 1.0):
-        config = copy.copy(config)
-        config.apply_rope_fusion = False
-    return original(t, freqs, config, cu_seqlens, mscale, *args, **kwargs)
+def thd_get_partitioned_indices(cu_seqlens: Tensor, tokens: int, ranks: int, rank: int) -> Tensor:
+    packing = read_packing(cu_seqlens, None, tokens, ranks)
+    return held_rows(packing, ranks, rank).index(cu_seqlens.device).clone()
 
 
 def get_block_submodules(
@@ -125,6 +123,18 @@ def patch_transformer_engine(patcher: Patcher) -> None:
         releases=Releases(since="0.18"),
     )
     patcher.add(
+        f"{core}.transformer.multi_latent_attention",
+        {**_LAYERS, "QuantizedTensor": QuantizedTensor},
+        why="MLA tells layers and tensors apart by TE's classes",
+        releases=Releases(since="0.14"),
+    )
+    patcher.replace(
+        f"{core}.tensor_parallel.inference_layers.is_inference_column_parallel_linear",
+        is_inference_column_parallel_linear,
+        why="Multi-token prediction asks about classes that only TE would make real",
+        releases=Releases(since="0.20"),
+    )
+    patcher.add(
         f"{core}.transformer.moe.moe_utils",
         {"te_general_gemm": None},
         why="The router reads a name that only TE would define",
@@ -135,10 +145,10 @@ def patch_transformer_engine(patcher: Patcher) -> None:
         get_block_submodules,
         why="The final norm after TE layers has TE's checkpoint keys",
     )
-    rope = f"{core}.models.common.embeddings.rope_utils"
-    patcher.add(rope, fused_rope, why="Fused RoPE")
-    patcher.wrap(
-        f"{rope}.apply_rotary_pos_emb",
-        apply_rotary_pos_emb,
-        why="Packed and scaled RoPE stay unfused",
+    patcher.add(f"{core}.models.common.embeddings.rope_utils", fused_rope, why="Fused RoPE")
+    patcher.add(
+        f"{core}.utils",
+        {"tex": SimpleNamespace(thd_get_partitioned_indices=thd_get_partitioned_indices)},
+        why="Split a packed batch among context-parallel ranks",
+        releases=Releases(since="0.16"),
     )

@@ -27,6 +27,10 @@ _MUST_BE_OFF = {
     "offloading activations needs Transformer Engine; recompute them instead": (
         "cpu_offloading fine_grained_activation_offloading"
     ),
+    "its schedule needs Transformer Engine; use a fixed context_parallel_size": (
+        "hybrid_context_parallel dynamic_context_parallel"
+    ),
+    "this needs FlashMLA; the ordinary cache gives the same results": "cache_mla_latents",
     "this speed-up is NCCL's; results are the same without it": "nccl_ub use_sharp",
     "this needs Transformer Engine's kernels": (
         "qk_clip log_max_attention_logit batch_invariant_mode use_precision_aware_optimizer "
@@ -36,7 +40,7 @@ _MUST_BE_OFF = {
 
 # Settings that are limited to certain values.
 _MUST_BE_AMONG: dict[str, tuple[Any, ...]] = {
-    "context_parallel_size": (1,),
+    "attention_cp_layout": ("zigzag",),
     "cuda_graph_impl": ("none",),
     "expert_gtp_weight_remat_size": (1,),
     "gtp_weight_remat_size": (1,),
@@ -58,6 +62,8 @@ def refuse_unsupported(settings: object) -> None:
         limited["cross_entropy_fusion_impl"] = ("native",)
     if backends.activate().name == "npu":  # torch_npu's cast to fp64 gives fp32
         limited["moe_router_dtype"] = ("fp32",)
+    if backends.activate().name != "cuda":  # it calls flash-attn
+        limited["flash_decode"] = (False,)
     problems += [
         f"{name}={value}: use {' or '.join(map(str, allowed))}"
         for name, allowed in limited.items()

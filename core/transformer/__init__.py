@@ -4,6 +4,7 @@ from megatron_npu.core.transformer import (
     dot_product_attention,
     mlp,
     module,
+    multi_latent_attention,
     summary,
     transformer_block,
     transformer_config,
@@ -16,6 +17,7 @@ def patch_transformer(patcher: Patcher) -> None:
     transformer_config.patch(patcher)
     module.patch(patcher)
     dot_product_attention.patch(patcher)
+    multi_latent_attention.patch(patcher)
     mlp.patch(patcher)
     transformer_layer.patch(patcher)
     transformer_block.patch(patcher)

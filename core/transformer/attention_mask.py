@@ -1,16 +1,40 @@
 """Read the masks that Megatron passes, once per mask and not once per layer."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from megatron_npu.errors import OptionError
 from megatron_npu.ops.cache import once_per_tensor
-from megatron_npu.ops.masks import causal_mask
+from megatron_npu.ops.context_parallel.all_gather import gathered
+from megatron_npu.ops.packing import Packing, held_rows
 
 _passes = WeakIdKeyDictionary()
+
+
+class Scores(NamedTuple):
+    """The shape of a rank's scores. Under context parallelism it has only some of the queries."""
+
+    batch: int
+    heads: int
+    queries: int
+    keys: int  # of all ranks
+    cp_group: Any = None
+
+    @property
+    def ranks(self) -> int:
+        return 1 if self.cp_group is None else self.cp_group.size()
+
+    @property
+    def shapes_of_tokens(self) -> tuple[tuple[int, int], ...]:
+        return (self.batch, self.keys), (self.batch, self.keys // self.ranks)
+
+    def is_spanned_by(self, mask: Tensor) -> bool:
+        rows = self.queries, self.queries * self.ranks
+        return mask.dim() > 1 and mask.shape[-2] in rows and mask.shape[-1] == self.keys
 
 
 class Masking(NamedTuple):
@@ -18,21 +42,29 @@ class Masking(NamedTuple):
     mask: Tensor | None  # four dimensions; True hides
 
 
-def read_mask(
-    mask: Tensor | None, scores_shape: tuple[int, ...], *, causal: bool, reader: object
-) -> Masking:
-    """What `mask`, and causality on top if asked for, hide of [b, heads, sq, sk] scores."""
+def read_mask(mask: Tensor | None, scores: Scores, *, causal: bool, reader: object) -> Masking:
+    """What `mask`, and causality on top if asked for, hide of the scores."""
     if mask is None:
         return Masking(causal, None)
-    trailing = zip(reversed(mask.shape), reversed(scores_shape), strict=False)
-    if not 2 <= mask.dim() <= 4 or any(have not in (1, want) for have, want in trailing):
+    if not (2 <= mask.dim() <= 4 and _fits((1, 1, *mask.shape)[-4:], scores)):
         raise OptionError(
             f"An attention mask of shape {tuple(mask.shape)} does not broadcast to the scores, "
-            f"{scores_shape}. Give a padding mask the shape [batch, 1, 1, keys], True where hidden."
+            f"{scores[:4]}. Give a padding mask the shape [batch, 1, 1, keys], True where hidden."
         )
     if mask.dtype not in (torch.bool, torch.uint8):
         raise OptionError(f"An attention mask is boolean, True where hidden, not {mask.dtype}.")
-    return _simplified(mask, *scores_shape[2:], causal, _forward_pass(mask, reader))
+    return _simplified(mask, scores, causal, _forward_pass(mask, reader))
+
+
+def _fits(shape: tuple[int, ...], scores: Scores) -> bool:
+    batch, heads, queries, keys = shape
+    is_own_padding = queries == 1 and keys * scores.ranks == scores.keys
+    return (
+        batch in (1, scores.batch)
+        and heads in (1, scores.heads)
+        and queries in (1, scores.queries, scores.queries * scores.ranks)
+        and (keys in (1, scores.keys) or is_own_padding)
+    )
 
 
 def _forward_pass(mask: Tensor, reader: object) -> int:
@@ -45,10 +77,24 @@ def _forward_pass(mask: Tensor, reader: object) -> int:
 
 
 @once_per_tensor
-def _simplified(mask: Tensor, queries: int, keys: int, causal: bool, forward_pass: int) -> Masking:
-    future = causal_mask(queries, keys, mask.device)[None, None]
-    hidden = mask.bool() | future if causal else mask[(None,) * (4 - mask.dim())].bool().clone()
+def _simplified(mask: Tensor, scores: Scores, causal: bool, forward_pass: int) -> Masking:
+    hidden = mask[(None,) * (4 - mask.dim())].to(torch.bool, copy=True)
+    positions = torch.arange(scores.keys - scores.queries, scores.keys, device=mask.device)
+    if (group := scores.cp_group) is not None:
+        packing = Packing.unpadded(scores.keys)
+        positions = held_rows(packing, group.size(), group.rank()).index(mask.device)
+        if hidden.shape[2] > scores.queries:
+            hidden = hidden.index_select(2, positions)
+        if 1 < hidden.shape[3] < scores.keys:  # int8 is a dtype that HCCL gathers by every account
+            hidden = gathered(hidden.movedim(3, 0).char(), packing, group).movedim(0, 3).bool()
+    if hidden.shape[2] == 1:
+        return Masking(causal, hidden)
+
     # Worth one wait for the device: causal kernels skip half the work, and read no mask.
-    if hidden.shape[2] == queries and bool((hidden == future).all()):
-        return Masking(True, None)
-    return Masking(False, hidden)
+    future = torch.arange(scores.keys, device=mask.device) > positions[:, None]
+    findings = torch.stack([(future & ~hidden).any(), (hidden & ~future).any()]).int()
+    if group is not None:  # all ranks must choose the same collectives
+        dist.all_reduce(findings, group=group)
+    shows_future, hides_past = findings.tolist()
+    causal = causal or not shows_future
+    return Masking(causal, None if causal and not hides_past else hidden)

@@ -11,6 +11,7 @@ from megatron_npu import options
 from megatron_npu.backends.determinism import request_deterministic_algorithms
 from megatron_npu.core.extensions.unsupported import refuse_unsupported
 from megatron_npu.core.tensor_parallel.mc2 import check_mc2
+from megatron_npu.core.transformer.attention_settings import check_attention
 from megatron_npu.core.transformer.moe.settings import check_moe
 from megatron_npu.core.transformer.transformer_block import check_num_layer_list
 from megatron_npu.errors import OptionError
@@ -30,6 +31,7 @@ def check_config(config: Any) -> None:
     refuse_unsupported(config)
     check_num_layer_list(config)
     check_moe(config)
+    check_attention(config)
     if isinstance(backend := config.attention_backend, str):
         if backend not in AttnBackend.__members__:
             names = ", ".join(AttnBackend.__members__)
@@ -42,6 +44,14 @@ def _rope_fusion(config: Any, asked: bool | None) -> bool:
         asked = not (getattr(config, "mrope_section", None) or config.flash_decode)
     # MLA's fused RoPE is a triton kernel.
     return asked and options.fuses(config, "rotary") and not config.multi_latent_attention
+
+
+def fuses_rope(config: Any) -> bool:
+    """For MLA too, whose `apply_rope_fusion` we keep off."""
+    if not config.multi_latent_attention:
+        return config.apply_rope_fusion
+    asked, _ = vars(config).get("_fusion_choices", {}).get("apply_rope_fusion", (None, None))
+    return asked is not False and options.fuses(config, "rotary")
 
 
 def _activation_fusion(config: Any, asked: bool | None) -> bool:

@@ -1,4 +1,4 @@
-"""Uneven pipeline stages: `num_layer_list` gives each stage its number of layers."""
+"""A stage's layers: how many there are, and the work that they share in a forward pass."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +7,7 @@ from megatron.core import parallel_state
 
 from megatron_npu import options
 from megatron_npu.errors import OptionError
+from megatron_npu.ops.cache import one_forward_pass
 from megatron_npu.patching import Patcher
 
 # Megatron's other ways to place layers, as a config and as the command line name them.
@@ -63,7 +64,17 @@ def get_transformer_layer_offset(
     )
 
 
+def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with one_forward_pass():
+        return original(*args, **kwargs)
+
+
 def patch(patcher: Patcher) -> None:
+    patcher.wrap(
+        "megatron.core.transformer.transformer_block.TransformerBlock.forward",
+        forward,
+        why="Layers share what they read from masks and lengths, in inference mode too",
+    )
     for module, wrapper in (
         ("transformer_block", get_num_layers_to_build),
         ("transformer_layer", get_transformer_layer_offset),

@@ -1,10 +1,11 @@
-"""Refuse weights that are named for the other `--transformer-impl`."""
+"""A layer gets its own `cp_comm_type`, and no weights named for the other kind of layer."""
 
 from collections.abc import Callable
 from typing import Any
 
 from megatron_npu.errors import CheckpointError
 from megatron_npu.patching import Patcher
+from megatron_npu.releases import Releases
 
 _NORM_NAMES = {
     "local": (
@@ -40,7 +41,25 @@ def load_from_state_dict(
                 )
 
 
+def layer_init(
+    original: Callable[..., None], self: Any, config: Any, *args: Any, **kwargs: Any
+) -> None:
+    named = config.cp_comm_type
+    if isinstance(named, list):
+        config.cp_comm_type = named[:1] + named
+    try:
+        original(self, config, *args, **kwargs)
+    finally:
+        config.cp_comm_type = named
+
+
 def patch(patcher: Patcher) -> None:
+    patcher.wrap(
+        "megatron.core.transformer.transformer_layer.TransformerLayer.__init__",
+        layer_init,
+        why="Layers count from 1, and so read the next layer's entry of a cp_comm_type list",
+        releases=Releases(before="0.17"),
+    )
     patcher.wrap(
         "megatron.core.transformer.transformer_layer.TransformerLayer._load_from_state_dict",
         load_from_state_dict,

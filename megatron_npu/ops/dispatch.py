@@ -10,7 +10,10 @@ FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def takes_npu_kernel(
-    kernel: str, x: torch.Tensor, limits: Callable[[], Mapping[str, bool]]
+    kernel: str,
+    x: torch.Tensor,
+    limits: Callable[[], Mapping[str, bool]],
+    instead: str = "the PyTorch form",
 ) -> bool:
     """Whether `x` is on an NPU and within the kernel's limits, given as {what it needs: is met}."""
     operator = usage.OPERATOR_OF[kernel]
@@ -25,9 +28,7 @@ def takes_npu_kernel(
     }
     for limit, is_met in {**common, **limits()}.items():
         if not is_met:
-            usage.fell_back(
-                operator, f"{kernel} needs {limit}", "the PyTorch form for other inputs"
-            )
+            usage.fell_back(operator, f"{kernel} needs {limit}", f"{instead} for other inputs")
             return False
     usage.ran(operator, kernel)
     return True

@@ -6,29 +6,29 @@ import torch
 from torch import Tensor
 
 
-def causal_mask(queries: int, keys: int, device: torch.device) -> Tensor:
-    """[queries, keys], aligned at the bottom right: the last query sees every key."""
-    positions = torch.arange(keys - queries, keys, device=device)
-    return torch.arange(keys, device=device) > positions[:, None]
+def distances(queries: int, keys: int, diagonal: int, device: torch.device) -> Tensor:
+    """[queries, keys]: how far each key is ahead of each query, the first being at `diagonal`."""
+    positions = torch.arange(diagonal, diagonal + queries, dtype=torch.int32, device=device)
+    return torch.arange(keys, dtype=torch.int32, device=device) - positions[:, None]
 
 
-def with_causal(mask: Tensor | None, queries: int, keys: int, device: torch.device) -> Tensor:
-    """A new mask of four dimensions that hides the future, and all that `mask` hides."""
-    future = causal_mask(queries, keys, device)[None, None]
-    return future if mask is None else mask.bool() | future
+def outside_window(ahead: Tensor, left: int | None, right: int | None) -> Tensor:
+    """Hides the keys more than `left` before or `right` after their query."""
+    after = torch.zeros_like(ahead, dtype=torch.bool) if right is None else ahead > right
+    return after if left is None else after | (ahead < -left)
+
+
+def window_mask(
+    queries: int, keys: int, left: int | None, right: int | None, device: torch.device
+) -> Tensor:
+    """[queries, keys], aligned at the bottom right."""
+    hidden = torch.ones(queries, keys, dtype=torch.bool, device=device)
+    after = hidden.triu(keys if right is None else keys - queries + right + 1)
+    return after if left is None else after | hidden.tril(keys - queries - left - 1)
 
 
 @functools.lru_cache(maxsize=8)
 def shared_causal_mask(size: int, device: torch.device) -> Tensor:
     """A square causal mask that callers must not write to."""
     with torch.inference_mode(False):  # it may be saved for backward later
-        return causal_mask(size, size, device)
-
-
-@functools.lru_cache(maxsize=4)
-def window_mask(queries: int, keys: int, left: int, right: int, device: torch.device) -> Tensor:
-    """Hides the keys more than `left` before or `right` after their query; -1 is no limit."""
-    with torch.inference_mode(False):
-        positions = torch.arange(keys - queries, keys, device=device)
-        ahead = torch.arange(keys, device=device) - positions[:, None]
-        return (ahead < -(keys if left < 0 else left)) | (ahead > (queries if right < 0 else right))
+        return window_mask(size, size, None, 0, device)

@@ -10,16 +10,17 @@ from megatron_npu.ops.cache import once_per_tensor
 from megatron_npu.ops.dispatch import takes_npu_kernel
 
 
-def rotary(x: Tensor, angles: Tensor, *, interleaved: bool = False) -> Tensor:
+def rotary(x: Tensor, angles: Tensor, *, interleaved: bool = False, scale: float = 1.0) -> Tensor:
     """Rotate x [s, b, heads, d] by angles [s or more, 1 or b, 1, r]; channels past r pass through.
 
-    Channel i pairs with i + r/2 or, if `interleaved`, with its neighbour.
+    Channel i pairs with i + r/2 or, if `interleaved`, with its neighbour. YaRN's `scale`
+    multiplies the channels that turn.
     """
     width = angles.shape[-1]
     if width < x.shape[-1]:
         turned, rest = x.split([width, x.shape[-1] - width], dim=-1)
-        return torch.cat([rotary(turned, angles, interleaved=interleaved), rest], dim=-1)
-    cos, sin = _cos_and_sin(angles, len(x), x.dtype)
+        return torch.cat([rotary(turned, angles, interleaved=interleaved, scale=scale), rest], -1)
+    cos, sin = _cos_and_sin(angles, len(x), scale, x.dtype)
     if takes_npu_kernel("npu_rotary_mul", x, lambda: _npu_limits(x, cos, interleaved)):
         return torch.ops.npu.npu_rotary_mul(x, cos, sin, "interleave" if interleaved else "half")
     if cos.requires_grad:
@@ -30,8 +31,9 @@ def rotary(x: Tensor, angles: Tensor, *, interleaved: bool = False) -> Tensor:
 
 
 @once_per_tensor
-def _cos_and_sin(angles: Tensor, length: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    return angles[:length].cos().to(dtype), angles[:length].sin().to(dtype)
+def _cos_and_sin(angles: Tensor, length: int, scale: float, dtype: torch.dtype) -> list[Tensor]:
+    both = angles[:length].cos(), angles[:length].sin()
+    return [(x if scale == 1 else x * scale).to(dtype) for x in both]
 
 
 def _npu_limits(x: Tensor, cos: Tensor, interleaved: bool) -> dict[str, bool]:

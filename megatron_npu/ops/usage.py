@@ -7,6 +7,7 @@ from megatron_npu.log import notice
 # What each runs on an NPU.
 KERNELS = {
     "attention": ("npu_fusion_attention",),
+    "decoding": ("npu_fused_infer_attention_score",),
     "rms_norm": ("npu_rms_norm",),
     "layer_norm": ("native_layer_norm",),
     "swiglu": ("npu_swiglu",),

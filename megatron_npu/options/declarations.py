@@ -37,6 +37,27 @@ def positive_number(value: object) -> float:
     return number
 
 
+def whole_number(value: object) -> int:
+    if not str(value).isdecimal():
+        raise ValueError("a whole number, 0 or more")
+    return int(str(value))
+
+
+# MindSpeed's names for Megatron's cp_comm_type.
+CONTEXT_PARALLEL_ALGOS = {
+    "ulysses_cp_algo": "a2a",
+    "megatron_cp_algo": "p2p",
+    "kvallgather_cp_algo": "all_gather",
+    "hybrid_cp_algo": "a2a+p2p",
+}
+
+
+def context_parallel_algo(value: object) -> str:
+    if str(value) not in CONTEXT_PARALLEL_ALGOS:
+        raise ValueError(f"one of {', '.join(CONTEXT_PARALLEL_ALGOS)}")
+    return str(value)
+
+
 def folder_path(value: object) -> str:
     if not (isinstance(value, str | os.PathLike) and os.fspath(value)):
         raise ValueError("the path of a folder")
@@ -86,6 +107,67 @@ OPTIONS = {
             bool,
             default=False,
             help="Fuse the products of the sequence-parallel linear layers with their collectives.",
+        ),
+        Option(
+            "context_parallel_algo",
+            str,
+            default=None,
+            parse=context_parallel_algo,
+            help="Another name for --cp-comm-type: "
+            + ", ".join(f"{ours} is {theirs}" for ours, theirs in CONTEXT_PARALLEL_ALGOS.items())
+            + ".",
+        ),
+        Option(
+            "sliding_window",
+            int,
+            default=None,
+            parse=whole_number,
+            help="Each query sees itself and this many keys before it: a window_size of (N, 0).",
+        ),
+        Option(
+            "pre_tockens",
+            int,
+            default=None,
+            parse=whole_number,
+            in_config=False,
+            help="Accepted if it spans the sequence. For a window, use --sliding-window.",
+        ),
+        Option(
+            "next_tockens",
+            int,
+            default=None,
+            parse=whole_number,
+            in_config=False,
+            help="Accepted. Causal attention sees no later key, whatever this is.",
+        ),
+        Option(
+            "shape_order",
+            str,
+            default="SBH",
+            choices=("SBH", "BSH", "BSND", "BNSD"),
+            in_config=False,
+            help="Accepted. Attention chooses its kernel's layout itself.",
+        ),
+        Option(
+            "square_alibi_mask",
+            bool,
+            default=False,
+            in_config=False,
+            help="Accepted with --fill-neg-inf, where it is the same ALiBi as without.",
+        ),
+        Option(
+            "fill_neg_inf",
+            bool,
+            default=False,
+            in_config=False,
+            help="Accepted. Masks always apply on top of ALiBi.",
+        ),
+        Option(
+            "use_partial_rope",
+            bool,
+            default=False,
+            in_config=False,
+            help="ChatGLM's RoPE: --rotary-percent 0.5 --rotary-interleaved.",
         ),
         Option(
             "moe_permutation_async_comm",

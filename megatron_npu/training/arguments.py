@@ -15,14 +15,15 @@ from megatron_npu.core.transformer.moe.settings import check_moe
 from megatron_npu.core.transformer.transformer_block import check_num_layer_list
 from megatron_npu.errors import OptionError
 from megatron_npu.legacy import refuse_legacy_models
-from megatron_npu.log import notice
 from megatron_npu.patching import Patcher
+from megatron_npu.training.attention_flags import check_attention_flags
 from megatron_npu.training.profiling import take_over_profiling
 
 Provider = Callable[[argparse.ArgumentParser], argparse.ArgumentParser]
 
 _FURTHER_CHOICES = {
     "--distributed-backend": "hccl",
+    "--position-embedding-type": "alibi",
     "--moe-router-load-balancing-type": "softmax_topk",
     "--moe-token-dispatcher-type": "alltoall_seq",  # to be refused with the name of its successor
 }
@@ -92,7 +93,7 @@ def _our_validation(backend: str, args: Any, *, settings: Any, parallel: Any) ->
     _check_virtual_pipeline(settings)
     check_num_layer_list(settings)
     check_moe(settings)
-    _choose_loader_mask(args)
+    check_attention_flags(args)
     with _one_printout(), _cuda_variables(backend, settings), _uneven_stages_allowed(args):
         yield
         _drop_trivial_virtual_pipeline(parallel)
@@ -114,19 +115,6 @@ def _drop_trivial_virtual_pipeline(args: Any) -> None:
     if getattr(args, "virtual_pipeline_model_parallel_size", None) == 1:
         args.virtual_pipeline_model_parallel_size = None
         args.overlap_p2p_comm = args.align_param_gather = False
-
-
-def _choose_loader_mask(args: Any) -> None:
-    """Our attention is causal without a mask, so the loader builds one only if it says more."""
-    resets_mask = getattr(args, "reset_attention_mask", False)
-    wanted = getattr(args, "create_attention_mask_in_dataloader", True)
-    resets_positions = getattr(args, "reset_position_ids", False)
-    args.create_attention_mask_in_dataloader = resets_mask or (wanted and resets_positions)
-    if resets_mask and getattr(args, "pipeline_model_parallel_size", 1) > 1:
-        notice(
-            "--reset-attention-mask works only on the stages to which the script gives the mask. "
-            "megatron_npu.pretrain_gpt gives it to all; NVIDIA's scripts skip the middle ones."
-        )
 
 
 def _cuda_variables(backend: str, args: Any) -> AbstractContextManager[Any]:

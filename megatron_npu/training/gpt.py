@@ -16,7 +16,9 @@ from megatron.core.rerun_state_machine import get_rerun_state_machine
 from megatron.core.transformer.spec_utils import import_module
 from torch import Tensor
 
+from megatron_npu.core.packed_seq_params import read_unpacked
 from megatron_npu.errors import SetupError, UnsupportedError
+from megatron_npu.ops.packing import held_rows
 from megatron_npu.patching.signatures import taken_by
 from megatron_npu.patching.targets import is_installed
 from megatron_npu.releases import Releases
@@ -34,7 +36,7 @@ from megatron.training.utils import get_blend_and_blend_per_split
 _NOT_HERE = (
     "check_for_spiky_loss dataloader_inter_document_masking experimental_attention_variant "
     "fim_data heterogeneous_layers_config_path hybrid_layer_pattern logits_load_dir "
-    "mtp_num_layers per_dataset_sequences_path sft use_varlen_dataset yaml_cfg"
+    "per_dataset_sequences_path sft use_varlen_dataset yaml_cfg"
 )
 # Fields of the dataset's config whose flags are named otherwise.
 _DATASET_FLAGS = {
@@ -45,6 +47,7 @@ _DATASET_FLAGS = {
     "random_seed": "seed",
     "sequence_length": "seq_length",
 }
+_INPUTS = ("tokens", "position_ids", "attention_mask", "labels", "loss_mask")
 
 
 def pretrain_gpt() -> None:
@@ -98,6 +101,8 @@ def build_model(pre_process: bool = True, post_process: bool = True, **placement
             vp_stage=placement.get("vp_stage"),
         )
         spec = block_spec(config, args.transformer_impl == "transformer_engine", **keywords)
+    if args.mtp_num_layers:
+        placement["mtp_block_spec"] = _mtp_spec(config, spec, placement.get("vp_stage"))
     return GPTModel(
         config,
         spec,
@@ -117,6 +122,14 @@ def build_model(pre_process: bool = True, post_process: bool = True, **placement
     )
 
 
+def _mtp_spec(config: Any, spec: Any, vp_stage: int | None) -> Any:
+    use_te = get_args().transformer_impl == "transformer_engine"
+    if not getattr(spec, "layer_specs", True):  # a stage of nothing but the prediction layers
+        spec = gpt_layer_specs.get_gpt_decoder_layer_specs(config, use_te)[-1]
+    block_spec = gpt_layer_specs.get_gpt_mtp_block_spec
+    return block_spec(config, spec, use_te, **taken_by(block_spec, vp_stage=vp_stage))
+
+
 def datasets(sample_counts: list[int], vp_stage: int | None = None) -> Any:
     """Every rank reads its own batch, so none is broadcast and every stage has the mask."""
     args = get_args()
@@ -133,12 +146,24 @@ def datasets(sample_counts: list[int], vp_stage: int | None = None) -> Any:
 
 
 def forward_step(batches: Iterator[dict[str, Tensor]], model: Any) -> tuple[Tensor, Any]:
-    batch = {name: tensor.cuda(non_blocking=True) for name, tensor in next(batches).items()}
-    inputs = batch["tokens"], batch["position_ids"], batch.get("attention_mask")
-    return model(*inputs, labels=batch["labels"]), functools.partial(_loss, batch["loss_mask"])
+    tokens, positions, mask, labels, loss_mask = (
+        None if x is None else _own_positions(x).cuda(non_blocking=True)
+        for x in map(next(batches).get, _INPUTS)
+    )
+    token_losses = model(tokens, positions, mask, labels=labels, loss_mask=loss_mask)
+    return token_losses, functools.partial(_loss, loss_mask)
 
 
-def _loss(loss_mask: Tensor, token_losses: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
+def _own_positions(x: Tensor) -> Tensor:
+    """This context-parallel rank's share of [batch, positions], or of a mask's queries."""
+    group, dim = parallel_state.get_context_parallel_group(), 2 if x.dim() == 4 else 1
+    if group.size() == 1:
+        return x
+    rows = held_rows(read_unpacked(x.shape[dim], group.size()), group.size(), group.rank())
+    return x.index_select(dim, rows.index(x.device))
+
+
+def _loss(loss_mask: Any, token_losses: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
     total, tokens = (token_losses.float() * loss_mask).sum(), loss_mask.sum()
     if get_args().check_for_nan_in_loss_and_grad:
         get_rerun_state_machine().validate_result(
@@ -150,6 +175,12 @@ def _loss(loss_mask: Tensor, token_losses: Tensor) -> tuple[Tensor, Tensor, dict
         )
     report: Any = torch.stack([total.detach(), tokens])
     if release in Releases(before="0.13"):  # later releases sum over the replicas themselves
-        torch.distributed.all_reduce(report, group=parallel_state.get_data_parallel_group())
+        replicas = parallel_state.get_data_parallel_group(with_context_parallel=True)
+        torch.distributed.all_reduce(report, group=replicas)
         report = tuple(report)
+    group = parallel_state.get_context_parallel_group()
+    if group.size() > 1 and not get_args().calculate_per_token_loss:
+        # The mean over a micro-batch, however its unmasked tokens fall on the ranks.
+        torch.distributed.all_reduce(tokens, group=group)
+        total = total if release in Releases(before="0.13") else total * group.size()
     return total, tokens.int(), {"lm loss": report}

@@ -93,7 +93,7 @@ def operator(name):
 
 
 def test_these_are_all_the_operators_that_our_source_names(recorded):
-    source = "".join(path.read_text() for path in (ROOT / "megatron_npu/ops").glob("*.py"))
+    source = "".join(path.read_text() for path in (ROOT / "megatron_npu/ops").rglob("*.py"))
     assert set(re.findall(r"torch\.ops\.npu\.(\w+)", source)) == {
         name for name, *_ in recorded.ours
     }
@@ -132,7 +132,9 @@ def test_our_calls_fit_the_schemas_and_derivatives_of_each_wheel(recorded, versi
         defaults = {argument.name: argument.default_value for argument in newest.arguments}
         for argument in theirs.arguments[positional:]:
             assert argument.name in keywords or argument.default_value == defaults[argument.name]
-        assert [str(r.type) for r in theirs.returns] == [str(r.type) for r in newest.returns]
+        used = 3 if name == "npu_fusion_attention_grad" else None  # it has gained results
+        results = ([str(r.type) for r in schema.returns[:used]] for schema in (theirs, newest))
+        assert next(results) == next(results)
     for name in {name for name, *_ in recorded.run if CALLED_BY_AUTOGRAD.fullmatch(name)}:
         forward = name.rpartition("_")[0].title().replace("_", "")
         assert f"{forward}Backward0".encode() in library

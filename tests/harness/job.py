@@ -26,9 +26,14 @@ class Job:
     dropout: float = 0.0
     tp: int = 1
     pp: int = 1
+    cp: int = 1
     vpp: int | None = None
     distributed_optimizer: bool = False
     frozen: str | None = None  # parameters whose name holds this are not trained
+    positions: str | None = None  # a position_embedding_type other than the style's
+    # Each sample is made of documents of these lengths, which a mask or packing keeps apart.
+    documents: tuple[int, ...] = ()
+    packed: bool = False
     # Fields of the config that define a sparse model, which the oracle shares.
     moe: dict = field(default_factory=dict)
     # Further fields of Megatron's three configs.

@@ -1,6 +1,7 @@
 """Train a GPT with megatron.core, the same way whether or not it is adapted."""
 
 import contextlib
+import functools
 import inspect
 import os
 import time
@@ -18,9 +19,10 @@ from megatron.core.distributed import (
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.core.transformer.module import Float16Module
 
+from tests.harness.batches import model_inputs
 from tests.harness.groups import reuse_groups
 
 STYLES = {
@@ -35,10 +37,16 @@ STYLES = {
 
 
 @contextlib.contextmanager
-def model_parallel(tp=1, pp=1, vpp=None, ep=1, seed=1234, etp=None):
+def model_parallel(tp=1, pp=1, vpp=None, ep=1, seed=1234, etp=None, cp=1, levels=None):
     reuse_groups()
     parallel_state.initialize_model_parallel(
-        tp, pp, vpp, expert_model_parallel_size=ep, expert_tensor_parallel_size=etp
+        tp,
+        pp,
+        vpp,
+        expert_model_parallel_size=ep,
+        expert_tensor_parallel_size=etp,
+        context_parallel_size=cp,
+        hierarchical_context_parallel_sizes=levels,
     )
     torch.manual_seed(seed)
     tensor_parallel.model_parallel_cuda_manual_seed(seed)
@@ -55,9 +63,9 @@ def precision(job):
 
 def layout(job, seed=1234):
     experts = job.config.get("expert_model_parallel_size", 1)
-    return model_parallel(
-        job.tp, job.pp, job.vpp, experts, seed, job.config.get("expert_tensor_parallel_size")
-    )
+    etp = job.config.get("expert_tensor_parallel_size")
+    levels = job.config.get("hierarchical_context_parallel_sizes")
+    return model_parallel(job.tp, job.pp, job.vpp, experts, seed, etp, job.cp, levels)
 
 
 def make_config(job):
@@ -72,6 +80,7 @@ def make_config(job):
         "init_method_std": job.init_std,
         "tensor_model_parallel_size": job.tp,
         "pipeline_model_parallel_size": job.pp,
+        "context_parallel_size": job.cp,
         "virtual_pipeline_model_parallel_size": job.vpp,
         "pipeline_dtype": getattr(torch, job.dtype),
         "finalize_model_grads_func": finalize_model_grads,
@@ -79,7 +88,8 @@ def make_config(job):
     if job.moe:  # all that stock has without Transformer Engine
         settings |= {"moe_grouped_gemm": False, "moe_token_dispatcher_type": "allgather"}
     settings |= precision(job) | STYLES[job.style] | job.moe | job.config
-    return TransformerConfig(**settings)
+    is_latent = settings.get("multi_latent_attention")
+    return (MLATransformerConfig if is_latent else TransformerConfig)(**settings)
 
 
 def make_model(job, config=None, chunk=None):
@@ -90,8 +100,8 @@ def make_model(job, config=None, chunk=None):
         parallel_state.set_virtual_pipeline_model_parallel_rank(chunk)
         if "vp_stage" in inspect.signature(GPTModel.__init__).parameters:
             stage = {"vp_stage": chunk}
-    if config.num_moe_experts:
-        use_te = job.impl == "transformer_engine"
+    use_te = job.impl == "transformer_engine"
+    if config.num_moe_experts or config.multi_latent_attention:
         spec = gpt_layer_specs.get_gpt_decoder_block_spec(config, use_te, **stage)
     elif job.impl == "local":
         spec = gpt_layer_specs.get_gpt_layer_local_spec(qk_layernorm=config.qk_layernorm)
@@ -99,6 +109,9 @@ def make_model(job, config=None, chunk=None):
         spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(
             qk_layernorm=config.qk_layernorm
         )
+    if config.mtp_num_layers:
+        stage["mtp_block_spec"] = gpt_layer_specs.get_gpt_mtp_block_spec(config, spec, use_te)
+    positions = job.positions or ("rope" if job.style == "llama" else "learned_absolute")
     rank, last_chunk = parallel_state.get_pipeline_model_parallel_rank(), (job.vpp or 1) - 1
     model = GPTModel(
         config,
@@ -108,7 +121,7 @@ def make_model(job, config=None, chunk=None):
         pre_process=rank == 0 and not chunk,
         post_process=rank == job.pp - 1 and (chunk or 0) == last_chunk,
         share_embeddings_and_output_weights=job.style == "gpt2",
-        position_embedding_type="rope" if job.style == "llama" else "learned_absolute",
+        position_embedding_type=positions,
         **stage,
     )
     for name, parameter in model.named_parameters():
@@ -127,12 +140,11 @@ def micro_batches(job, step):
     return share[parallel_state.get_data_parallel_rank()].split(job.micro_batch)
 
 
-def forward_step(batches, model):
-    tokens = next(batches).cuda()
-    inputs, labels = tokens[:, :-1], tokens[:, 1:]
-    positions = torch.arange(inputs.shape[1], device=inputs.device).expand_as(inputs)
-    losses = model(inputs, positions, None, labels=labels)
-    return losses, lambda losses: (losses.mean(), {"loss": losses.detach().mean()})
+def forward_step(job, batches, model):
+    losses = model(**model_inputs(job, next(batches).cuda()))
+    # Megatron multiplies a plain loss by the context-parallel size.
+    share = (lambda loss: loss / job.cp) if job.cp > 1 else (lambda loss: loss)
+    return losses, lambda losses: (share(losses.mean()), {"loss": losses.detach().mean()})
 
 
 class Trainer:
@@ -179,7 +191,7 @@ class Trainer:
             model.zero_grad_buffer()
         self.optimizer.zero_grad()
         reports = get_forward_backward_func()(
-            forward_step_func=forward_step,
+            forward_step_func=functools.partial(forward_step, job),
             data_iterator=[iter(batches) for _ in self.wrapped],
             model=self.wrapped,
             num_microbatches=len(batches),

@@ -33,7 +33,9 @@ def _corpus():
     folder, random = tempfile.TemporaryDirectory(prefix="corpus"), numpy.random.default_rng(0)
     builder = IndexedDatasetBuilder(f"{folder.name}/text.bin", dtype=numpy.uint16)
     for length in random.integers(10, 80, size=200).tolist():
-        builder.add_document(torch.tensor(random.random(length) ** 4 * 250).long(), [length])
+        tokens = torch.tensor(random.random(length) ** 4 * 250).long()
+        tokens[-2:] = torch.tensor([254, 255])  # one of them is NullTokenizer's end of document
+        builder.add_document(tokens, [length])
     builder.finalize(f"{folder.name}/text.idx")
     return folder
 

@@ -81,13 +81,25 @@ def test_rotary_base_takes_a_float(parse, text, base):
     [
         ("", False),
         ("--reset-attention-mask", True),
-        ("--reset-position-ids", True),
-        ("--reset-position-ids --no-create-attention-mask-in-dataloader", False),
+        ("--reset-position-ids", False),
         ("--reset-attention-mask --no-create-attention-mask-in-dataloader", True),
     ],
 )
 def test_the_loader_builds_no_needless_mask(parse, flags, builds_mask):
     assert parse(flags).create_attention_mask_in_dataloader is builds_mask
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--square-alibi-mask", "see those after it"),
+        ("--pre-tockens 8", "pass --sliding-window 8"),
+        ("--use-partial-rope --rotary-percent 0.25", "means --rotary-percent 0.5"),
+    ],
+)
+def test_attention_flags_that_would_change_the_maths_are_refused(parse, flags, message):
+    with pytest.raises(ValueError, match=message):
+        parse(flags)
 
 
 def test_what_we_lack_is_refused_in_one_message_before_any_printout(parse, capsys):

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from megatron_npu.cli.doctor.accuracy import compare, error_of, in_each_dtype
-from megatron_npu.cli.doctor.findings import WrongResultError
+from megatron_npu.cli.doctor.attention import attention_errors, decoding_errors
 from megatron_npu.ops import usage
 from megatron_npu.ops.adamw import adamw_
-from megatron_npu.ops.attention import attention
 from megatron_npu.ops.gelu import exact_gelu
 from megatron_npu.ops.grouped_matmul import grouped_linear
 from megatron_npu.ops.groups import Groups
@@ -22,41 +21,12 @@ from megatron_npu.ops.rotary import rotary
 from megatron_npu.ops.softmax import scaled_masked_softmax
 from megatron_npu.ops.swiglu import swiglu
 
-LENGTH, BATCH, HEADS, GROUPS, WIDTH, HIDDEN = 128, 2, 4, 2, 128, 512
-SCALE, EPS = WIDTH**-0.5, 1e-2  # an epsilon large enough to be missed
+LENGTH, BATCH, HEADS, WIDTH, HIDDEN = 128, 2, 4, 128, 512
+EPS = 1e-2  # an epsilon large enough to be missed
 
 
 def _random(dtype: torch.dtype, *shapes: tuple[int, ...]) -> list[Tensor]:
     return [torch.randn(shape).to(dtype) for shape in shapes]
-
-
-def _attend(hidden: Tensor, kept: Tensor | float, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    k, v = (x.repeat_interleave(HEADS // GROUPS, dim=2) for x in (k, v))
-    scores = (torch.einsum("ibnd,jbnd->bnij", q, k) * SCALE).masked_fill(hidden, -torch.inf)
-    return torch.einsum("bnij,jbnd->ibnd", scores.softmax(-1) * kept, v).flatten(2)
-
-
-def _attention(dtype: torch.dtype) -> Iterator[float]:
-    q, k, v = _random(dtype, *((LENGTH, BATCH, n, WIDTH) for n in (HEADS, GROUPS, GROUPS)))
-    future = torch.ones(LENGTH, LENGTH, dtype=torch.bool).triu(1)
-    causal = partial(attention, scale=SCALE, causal=True)
-    yield compare(causal, partial(_attend, future, 1.0), q, k, v)
-    yield compare(causal, partial(_attend, future[-32:], 1.0), q[-32:], k, v)
-    mask = torch.rand(BATCH, 1, LENGTH, LENGTH) < 0.3
-    masked = partial(attention, scale=SCALE, mask=mask.cuda())
-    yield compare(masked, partial(_attend, mask, 1.0), q, k, v)
-
-    def dropping(*operands: Tensor) -> Tensor:
-        torch.cuda.manual_seed(1)
-        return attention(*operands, scale=SCALE, dropout=0.25)
-
-    # Equal scores and one-hot values show which weights dropout keeps under this seed.
-    one_hot = torch.eye(LENGTH, dtype=dtype)[:, None, None].expand_as(v)
-    weights = dropping(*(x.cuda() for x in (q * 0, k, one_hot))).cpu()
-    kept = weights.unflatten(2, (HEADS, LENGTH)).permute(1, 2, 0, 3) != 0
-    if abs((share := kept.float().mean().item()) - 0.75) > 0.01:
-        raise WrongResultError(f"dropout keeps {share:.1%} of the weights, not 75%")
-    yield compare(dropping, partial(_attend, torch.tensor(False), kept.double() / 0.75), q, k, v)
 
 
 def _rms_norm(dtype: torch.dtype) -> Iterator[float]:
@@ -158,9 +128,11 @@ def _adamw(dtype: torch.dtype) -> Iterator[float]:
 
 
 CHECKS: dict[str, Callable[[], str]] = {
+    "attention": partial(in_each_dtype, attention_errors),
+    "decoding": partial(in_each_dtype, decoding_errors, [torch.float16, torch.bfloat16]),
     **{
         errors.__name__[1:]: partial(in_each_dtype, errors)
-        for errors in (_attention, _rms_norm, _layer_norm, _swiglu, _gelu, _rotary, _softmax)
+        for errors in (_rms_norm, _layer_norm, _swiglu, _gelu, _rotary, _softmax)
     },
     "grouped_matmul": partial(in_each_dtype, _grouped_matmul),
     "permutation": partial(in_each_dtype, _permutation, [torch.bfloat16]),

@@ -8,6 +8,7 @@ from megatron_npu.emulator.kernels import (  # noqa: F401  importing one registe
     activations,
     aten,
     attention,
+    decoding,
     experts,
     formats,
     mc2,

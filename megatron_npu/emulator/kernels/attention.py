@@ -1,132 +1,98 @@
-"""Training attention for padded batches, with its full matrix of scores."""
+"""Training attention, for padded and for packed batches."""
 
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from megatron_npu.emulator.kernels.registry import kernel, require, require_float, require_like
+from megatron_npu.emulator.kernels.attention_scores import (
+    UNLIMITED,
+    Operands,
+    read_bias,
+    read_mask,
+    read_operands,
+    require_triangle,
+    score_blocks,
+    softmax,
+)
+from megatron_npu.emulator.kernels.registry import kernel, require, require_like
 
-_UNLIMITED = 2147483647
 _LANES = 8  # the statistics repeat each value this often
-# For each layout, where B, N, S and D are once H is split into N and D.
-_AXES = {"SBH": (1, 2, 0, 3), "BSH": (0, 2, 1, 3), "BSND": (0, 2, 1, 3), "BNSD": (0, 1, 2, 3)}
 # Arguments that change no result.
 _HINTS = ("gen_mask_parallel", "sync", "softmax_in", "numels")
 
 
-@dataclass
-class _Problem:
-    """The operands in fp32, as [B, N, S, D], with a key and a value head per query head."""
-
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    layout: str
-    groups: int
-
-    def scores(self, scale: float, hidden: Tensor | None) -> Tensor:
-        scores = torch.einsum("bnid,bnjd->bnij", self.q, self.k) * scale
-        return scores if hidden is None else torch.where(hidden, -torch.inf, scores)
-
-    def split(self, x: Tensor) -> Tensor:
-        return _to_bnsd(x, self.layout, self.q.shape[1])
-
-    def merge(self, x: Tensor, like: Tensor) -> Tensor:
-        axes = _AXES[self.layout]
-        x = x.permute(*map(axes.index, range(4))).to(like.dtype)
-        return x.flatten(2) if like.dim() == 3 else x
-
-    def sum_groups(self, x: Tensor) -> Tensor:
-        return x.unflatten(1, (self.groups, -1)).sum(2)
+def _sequences(operands: Operands, name: str, given: dict[str, Any]) -> list[slice]:
+    ends, rows = given.get(name), (operands.q if name == "actual_seq_qlen" else operands.k).shape[2]
+    if operands.layout != "TND":
+        require(not ends, name, "be left out unless the layout is TND")
+        return [slice(0, rows)]
+    require(ends and len(ends) <= 1024, name, "have 1 to 1024 entries for TND")
+    assert isinstance(ends, Sequence)
+    require(sorted(ends) == ends and ends[-1] == rows, name, f"rise to {rows}, the input's T")
+    return list(itertools.starmap(slice, itertools.pairwise([0, *ends])))
 
 
-def _to_bnsd(x: Tensor, layout: str, heads: int) -> Tensor:
-    return (x.unflatten(2, (heads, -1)) if x.dim() == 3 else x).permute(_AXES[layout]).float()
-
-
-def _problem(query: Tensor, key: Tensor, value: Tensor, heads: int, layout: str) -> _Problem:
-    require(layout in _AXES, "input_layout", f"be one of {', '.join(_AXES)} in the emulator")
-    require_float("query", query)
-    for name, operand in (("query", query), ("key", key)):
-        require(operand.dtype == query.dtype, name, "have the query's dtype")
-        require(operand.dim() == len(layout), name, f"have {len(layout)} dimensions for {layout}")
-        require(operand.numel(), name, "not be empty")
-    require_like("value", value, key)
-    require(0 < heads <= 256, "head_num", "be from 1 to 256")
-    require(query.dim() == 4 or query.shape[2] % heads == 0, "head_num", "divide the query's H")
-    q = _to_bnsd(query, layout, heads)
-    require(q.shape[1] == heads, "head_num", "be the number of query heads")
-    width = q.shape[3]
-    require(width <= 768, "query", "have a head size up to 768")
-    require(
-        key.shape[-1] % width == 0 and (key.dim() == 3 or key.shape[3] == width),
-        "key",
-        "have the query's head size",
-    )
-    k, v = (_to_bnsd(x, layout, key.shape[-1] // width) for x in (key, value))
-    require(len(k) == len(q), "key", "have the query's batch size")
-    require(len(q) <= 2_000_000, "query", "have a batch size up to 2000000")
-    for name, operand in (("query", q), ("key", k)):
-        require(operand.shape[2] <= 1_000_000, name, "have at most 1000000 positions")
-    groups = k.shape[1]
-    require(heads % groups == 0, "key", "have a number of heads that divides head_num")
-    k, v = (x.repeat_interleave(heads // groups, dim=1) for x in (k, v))
-    return _Problem(q, k, v, layout, groups)
-
-
-def _hidden(
-    problem: _Problem,
+def _blocks(
+    operands: Operands,
+    dtype: torch.dtype,
+    scale: float,
+    pse: Tensor | None = None,
     atten_mask: Tensor | None = None,
     sparse_mode: int = 0,
-    pre_tockens: int = _UNLIMITED,
-    next_tockens: int = _UNLIMITED,
+    pre_tockens: int = UNLIMITED,
+    next_tockens: int = UNLIMITED,
     inner_precise: int = 0,
     **others: Any,
-) -> Tensor | None:
+) -> Iterator[tuple[slice, slice, Tensor]]:
+    """Yield some queries, the keys of their sequence, and the scores between them."""
+    sides = [_sequences(operands, f"actual_seq_{side}len", others) for side in ("q", "kv")]
+    require(len(sides[0]) == len(sides[1]), "actual_seq_kvlen", "be as long as actual_seq_qlen")
     for name, value in others.items():
         is_unset = value is None or (isinstance(value, str | list) and not value)
-        require(is_unset or name in _HINTS, name, "be left out in the emulator")
-    if atten_mask is None:
-        return None  # and with it sparse_mode is ignored, as on the device
-    require(atten_mask.dtype in (torch.bool, torch.uint8), "atten_mask", "be bool or uint8")
-    require(sparse_mode in range(5), "sparse_mode", "be from 0 to 4 in the emulator")
-    (batch, heads, queries, _), keys = problem.q.shape, problem.k.shape[2]
-    ahead = torch.arange(keys) - torch.arange(queries)[:, None]
-    if sparse_mode in (0, 1):
-        leading = ((), (1, 1), (batch, 1), (batch, heads))
-        fits = atten_mask.shape in [(*sizes, queries, keys) for sizes in leading]
-        require(fits, "atten_mask", "be [Sq,Skv], [1,1,Sq,Skv], [B,1,Sq,Skv] or [B,N,Sq,Skv]")
-        hidden = atten_mask.bool()
-        skipped = (ahead > next_tockens) | (ahead < -pre_tockens)
-        agrees = sparse_mode == 1 or not (skipped & ~hidden).any()
-        require(agrees, "atten_mask", "hide all that pre_tockens and next_tockens skip")
-    else:
-        is_triangle = torch.equal(
-            atten_mask.bool(), torch.ones(2048, 2048, dtype=torch.bool).triu(1)
+        is_known = name in _HINTS or name.startswith("actual_seq")
+        require(is_unset or is_known, name, "be left out in the emulator")
+    is_packed = operands.layout == "TND"
+    if is_packed:
+        require(pse is None, "pse", "be left out for TND in the emulator")
+        is_sparse = atten_mask is None or sparse_mode >= 2
+        require(is_sparse, "sparse_mode", "be from 2 to 4 for TND in the emulator")
+    require(pse is None or pse.dtype == dtype, "pse", "have the query's dtype")
+    require_triangle(atten_mask, sparse_mode)
+
+    for queries, keys in zip(*sides, strict=True):
+        q, k = operands.q[:, :, queries], operands.k[:, :, keys]
+        if not q.numel():
+            continue
+        require(k.numel(), "actual_seq_kvlen", "give every query a key")
+        shape, is_causal = (
+            (*q.shape[:3], k.shape[2]),
+            atten_mask is not None and sparse_mode in (2, 3),
         )
-        require(
-            is_triangle, "atten_mask", "be the 2048 by 2048 mask that is True above the diagonal"
-        )
-        if sparse_mode != 2:
-            ahead = ahead - (keys - queries)
-        hidden = (ahead > next_tockens) | (ahead < -pre_tockens) if sparse_mode == 4 else ahead > 0
-    require(
-        inner_precise == 2 or not hidden.all(-1).any(),
-        "inner_precise",
-        "be 2 if a query sees no key",
-    )
-    return hidden
+        hider = read_mask(shape, atten_mask, sparse_mode, pre_tockens, next_tockens)
+        bias = None if pse is None else read_bias(shape, pse, is_causal)
+        may_be_blind = inner_precise == 2 and not is_packed
+        for rows, scores in score_blocks(q, k, scale, hider, bias, may_be_blind):
+            yield slice(queries.start + rows.start, queries.start + rows.stop), keys, scores
 
 
-def _kept(like: Tensor, keep_prob: float, seed: int, offset: int) -> Tensor | float:
-    """What dropout multiplies by. Backward gets the same from the same seed and offset."""
+def _memory_order(operands: Operands, given: dict[str, Any]) -> Tensor:
+    """The statistics of TND have the shape [T, N], but hold an [N, length] block a sequence."""
+    places = torch.arange(operands.q.shape[:3].numel()).view(operands.q.shape[:3])
+    sequences = _sequences(operands, "actual_seq_qlen", given)
+    order = torch.cat([places[:, :, rows].flatten() for rows in sequences])
+    return order.view(places[0].mT.shape if operands.layout == "TND" else places.shape)
+
+
+def _dropout(keep_prob: float, seed: int, offset: int) -> Callable[[Tensor], Tensor | float]:
+    """What dropout multiplies each block by. Backward gets the same from the same seed."""
     require(0 < keep_prob <= 1, "keep_prob", "be in (0, 1]")
     if keep_prob == 1:
-        return 1.0
+        return lambda like: 1.0
     generator = torch.Generator().manual_seed(hash((seed, offset)) % 2**32)
-    return (torch.rand(like.shape, generator=generator) < keep_prob) / keep_prob
+    return lambda like: (torch.rand(like.shape, generator=generator) < keep_prob) / keep_prob
 
 
 def _draw_from_default_generator() -> tuple[int, int]:
@@ -148,18 +114,20 @@ def npu_fusion_attention(
     keep_prob: float = 1.0,
     seed: int = 0,
     offset: int = 0,
-    **masking: Any,
+    **given: Any,
 ) -> tuple[Any, ...]:
-    problem = _problem(query, key, value, head_num, input_layout)
-    scores = problem.scores(scale, _hidden(problem, **masking))
-    maximum = scores.amax(-1, keepdim=True).nan_to_num(neginf=0.0)
-    weights = (scores - maximum).exp()
-    total = weights.sum(-1, keepdim=True).clamp(min=1)  # below 1 only where no key is seen
+    operands = read_operands(query, key, value, head_num, input_layout)
     if keep_prob < 1:
         seed, offset = _draw_from_default_generator()
-    out = (weights / total * _kept(scores, keep_prob, seed, offset)) @ problem.v
-    statistics = (x.expand(-1, -1, -1, _LANES) for x in (maximum, total))
-    return problem.merge(out, query), *statistics, query.new_empty(0), seed, offset, scores.numel()
+    kept, numels = _dropout(keep_prob, seed, offset), 0
+    out, (maximum, total) = torch.zeros_like(operands.q), torch.zeros(2, *operands.q.shape[:3], 1)
+    for rows, keys, scores in _blocks(operands, query.dtype, scale, **given):
+        weights, maximum[:, :, rows], total[:, :, rows] = softmax(scores)
+        out[:, :, rows] = (weights * kept(scores)) @ operands.v[:, :, keys]
+        numels += scores.numel()
+    order = _memory_order(operands, given)
+    statistics = (x.take(order)[..., None].repeat_interleave(_LANES, -1) for x in (maximum, total))
+    return operands.merge(out, query), *statistics, query.new_empty(0), seed, offset, numels
 
 
 @kernel
@@ -177,23 +145,43 @@ def npu_fusion_attention_grad(
     keep_prob: float = 1.0,
     seed: int = 0,
     offset: int = 0,
-    **masking: Any,
+    **given: Any,
 ) -> tuple[Tensor, ...]:
     """Like the device, this trusts the statistics and the output that it is given."""
-    problem = _problem(query, key, value, head_num, input_layout)
+    operands = read_operands(query, key, value, head_num, input_layout)
     require_like("dy", dy, query)
-    given = not (softmax_max is None or softmax_sum is None or attention_in is None)
-    require(given, "softmax_max', 'softmax_sum' and 'attention_in", "come from the forward call")
+    are_given = not (softmax_max is None or softmax_sum is None or attention_in is None)
+    require(
+        are_given, "softmax_max', 'softmax_sum' and 'attention_in", "come from the forward call"
+    )
     assert softmax_max is not None and softmax_sum is not None and attention_in is not None
-    scores = problem.scores(scale_value, _hidden(problem, **masking))
-    p = (scores - softmax_max[..., :1]).exp() / softmax_sum[..., :1]
-    kept, d_out = _kept(scores, keep_prob, seed, offset), problem.split(dy)
-    d_p = d_out @ problem.v.mT * kept
-    d_scores = p * (d_p - (d_out * problem.split(attention_in)).sum(-1, keepdim=True)) * scale_value
+    require_like("attention_in", attention_in, query)
+    order, (maximum, total) = (
+        _memory_order(operands, given),
+        torch.zeros(2, *operands.q.shape[:3], 1),
+    )
+    for name, lanes, read in (
+        ("softmax_max", softmax_max, maximum),
+        ("softmax_sum", softmax_sum, total),
+    ):
+        require_like(name, lanes, torch.empty(*order.shape, _LANES, device="meta"))
+        read.put_(order, lanes.mean(-1))
+
+    q, k, v, d_out = operands.q, operands.k, operands.v, operands.split(dy)
+    d_q, d_k, d_v = map(torch.zeros_like, (q, k, v))
+    d_total = (d_out * operands.split(attention_in)).sum(-1, keepdim=True)
+    dropout = _dropout(keep_prob, seed, offset)
+    for rows, keys, scores in _blocks(operands, query.dtype, scale_value, **given):
+        p, kept = (scores - maximum[:, :, rows]).exp() / total[:, :, rows], dropout(scores)
+        d_p = d_out[:, :, rows] @ v[:, :, keys].mT * kept
+        d_scores = p * (d_p - d_total[:, :, rows]) * scale_value
+        d_q[:, :, rows] = d_scores @ k[:, :, keys]
+        d_k[:, :, keys] += d_scores.mT @ q[:, :, rows]
+        d_v[:, :, keys] += (p * kept).mT @ d_out[:, :, rows]
     return (
-        problem.merge(d_scores @ problem.k, query),
-        problem.merge(problem.sum_groups(d_scores.mT @ problem.q), key),
-        problem.merge(problem.sum_groups((p * kept).mT @ d_out), value),
+        operands.merge(d_q, query),
+        operands.merge(operands.sum_groups(d_k), key),
+        operands.merge(operands.sum_groups(d_v), value),
         query.new_empty(0),
         query.new_empty(0),
     )

@@ -2,14 +2,13 @@ import pytest
 import torch
 from megatron.core import tensor_parallel
 from megatron.core.extensions.transformer_engine import TEDotProductAttention
-from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
 
-from megatron_npu.errors import OptionError, UnsupportedError
+from megatron_npu.errors import OptionError
+from tests.attention.oracle import KERNELS, SCALE, formula, operands
 from tests.harness import workload
 from tests.harness.job import Job
-from tests.ops.test_attention import KERNELS, SCALE, formula, operands
 from tests.support import DEVICE, ON_NPU, Calls, assert_close, check_against_fp64, release_in
 
 pytestmark = pytest.mark.usefixtures("model_parallel")
@@ -74,7 +73,7 @@ def test_a_mask_is_read_once_for_all_layers():
     first, second = build(), build()
     with Calls() as calls:
         first(*inputs, mask), second(*inputs, mask)
-    assert calls.counts["aten::all"] == 1
+    assert calls.counts["aten::stack"] == 1
 
 
 @pytest.mark.parametrize(
@@ -83,11 +82,6 @@ def test_a_mask_is_read_once_for_all_layers():
 def test_ambiguous_masks_are_refused(mask, message):
     with pytest.raises(OptionError, match=message):
         build(DotProductAttention)(*(x.to(DEVICE) for x in operands()), mask.to(DEVICE))
-
-
-def test_packed_sequences_are_refused():
-    with pytest.raises(UnsupportedError, match="Packed sequences"):
-        build()(*(x.to(DEVICE) for x in operands()), None, packed_seq_params=PackedSeqParams())
 
 
 def test_query_key_layer_scaling_cancels():

@@ -1,0 +1,164 @@
+"""What the attention kernels share: layouts, masks and biases, and scores a block at a time."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from megatron_npu.emulator.kernels.registry import require, require_float, require_like
+
+UNLIMITED = 2147483647
+_BLOCK = 512
+_BIAS_ROWS = 1024
+# For each layout, where B, N, S and D are once H is split into N and D, and TND is given a B.
+AXES = {
+    "SBH": (1, 2, 0, 3),
+    "BSH": (0, 2, 1, 3),
+    "BSND": (0, 2, 1, 3),
+    "BNSD": (0, 1, 2, 3),
+    "TND": (0, 2, 1, 3),
+}
+
+
+@dataclass
+class Operands:
+    """In fp32, as [B, N, S, D], with a key and a value head per query head."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    layout: str
+    groups: int
+
+    def split(self, x: Tensor) -> Tensor:
+        return _to_bnsd(x, self.layout, self.q.shape[1])
+
+    def merge(self, x: Tensor, like: Tensor) -> Tensor:
+        return x.permute(*map(AXES[self.layout].index, range(4))).to(like.dtype).reshape(like.shape)
+
+    def sum_groups(self, x: Tensor) -> Tensor:
+        return x.unflatten(1, (self.groups, -1)).sum(2)
+
+
+def _to_bnsd(x: Tensor, layout: str, heads: int) -> Tensor:
+    x = x[None] if layout == "TND" else x
+    return (x.unflatten(2, (heads, -1)) if x.dim() == 3 else x).permute(AXES[layout]).float()
+
+
+def read_operands(query: Tensor, key: Tensor, value: Tensor, heads: int, layout: str) -> Operands:
+    require(layout in AXES, "input_layout", f"be one of {', '.join(AXES)} in the emulator")
+    require_float("query", query)
+    for name, operand in (("query", query), ("key", key)):
+        require(operand.dtype == query.dtype, name, "have the query's dtype")
+        require(operand.dim() == len(layout), name, f"have {len(layout)} dimensions for {layout}")
+        require(operand.numel(), name, "not be empty")
+    require_like("value", value, key)
+    require(0 < heads <= 256, "head_num", "be from 1 to 256")
+    is_split = "N" in layout
+    require(is_split or query.shape[2] % heads == 0, "head_num", "divide the query's H")
+    q = _to_bnsd(query, layout, heads)
+    require(q.shape[1] == heads, "head_num", "be the number of query heads")
+    width = q.shape[3]
+    require(width <= 768, "query", "have a head size up to 768")
+    has_width = key.shape[-1] == width if is_split else key.shape[-1] % width == 0
+    require(has_width, "key", "have the query's head size")
+    k, v = (_to_bnsd(x, layout, key.shape[-1] // width) for x in (key, value))
+    require(len(k) == len(q), "key", "have the query's batch size")
+    require(len(q) <= 2_000_000, "query", "have a batch size up to 2000000")
+    for name, operand in (("query", q), ("key", k)):
+        require(operand.shape[2] <= 1_000_000, name, "have at most 1000000 positions")
+    groups = k.shape[1]
+    require(heads % groups == 0, "key", "have a number of heads that divides head_num")
+    k, v = (x.repeat_interleave(heads // groups, dim=1) for x in (k, v))
+    return Operands(q, k, v, layout, groups)
+
+
+# From the positions of some queries, as a column, and of all keys to what is hidden of them.
+Hider = Callable[[Tensor, Tensor], Tensor]
+
+
+def read_mask(
+    shape: tuple[int, ...], atten_mask: Tensor | None, sparse_mode: int, before: int, after: int
+) -> Hider | None:
+    """`shape` is that of one sequence's scores."""
+    if atten_mask is None:
+        return None  # and with it sparse_mode is ignored, as on the device
+    require(atten_mask.dtype in (torch.bool, torch.uint8), "atten_mask", "be bool or uint8")
+    require(sparse_mode in range(5), "sparse_mode", "be from 0 to 4 in the emulator")
+    batch, heads, queries, keys = shape
+    if sparse_mode >= 2:
+        shift = 0 if sparse_mode == 2 else keys - queries
+        before, after = (before, after) if sparse_mode == 4 else (UNLIMITED, 0)
+        return lambda i, j: (j > i + shift + after) | (j < i + shift - before)
+
+    leading = ((), (1, 1), (batch, 1), (batch, heads))
+    fits = atten_mask.shape in [(*sizes, queries, keys) for sizes in leading]
+    require(fits, "atten_mask", "be [Sq,Skv], [1,1,Sq,Skv], [B,1,Sq,Skv] or [B,N,Sq,Skv]")
+
+    def given(i: Tensor, j: Tensor) -> Tensor:
+        hidden = atten_mask[..., i[:, 0], :].bool()
+        agrees = sparse_mode == 1 or not (((j > i + after) | (j < i - before)) & ~hidden).any()
+        require(agrees, "atten_mask", "hide all that pre_tockens and next_tockens skip")
+        return hidden
+
+    return given
+
+
+def require_triangle(atten_mask: Tensor | None, sparse_mode: int) -> None:
+    if atten_mask is not None and sparse_mode >= 2:
+        # As words, which compare eight times as fast.
+        is_triangle = atten_mask.shape == (2048, 2048) and torch.equal(
+            atten_mask.bool().contiguous().view(torch.int64), _triangle()
+        )
+        require(
+            is_triangle, "atten_mask", "be the 2048 by 2048 mask that is True above the diagonal"
+        )
+
+
+@functools.cache
+def _triangle() -> Tensor:
+    return torch.ones(2048, 2048, dtype=torch.bool).triu(1).view(torch.int64)
+
+
+def read_bias(shape: tuple[int, ...], pse: Tensor, is_causal: bool) -> Hider:
+    batch, heads, queries, keys = shape
+    if pse.shape in ((batch, heads, queries, keys), (1, heads, queries, keys)):
+        return lambda i, j: pse[:, :, i[:, 0]].float()
+    if pse.shape == (batch, heads, 1, keys):
+        return lambda i, j: pse.float()
+    is_compressed = pse.shape in [(size, heads, _BIAS_ROWS, keys) for size in (1, batch)]
+    require(
+        is_compressed and is_causal and queries == keys > _BIAS_ROWS,
+        "pse",
+        "be [B,N,Sq,Skv], [B,N,1,Skv], [1,N,Sq,Skv], or the last 1024 rows of a causal square",
+    )
+    by_distance = torch.equal(pse[..., 1:, 1:], pse[..., :-1, :-1])
+    require(by_distance, "pse", "depend on the distance alone if it is compressed")
+    return lambda i, j: pse[:, :, -1].float()[..., (keys - 1 - i + j).clamp(max=keys - 1)]
+
+
+def score_blocks(
+    q: Tensor, k: Tensor, scale: float, hider: Hider | None, bias: Hider | None, may_be_blind: bool
+) -> Iterator[tuple[slice, Tensor]]:
+    """Yield some of one sequence's queries, and their scores with -inf where hidden."""
+    j = torch.arange(k.shape[2])
+    for i in torch.arange(q.shape[2])[:, None].split(_BLOCK):
+        rows = slice(int(i[0]), int(i[-1]) + 1)
+        scores = torch.einsum("bnid,bnjd->bnij", q[:, :, rows], k)
+        scores = (scores if bias is None else scores + bias(i, j)) * scale
+        if hider is not None:
+            hidden = hider(i, j)
+            sees_keys = may_be_blind or not hidden.all(-1).any()
+            require(sees_keys, "inner_precise", "be 2 if a query sees no key, which TND forbids")
+            scores = torch.where(hidden, -torch.inf, scores)
+        yield rows, scores
+
+
+def softmax(scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The weights, each query's largest score, and its sum of exponentials."""
+    maximum = scores.amax(-1, keepdim=True).nan_to_num(neginf=0.0)
+    weights = (scores - maximum).exp()
+    total = weights.sum(-1, keepdim=True).clamp(min=1)  # below 1 only where no key is seen
+    return weights / total, maximum, total

@@ -1,0 +1,53 @@
+"""Scaled dot-product attention in Megatron's layout, with memory linear in the length.
+
+The query is [sq, b, heads, d]; key and value are [sk, b, groups, d or dv]. A query that sees no
+key gives zeros.
+"""
+
+from dataclasses import replace
+
+from torch import Tensor
+
+from megatron_npu.ops.attention import blockwise, decoding, npu, sdpa
+from megatron_npu.ops.attention.spec import CAUSAL, FULL, Attended, Spec
+
+__all__ = ["CAUSAL", "FULL", "Attended", "Spec", "attention", "backward", "forward"]
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> Tensor:
+    """Returns [sq, b, heads, dv]."""
+    if not spec.query_lengths:
+        key, value, spec = _within_reach(len(query), key, value, spec)
+    if decoding.applies(query, key, value, spec):
+        return decoding.attention(query, key, value, spec)
+    if npu.applies(query, key, value, spec):
+        return npu.attention(query, key, value, spec)
+    if sdpa.applies(query, key, value, spec):
+        return sdpa.attention(query, key, value, spec)
+    return blockwise.attention(query, key, value, spec)
+
+
+def forward(query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> Attended:
+    """For callers that put attention together from parts, outside autograd."""
+    form = npu if npu.applies(query, key, value, spec) else blockwise
+    return form.forward(query, key, value, spec)
+
+
+def backward(
+    grad: Tensor, query: Tensor, key: Tensor, value: Tensor, spec: Spec, attended: Attended
+) -> tuple[Tensor, ...]:
+    """If `attended` is over more keys than these, the gradients are these keys' share."""
+    form = npu if npu.applies(query, key, value, spec) else blockwise
+    return form.backward(grad, query, key, value, spec, attended)
+
+
+def _within_reach(
+    queries: int, key: Tensor, value: Tensor, spec: Spec
+) -> tuple[Tensor, Tensor, Spec]:
+    """Drop the cached keys that the window has left behind."""
+    left, _ = spec.window
+    if left is not None and (first := len(key) - queries - left) > 0:
+        if spec.mask is not None and spec.mask.shape[3] > 1:
+            spec = replace(spec, mask=spec.mask[..., first:])
+        key, value = key[first:], value[first:]
+    return key, value, replace(spec, window=FULL) if queries == 1 else spec

@@ -1,0 +1,80 @@
+"""What one call of attention computes, apart from its operands."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from megatron_npu.ops.cache import once_per_tensor
+from megatron_npu.ops.masks import window_mask
+
+Window = tuple[int | None, int | None]
+FULL: Window = (None, None)
+CAUSAL: Window = (None, 0)
+
+
+@dataclass(frozen=True, eq=False)
+class Spec:
+    """Queries and keys are aligned at the bottom right: the last of each has the same position."""
+
+    scale: float
+    # How many keys before and after its own position a query sees. None is no limit.
+    window: Window = FULL
+    # Boolean, of four dimensions, broadcast to [b, heads, sq, sk]. True hides.
+    mask: Tensor | None = None
+    # Packed input, which takes no mask: the lengths of its sequences.
+    query_lengths: tuple[int, ...] = ()
+    key_lengths: tuple[int, ...] = ()
+    # ALiBi, per head: slope * (key's position - query's position) is added to the scaled scores.
+    slopes: tuple[float, ...] = ()
+    # Draws from the device's default generator.
+    dropout: float = 0.0
+    # Otherwise attention runs in plain operators.
+    fused: bool = True
+    # The keys come from a cache, so a kernel for inference may serve.
+    decoding: bool = False
+
+    def packed(self, query_lengths: tuple[int, ...], key_lengths: tuple[int, ...]) -> "Spec":
+        """For input with these sequences. One alone needs no packing, and may be a batch."""
+        if len(query_lengths) == 1:
+            return self
+        return replace(self, query_lengths=query_lengths, key_lengths=key_lengths)
+
+    def sequences(self, queries: int, keys: int) -> Iterator[tuple[range, range]]:
+        """The rows of each sequence's queries and keys."""
+        sides = (self.query_lengths or (queries,), self.key_lengths or (keys,))
+        bounds = (itertools.pairwise(itertools.accumulate(side, initial=0)) for side in sides)
+        return zip(*(itertools.starmap(range, side) for side in bounds), strict=True)
+
+    def hidden(self, queries: int, keys: int, device: torch.device) -> Tensor | None:
+        """All that is hidden as one mask, for code that can take it in no other way."""
+        if self.query_lengths:
+            hidden = torch.ones(1, 1, queries, keys, dtype=torch.bool, device=device)
+            for rows, columns in self.sequences(queries, keys):
+                block = hidden[0, 0, rows.start : rows.stop, columns.start : columns.stop]
+                block.copy_(window_mask(len(rows), len(columns), *self.window, device))
+            return hidden
+        if self.mask is not None:
+            return _joined(self.mask, queries, keys, self.window)
+        if self.window == FULL:
+            return None
+        return window_mask(queries, keys, *self.window, device)[None, None]
+
+
+@once_per_tensor
+def _joined(mask: Tensor, queries: int, keys: int, window: Window) -> Tensor:
+    return mask | window_mask(queries, keys, *window, mask.device)
+
+
+class Attended(NamedTuple):
+    """Attention's output [sq, b, heads, dv], and what backward needs beside the operands."""
+
+    output: Tensor
+    # [sq, b, heads], in fp32: a query's largest score, and its sum of exp(score - maximum).
+    maximum: Tensor
+    total: Tensor
+    # From which backward draws the same dropout.
+    random_state: Any = None

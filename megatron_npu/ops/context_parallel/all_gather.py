@@ -1,0 +1,94 @@
+"""Each rank's queries attend to all ranks' keys, gathered anew in backward and not kept."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from megatron_npu.ops import attention
+from megatron_npu.ops.attention import Attended, Spec
+from megatron_npu.ops.packing import Packing, half_rows, rank_order, sequence_order
+from megatron_npu.ops.rows import Rows
+
+
+def all_gather_attention(
+    query: Tensor, key: Tensor, value: Tensor, spec: Spec, packing: Packing, group: Any
+) -> Tensor:
+    """For causal windows and full attention. A mask is over this rank's queries and all keys."""
+    return _AllGather.apply(query, key, value, list(_halves(spec, packing, group)), packing, group)
+
+
+def gathered(x: Tensor, packing: Packing, group: Any) -> Tensor:
+    """All ranks' rows, in the order of the whole batch."""
+    whole = x.new_empty(group.size() * len(x), *x.shape[1:])
+    dist.all_gather_into_tensor(whole, x.contiguous(), group=group)
+    return sequence_order(packing, group.size()).of(whole)
+
+
+def _scattered(whole: Tensor, packing: Packing, group: Any) -> Tensor:
+    own = whole.new_empty(len(whole) // group.size(), *whole.shape[1:])
+    dist.reduce_scatter_tensor(own, rank_order(packing, group.size()).of(whole), group=group)
+    return own
+
+
+class _Half(NamedTuple):
+    queries: Rows
+    keys: Rows
+    spec: Spec
+
+
+def _halves(spec: Spec, packing: Packing, group: Any) -> Iterator[_Half]:
+    left, right = spec.window
+    for half in (0, 1):
+        chunks = packing.chunks(group.size(), group.rank(), half)
+        if right is None:  # a sequence that is all padding keeps one key, for the kernel's sake
+            seen = [range(max(tokens, 1)) for tokens in packing.tokens]
+        else:  # the keys end where the chunk does, which aligns the two
+            seen = [range(0 if left is None else max(0, c.start - left), c.stop) for c in chunks]
+        rows, mask = half_rows(packing, group.size(), half), spec.mask
+        if mask is not None:
+            mask = mask.chunk(2, dim=2)[half] if mask.shape[2] > 1 else mask
+            mask = mask[..., seen[0].start : seen[0].stop] if mask.shape[3] > 1 else mask
+        lengths = (tuple(map(len, spans)) for spans in (chunks, seen))
+        yield _Half(rows, packing.rows(seen), replace(spec, mask=mask).packed(*lengths))
+
+
+class _AllGather(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        halves: list[_Half],
+        packing: Packing,
+        group: Any,
+    ) -> Tensor:
+        k, v = (gathered(x, packing, group) for x in (key, value))
+        output = query.new_empty(*query.shape[:3], value.shape[3])
+        ctx.plan, ctx.statistics = (halves, packing, group), []
+        for rows, columns, spec in halves:
+            part = attention.forward(rows.of(query), columns.of(k), columns.of(v), spec)
+            rows.put(output, part.output)
+            ctx.statistics.append(part[1:])
+        ctx.save_for_backward(query, key, value, output)
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, output = ctx.saved_tensors
+        halves, packing, group = ctx.plan
+        k, v = (gathered(x, packing, group) for x in (key, value))
+        d_query, d_k, d_v = query.new_empty(query.shape), torch.zeros_like(k), torch.zeros_like(v)
+        for (rows, columns, spec), statistics in zip(halves, ctx.statistics, strict=True):
+            operands = rows.of(grad), rows.of(query), columns.of(k), columns.of(v)
+            shares = attention.backward(*operands, spec, Attended(rows.of(output), *statistics))
+            rows.put(d_query, shares[0])
+            columns.add(d_k, shares[1])
+            columns.add(d_v, shares[2])
+        return d_query, *(_scattered(x, packing, group) for x in (d_k, d_v)), None, None, None

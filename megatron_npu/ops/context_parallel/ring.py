@@ -1,0 +1,126 @@
+"""Ring attention: keys and values go from rank to rank while each attends to those it holds."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from megatron_npu.ops import attention
+from megatron_npu.ops.attention import FULL, Attended, Spec
+from megatron_npu.ops.dispatch import accumulation_type
+from megatron_npu.ops.packing import Packing, half_rows
+from megatron_npu.ops.rows import Rows
+
+
+def ring_attention(
+    query: Tensor, key: Tensor, value: Tensor, spec: Spec, packing: Packing, group: Any
+) -> Tensor:
+    """For causal or full attention, with no mask and no ALiBi."""
+    return _Ring.apply(query, key, value, list(_steps(spec, packing, group)), group)
+
+
+class _Step(NamedTuple):
+    queries: Rows
+    keys: Rows
+    spec: Spec
+
+
+def _steps(spec: Spec, packing: Packing, group: Any) -> Iterator[_Step]:
+    """What this rank computes with its own keys, with those of the rank before it, and so on."""
+    ranks, rank = group.size(), group.rank()
+    whole = Rows([range(sum(packing.lengths) // ranks)]), packing.share(ranks)
+    first, second = ((half_rows(packing, ranks, h), packing.share(2 * ranks)) for h in (0, 1))
+    for step in range(ranks):
+        if step == 0 or spec.window == FULL:
+            queries, keys, window = whole, whole, spec.window
+        elif step <= rank:  # that rank's first chunks precede both of ours; its second follow
+            queries, keys, window = whole, first, FULL
+        else:  # both its chunks lie between ours
+            queries, keys, window = second, whole, FULL
+        yield _Step(queries[0], keys[0], replace(spec, window=window).packed(queries[1], keys[1]))
+
+
+class _Ring(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, steps: list[_Step], group: Any
+    ) -> Tensor:
+        ctx.steps, ctx.group, ctx.random_states = steps, group, []
+        merged: list[Tensor] = []
+        for step, (k, v) in zip(steps, _circling([key, value], group), strict=True):
+            rows, columns, spec = step
+            part = attention.forward(rows.of(query), columns.of(k), columns.of(v), spec)
+            ctx.random_states.append(part.random_state)
+            if merged:
+                _merge(merged, rows, part)
+            else:
+                merged = [part.output.to(accumulation_type(query)), part.maximum, part.total]
+        output = merged[0].to(query.dtype)
+        ctx.save_for_backward(query, key, value, output, *merged[1:])
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, *merged = ctx.saved_tensors
+        d_query, *d_kv = (
+            x.new_zeros(x.shape, dtype=accumulation_type(x)) for x in (query, key, value)
+        )
+        arriving = None
+        circle = zip(ctx.steps, _circling([key, value], ctx.group), ctx.random_states, strict=True)
+        for (rows, columns, spec), (k, v), random_state in circle:
+            output, maximum, total = map(rows.of, merged)
+            operands = rows.of(grad), rows.of(query), columns.of(k), columns.of(v)
+            attended = Attended(output, maximum, total, random_state)
+            d_q, *shares = attention.backward(*operands, spec, attended)
+            rows.add(d_query, d_q)
+            # The gradients follow their keys a step behind, and the last step brings them home.
+            d_kv = arriving.wait() if arriving else d_kv
+            for accumulated, share in zip(d_kv, shares, strict=True):
+                columns.add(accumulated, share)
+            arriving = _Shift(d_kv, ctx.group)
+        assert arriving is not None
+        return *(x.to(query.dtype) for x in (d_query, *arriving.wait())), None, None
+
+
+def _merge(merged: list[Tensor], rows: Rows, part: Attended) -> None:
+    """Two softmaxes over separate keys become one over both."""
+    output, maximum, total = map(rows.of, merged)
+    largest = torch.maximum(maximum, part.maximum)
+    added = part.total * (part.maximum - largest).exp()
+    total = torch.addcmul(added, total, (maximum - largest).exp())
+    output = torch.lerp(output, part.output.to(output.dtype), (added / total)[..., None])
+    for destination, rows_now in zip(merged, (output, largest, total), strict=True):
+        rows.put(destination, rows_now)
+
+
+def _circling(tensors: list[Tensor], group: Any) -> Iterator[list[Tensor]]:
+    """Yield each rank's tensors in turn, while the next ones are on their way."""
+    for _ in range(group.size() - 1):
+        arriving = _Shift(tensors, group)
+        yield tensors
+        tensors = arriving.wait()
+    yield tensors
+
+
+class _Shift:
+    """Send tensors to the next rank, and receive their like from the previous."""
+
+    def __init__(self, tensors: Sequence[Tensor], group: Any) -> None:
+        members = dist.get_process_group_ranks(group)
+        following, previous = (members[(group.rank() + way) % len(members)] for way in (1, -1))
+        self._sent = [x.contiguous() for x in tensors]  # kept until they have left
+        self._received = [x.new_empty(x.shape) for x in tensors]
+        self._works = dist.batch_isend_irecv(
+            [dist.P2POp(dist.isend, x, following, group) for x in self._sent]
+            + [dist.P2POp(dist.irecv, x, previous, group) for x in self._received]
+        )
+
+    def wait(self) -> list[Tensor]:
+        for work in self._works:
+            work.wait()
+        return self._received

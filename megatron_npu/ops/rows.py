@@ -1,0 +1,43 @@
+"""Pick rows that the host knows by their ranges. One range is a view; several take an index."""
+
+import functools
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+
+class Rows:
+    def __init__(self, ranges: Iterable[range]) -> None:
+        joined: list[range] = []
+        for rows in filter(None, ranges):
+            if joined and joined[-1].stop == rows.start:
+                rows = range(joined.pop().start, rows.stop)
+            joined.append(rows)
+        self.ranges = tuple(joined)
+        self._slice = slice(joined[0].start, joined[0].stop) if len(joined) == 1 else None
+
+    def index(self, device: torch.device) -> Tensor:
+        return _index(self.ranges, device)
+
+    def of(self, x: Tensor) -> Tensor:
+        return x[self._slice] if self._slice else x.index_select(0, self.index(x.device))
+
+    def put(self, destination: Tensor, x: Tensor) -> Tensor:
+        if self._slice:
+            destination[self._slice] = x
+            return destination
+        return destination.index_copy_(0, self.index(x.device), x.to(destination.dtype))
+
+    def add(self, destination: Tensor, x: Tensor) -> None:
+        if self._slice:
+            destination[self._slice].add_(x)
+        else:
+            destination.index_add_(0, self.index(x.device), x.to(destination.dtype))
+
+
+@functools.lru_cache(maxsize=128)
+def _index(ranges: tuple[range, ...], device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        parts = [torch.arange(rows.start, rows.stop) for rows in ranges or [range(0)]]
+        return torch.cat(parts).to(device)

@@ -1,0 +1,64 @@
+"""Attention's flags through Megatron's own command line and loop."""
+
+import pytest
+
+from tests.harness.pretraining import run_pretrain
+from tests.support import needs_training, release_in
+from tests.training.scripts import STYLES, data_flags
+
+pytestmark = needs_training
+EXACT = "--hidden-dropout 0 --attention-dropout 0 --init-method-std 0.1 --eval-iters 0"
+DEEPSEEK = (
+    "--normalization RMSNorm --swiglu --position-embedding-type rope --disable-bias-linear "
+    "--multi-latent-attention --qk-layernorm --q-lora-rank 24 --kv-lora-rank 32 --qk-head-dim 24 "
+    "--qk-pos-emb-head-dim 8 --v-head-dim 16 --mtp-num-layers 1"
+)
+
+
+@pytest.fixture
+def steps(pretrainers):
+    def run(flags):
+        logged, _ = pretrainers.call_all(run_pretrain, f"{data_flags()} {EXACT} {flags}")[-1]
+        assert list(logged) == [1, 2, 3, 4]
+        return [value for step in logged.values() for value in step]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--context-parallel-algo ulysses_cp_algo",
+        # The ranks then have unequal numbers of unmasked tokens.
+        "--reset-attention-mask --reset-position-ids --eod-mask-loss",
+    ],
+    ids=["ulysses", "documents"],
+)
+def test_context_parallelism_trains_as_data_parallelism(steps, flags):
+    flags = f"{STYLES['llama']} {flags}"
+    assert steps(f"{flags} --context-parallel-size 2") == pytest.approx(steps(flags), abs=1.1e-3)
+
+
+def test_the_originals_flags_are_megatrons_settings(steps):
+    rope = STYLES["llama"]
+    ours = "--use-partial-rope --pre-tockens 65536 --next-tockens 0 --shape-order BSND"
+    partial = steps(f"{rope} {ours}")
+    assert partial == steps(f"{rope} --rotary-percent 0.5 --rotary-interleaved")
+    assert partial != steps(f"{rope} {ours} --sliding-window 4")
+
+
+def test_alibi_changes_the_model_and_both_its_forms_agree(steps):
+    alibi = "--position-embedding-type alibi"
+    plain = steps(alibi)
+    assert plain == steps(f"{alibi} --square-alibi-mask --fill-neg-inf")
+    assert plain != steps("--position-embedding-type none")
+
+
+@pytest.mark.parametrize(
+    "layout", ["--pipeline-model-parallel-size 2", "--context-parallel-size 2"]
+)
+def test_a_deepseek_style_model_trains(steps, layout):
+    if "context" in layout and release_in(before="0.14"):
+        pytest.skip("MTP works under context parallelism from 0.14")
+    history = steps(f"{DEEPSEEK} {layout} --bf16 --attention-dropout 0.1")
+    assert history[-2] < history[0] - 0.1

@@ -17,6 +17,7 @@ test-npu:
 bench: .venv/.ready
 	.venv/bin/python -m benchmarks.dense
 	.venv/bin/python -m benchmarks.moe
+	.venv/bin/python -m benchmarks.attention
 
 clean:
 	rm -rf .venv .venv-tox .tox

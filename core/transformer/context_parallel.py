@@ -30,9 +30,8 @@ class ContextParallel:
                 f"group has {self.group.size()} ranks. Pass it to initialize_model_parallel too."
             )
         # The ranks that trade heads, and those that form a ring.
-        self.trading, self.ring = (
-            (self.group, None) if self.comm_type == "a2a" else (None, self.group)
-        )
+        self.trading: Any = self.group if self.comm_type == "a2a" else None
+        self.ring: Any = None if self.comm_type == "a2a" else self.group
         if self.comm_type == "a2a+p2p":
             self.trading, self.ring = self._two_levels(groups)
         if self.trading is not None and heads % self.trading.size():

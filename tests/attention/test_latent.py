@@ -29,6 +29,7 @@ MLA = {
     "rotary_scaling_factor": 1,
 }
 YARN = {"rope_type": "yarn", "rotary_scaling_factor": 4, "mscale": 1.0, "mscale_all_dim": 1.0}
+MTP = {"mtp_num_layers": 1, "mtp_loss_scaling_factor": 0.5}
 
 
 def norm(x, weight):
@@ -93,8 +94,7 @@ def test_mla_equals_the_papers_equations(model_parallel, impl, settings, lengths
 @pytest.mark.parametrize("impl", ["transformer_engine", "local"])
 def test_mtp_adds_the_gradient_of_the_papers_loss(model_parallel, impl):
     """Equations 21 to 25 of the DeepSeek-V3 paper, around layers that are tested elsewhere."""
-    config = {"mtp_num_layers": 1, "mtp_loss_scaling_factor": 0.5}
-    model = workload.make_model(Job(impl=impl, layers=1, config=config))
+    model = workload.make_model(Job(impl=impl, layers=1, config=MTP))
     tokens, positions = torch.randint(256, (2, 33)).cuda(), torch.arange(32).cuda().expand(2, 32)
     inputs, labels, (module,) = tokens[:, :-1], tokens[:, 1:], model.mtp.layers
     MTPLossAutoScaler.set_loss_scale(torch.ones(()).cuda())
@@ -129,9 +129,7 @@ def one_rank(tmp_path_factory):
 
     @functools.cache
     def run(kind, impl="transformer_engine"):
-        config = {"mla": MLA | YARN, "mtp": {"mtp_num_layers": 1, "mtp_loss_scaling_factor": 1}}[
-            kind
-        ]
+        config = MLA | YARN if kind == "mla" else MTP
         job = Job(impl=impl, layers=1, steps=2, config=config, documents=(8, 24))
         folder = str(tmp_path_factory.mktemp(kind))
         workload.train(job.but(steps=0, save=folder))

@@ -24,6 +24,18 @@ def attend(q=(4, 1, 16), k=(4, 1, 16), v=None, heads=2, layout="SBH", **keywords
     return npu.npu_fusion_attention(q, k, v, heads, layout, **keywords)
 
 
+def packed(ends=(1, 4), key_ends=None, **keywords):
+    lengths = {"actual_seq_qlen": list(ends), "actual_seq_kvlen": list(key_ends or ends)}
+    return attend((4, 2, 8), (4, 2, 8), layout="TND", **lengths, **keywords)
+
+
+def decode(width=16, dtype=torch.half, layout="BSND", **keywords):
+    q, k = x(1, 1, 2, width, dtype=dtype), x(1, 4, 2, width, dtype=dtype)
+    return npu.npu_fused_infer_attention_score(
+        q, k, k, num_heads=2, input_layout=layout, **keywords
+    )
+
+
 def rotate(shape, table, *mode):
     return npu.npu_rotary_mul(x(*shape), x(*table), x(*table), *mode)
 
@@ -114,6 +126,18 @@ REFUSALS = {
     ),
     "attention: 'inner_precise' must be 2": lambda: attend(atten_mask=~mask(4, 4)),
     "attention: 'keep_prob' must be in": lambda: attend(keep_prob=0.0),
+    "attention: 'actual_seq_qlen' must rise to 4": lambda: packed((1, 3)),
+    "attention: 'actual_seq_qlen' must have 1 to 1024": lambda: packed([4] * 1025),
+    "attention: 'actual_seq_qlen' must be left out unless": lambda: attend(actual_seq_qlen=[4]),
+    "attention: 'actual_seq_kvlen' must be as long as": lambda: packed(key_ends=[4]),
+    "attention: 'actual_seq_kvlen' must give every query": lambda: packed(key_ends=[0, 4]),
+    "attention: 'pse' must have the query's dtype": lambda: attend(pse=x(1, 2, 4, 4, dtype=HALF)),
+    r"attention: 'pse' must be \[B,N,Sq,Skv\]": lambda: attend(pse=x(1, 1, 4, 4)),
+    "attention_score: 'query' must be fp16 or bf16": lambda: decode(dtype=torch.float32),
+    "attention_score: 'query' must have a head size of 16": lambda: decode(8),
+    "attention_score: 'input_layout' must be BSH": lambda: decode(layout="SBH"),
+    "attention_score: 'inner_precise' must be 0 or 1": lambda: decode(inner_precise=2),
+    "attention_score: 'atten_mask' must be shared": lambda: decode(atten_mask=mask(1, 2, 1, 4)),
     "base_mm: 'input' must be fp16 or bf16": lambda: mc2(x(2, 256)),
     "base_mm: 'input' must have k from 256": lambda: mc2(x(2, 128, dtype=HALF)),
     "base_mm: 'input' must be a contiguous": lambda: mc2(x(256, 2, dtype=HALF).t()),
@@ -181,6 +205,7 @@ def test_it_refuses(message):
 
 def test_the_same_calls_pass_within_the_limits():
     assert attend(atten_mask=mask(4, 4))[0].eq(1).all()
+    assert packed()[0].eq(1).all() and decode()[0].eq(1).all()
     assert rotate((2, 40, 40, 2), (2, 1, 1, 2)).sum() == 2 * 40 * 40 * 2
     assert x(2, dtype=DOUBLE).sum().item() == 2
     assert (x(2) * torch.tensor(3.0)).tolist() == [3, 3]

@@ -14,10 +14,8 @@ test-npu:
 	MEGATRON_NPU_BACKEND=npu HCCL_HOST_SOCKET_PORT_RANGE=auto HCCL_NPU_SOCKET_PORT_RANGE=auto \
 		TORCH_NPU_FALLBACK_CPU_DISABLE=1 $(PYTHON) -m pytest
 
-bench: .venv/.ready
-	.venv/bin/python -m benchmarks.dense
-	.venv/bin/python -m benchmarks.moe
-	.venv/bin/python -m benchmarks.attention
+bench: .venv-tox/.ready
+	.venv-tox/bin/tox run -e mc21-bench
 
 clean:
 	rm -rf .venv .venv-tox .tox

@@ -58,9 +58,9 @@ def activation_memory(job):
         return growth(run)
 
 
-def main():
+def measure():
     with contextlib.closing(adapted_ranks(1, OMP_NUM_THREADS="2", **EXACT_MALLOC)) as one:
-        print("One attention layer, forward and backward, in fp32: MiB")
+        print("\nOne attention layer, forward and backward, in fp32: MiB")
         print(f"{'tokens':16}" + "".join(f"{length:>9}" for length in LENGTHS))
         for name, job in VARIANTS.items():
             row = (one.call(f"{__spec__.name}:layer_memory", job.but(length=n)) for n in LENGTHS)
@@ -78,4 +78,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    measure()

@@ -1,6 +1,6 @@
-"""Time the dense workload on the CPU, adapted and stock: `python -m benchmarks.dense`."""
+"""Time the dense workload on the CPU, beside its peers: `python -m benchmarks.dense`."""
 
-from benchmarks.sides import parse_runs, time_both
+from benchmarks.sides import OURS, STOCK, TRANSFORMERS, parse_runs, show, time_sides
 from tests.harness.job import Job
 
 DENSE = Job(
@@ -17,5 +17,12 @@ DENSE = Job(
     steps=7,
 )
 
+
+def measure(runs):
+    results = time_sides(DENSE, (TRANSFORMERS, STOCK, OURS), runs)
+    show("Dense workload", results)
+    return results
+
+
 if __name__ == "__main__":
-    time_both("Dense workload", DENSE, {}, parse_runs(__doc__))
+    measure(parse_runs(__doc__))

@@ -6,7 +6,7 @@
 
 import os
 
-from benchmarks.sides import parse_runs, time_both
+from benchmarks.sides import OURS, STOCK, parse_runs, show, time_sides
 from megatron_npu.backends import EMULATOR_VARIABLE
 from tests.harness.job import Job
 from tests.harness.ranks import adapted_ranks
@@ -26,6 +26,11 @@ SPARSE = Job(
     moe={"num_moe_experts": 64, **ROUTING},
 )
 GROUPED = {"moe_grouped_gemm": True, "gradient_accumulation_fusion": True}
+
+
+def measure(runs):
+    config = GROUPED | {"moe_token_dispatcher_type": "alltoall"}
+    show("64 experts", time_sides(SPARSE, (STOCK, OURS), runs, config))
 
 
 def count_layer(job):
@@ -79,4 +84,4 @@ if __name__ == "__main__":
     if EMULATOR_VARIABLE in os.environ:
         print_counts()
     else:
-        time_both("64 experts", SPARSE, GROUPED | {"moe_token_dispatcher_type": "alltoall"}, runs)
+        measure(runs)

@@ -1,19 +1,28 @@
-"""Time a workload on the CPU, stock and adapted, in one run.
+"""Time a workload on the CPU for megatron_npu and its peers, in one run.
 
-Both sides load the same weights and see the same batches. Their runs alternate, so that a change
-in the machine's load falls on both.
+All sides see the same batches, and the Megatrons load the same weights. Their runs alternate, so
+that a change in the machine's load falls on all.
 """
 
 import argparse
+import contextlib
 import resource
 import statistics
 import tempfile
+from typing import NamedTuple
 
-from tests.harness.ranks import adapted_ranks, stock_ranks
+from tests.harness.ranks import Ranks, adapted_ranks, stock_ranks
 
+STOCK, TRANSFORMERS, OURS = "Stock Megatron", "Transformers", "megatron_npu"
 TRAIN = "tests.harness.workload:train"
-THREADS = {"OMP_NUM_THREADS": "2"}
+CPU = {"OMP_NUM_THREADS": "2", "MEGATRON_NPU_BACKEND": "cpu"}
 WARM_UP_STEPS = 2
+
+
+class Result(NamedTuple):
+    seconds: float
+    megabytes: float
+    loss: float
 
 
 def peak_megabytes():
@@ -22,40 +31,44 @@ def peak_megabytes():
 
 def parse_runs(description):
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--runs", type=int, default=2, help="runs of each side (default: 2)")
+    parser.add_argument("--runs", type=int, default=3, help="runs of each side (default: 3)")
     return parser.parse_args().runs
 
 
-def time_both(title, job, config, runs):
+def start(name, **environment):
+    environment = CPU | environment
+    if name == TRANSFORMERS:
+        return Ranks(1, "benchmarks.llama:set_up", environment | {"RANKS_BACKEND": "gloo"})
+    return stock_ranks(**environment) if name == STOCK else adapted_ranks(1, **environment)
+
+
+def time_sides(job, names, runs, config=None):
     """`config` holds the fields that only the adapted side can take."""
     # As on Megatron's command line, where gradient accumulation fusion is on by default.
-    ours = job.but(config=config | {"gradient_accumulation_fusion": True})
-    sides = {
-        "Stock Megatron, local layers": (stock_ranks(**THREADS), job.but(impl="local")),
-        "megatron_npu": (adapted_ranks(1, MEGATRON_NPU_BACKEND="cpu", **THREADS), ours),
-    }
-    seconds = {name: [] for name in sides}
-    last_loss = {}
-    stock, stock_job = next(iter(sides.values()))
-    try:
-        with tempfile.TemporaryDirectory() as weights:
-            stock.call(TRAIN, stock_job.but(steps=0, save=weights))
-            for _ in range(runs):
-                for name, (ranks, own_job) in sides.items():
-                    history = ranks.call(TRAIN, own_job.but(load=weights))
-                    seconds[name] += history["seconds"][WARM_UP_STEPS:]
-                    last_loss[name] = history["loss"][-1]
-        release = stock.call("pkgutil:resolve_name", "megatron.core:__version__")
-        print(f"{title}, Megatron {release}, CPU, 2 threads; median of steps 3 to 7")
-        print(f"{'':30}{'step':>9}{'speed':>8}{'peak memory':>13}{'last loss':>11}")
-        baseline = statistics.median(next(iter(seconds.values())))
-        for name, (ranks, _) in sides.items():
-            step = statistics.median(seconds[name])
-            memory = ranks.call("benchmarks.sides:peak_megabytes")
-            print(
-                f"{name:30}{step:7.2f} s{baseline / step:7.2f}x"
-                f"{memory:10.0f} MB{last_loss[name]:11.5f}"
-            )
-    finally:
-        for ranks, _ in sides.values():
-            ranks.close()
+    fields = (config or {}) | {"gradient_accumulation_fusion": True}
+    jobs = {STOCK: job.but(impl="local"), TRANSFORMERS: job, OURS: job.but(config=fields)}
+    seconds, losses = {name: [] for name in names}, {}
+    with contextlib.ExitStack() as stack:
+        sides = {name: stack.enter_context(contextlib.closing(start(name))) for name in names}
+        weights = None
+        if STOCK in sides:
+            weights = stack.enter_context(tempfile.TemporaryDirectory())
+            sides[STOCK].call(TRAIN, jobs[STOCK].but(steps=0, save=weights))
+        for _ in range(runs):
+            for name, ranks in sides.items():
+                train = "benchmarks.llama:train" if name == TRANSFORMERS else TRAIN
+                history = ranks.call(train, jobs[name].but(load=weights))
+                seconds[name] += history["seconds"][WARM_UP_STEPS:]
+                losses[name] = history["loss"][-1]
+                ranks.call("gc:collect")
+        peaks = {name: ranks.call(f"{__name__}:peak_megabytes") for name, ranks in sides.items()}
+    return {n: Result(statistics.median(seconds[n]), peaks[n], losses[n]) for n in names}
+
+
+def show(title, results):
+    print(f"\n{title}, on 2 CPU threads")
+    print(f"{'':18}{'step':>9}{'speed':>8}{'peak memory':>13}{'last loss':>11}")
+    baseline = next(iter(results.values())).seconds
+    for name, (step, memory, loss) in results.items():
+        print(f"{name:18}{step:7.2f} s{baseline / step:7.2f}x{memory:10.0f} MB{loss:11.5f}")
+    print(end="", flush=True)

@@ -3,6 +3,7 @@
 from megatron_npu.core.activation_policy.recompute import patch_recomputation
 from megatron_npu.core.datasets.utils import patch_datasets
 from megatron_npu.core.dist_checkpointing import patch_dist_checkpointing
+from megatron_npu.core.distributed.distributed_data_parallel import patch_distributed
 from megatron_npu.core.extensions.transformer_engine import patch_transformer_engine
 from megatron_npu.core.fusions import patch_fusions
 from megatron_npu.core.jit import patch_jit
@@ -12,7 +13,9 @@ from megatron_npu.core.ops.norm import patch_norms
 from megatron_npu.core.optimizer import patch_optimizer
 from megatron_npu.core.parallel_state import patch_parallel_state
 from megatron_npu.core.pipeline_parallel.p2p_communication import patch_pipeline_parallel
+from megatron_npu.core.rerun_state_machine import patch_rerun_state_machine
 from megatron_npu.core.tensor_parallel import patch_tensor_parallel
+from megatron_npu.core.timers import patch_timers
 from megatron_npu.core.transformer import patch_transformer
 from megatron_npu.core.transformer.moe.moe_layer import patch_moe
 
@@ -20,6 +23,7 @@ __all__ = [
     "patch_cross_entropy",
     "patch_datasets",
     "patch_dist_checkpointing",
+    "patch_distributed",
     "patch_fusions",
     "patch_jit",
     "patch_models",
@@ -29,7 +33,9 @@ __all__ = [
     "patch_parallel_state",
     "patch_pipeline_parallel",
     "patch_recomputation",
+    "patch_rerun_state_machine",
     "patch_tensor_parallel",
+    "patch_timers",
     "patch_transformer",
     "patch_transformer_engine",
 ]

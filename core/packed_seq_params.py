@@ -45,7 +45,7 @@ def read_packing(ends: Tensor, padded_ends: Tensor | None, rows: int, ranks: int
     return _packing(tokens if padded_ends is None else _lengths(padded_ends), tokens, rows, ranks)
 
 
-@once_per_tensor
+@once_per_tensor(per_pass=True)
 def _lengths(cu_seqlens: Tensor) -> tuple[int, ...]:
     ends = cu_seqlens.flatten().tolist()
     lengths = tuple(end - start for start, end in itertools.pairwise(ends))

@@ -22,7 +22,10 @@ def patch_megatron(patcher: Patcher) -> None:
     core.patch_models(patcher)
     core.patch_moe(patcher)
     core.patch_recomputation(patcher)
+    core.patch_distributed(patcher)
     core.patch_optimizer(patcher)
+    core.patch_rerun_state_machine(patcher)
+    core.patch_timers(patcher)
     core.patch_dist_checkpointing(patcher)
     core.patch_datasets(patcher)
 
@@ -34,3 +37,4 @@ def patch_megatron(patcher: Patcher) -> None:
     training.patch_logging(patcher)
     training.patch_profiling(patcher)
     training.patch_throughput(patcher)
+    training.patch_step_statistics(patcher)

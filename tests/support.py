@@ -83,7 +83,7 @@ def check_against_fp64(function, formula, *inputs, kernels=()):
         grads, torch.autograd.grad(expected, exact, upstream.double()), strict=True
     ):
         # Terms of size 1 that cancel, as in a softmax over one key, leave their rounding behind.
-        shift = 1 if wanted.abs().max() < 1e-12 else 0
+        shift = 1 if (wanted.abs() < 1e-12).all() else 0
         assert_close(grad + shift, wanted + shift, dtype)
 
 

@@ -1,5 +1,6 @@
 """Mirrors megatron.core.optimizer: our Adam and multi-tensor operators where TE's would be."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from megatron_npu.core.optimizer import distrib_optimizer, optimizer
 from megatron_npu.errors import UnsupportedError
 from megatron_npu.ops import usage
 from megatron_npu.patching import Patcher
-from megatron_npu.stubs.adam import FusedAdam
+from megatron_npu.stubs.adam import MAIN_COPY, FusedAdam
 from megatron_npu.stubs.multi_tensor import multi_tensor_l2norm, multi_tensor_scale
 
 
@@ -27,6 +28,9 @@ def get_megatron_optimizer(
             inner.use_fused_kernel = options.fuses(get_model_config(model_chunks[0]), "adamw")
             if inner.use_fused_kernel:  # the start-up summary comes before the first step
                 usage.ran("adamw", "_fused_adamw_")
+            for name in ("fp32_from_float16_groups", "shard_fp32_from_float16_groups"):
+                for param in itertools.chain(*getattr(member, name, ())):
+                    setattr(param, MAIN_COPY, True)
     return result
 
 

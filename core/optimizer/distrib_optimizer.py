@@ -10,6 +10,7 @@ from megatron.core.transformer.moe.moe_layer import MoELayer
 
 from megatron_npu.core.extensions.layers import transformer_impl
 from megatron_npu.errors import CheckpointError
+from megatron_npu.ops import flat
 from megatron_npu.patching import Patcher
 from megatron_npu.releases import Releases
 from megatron_npu.stubs.adam import FusedAdam
@@ -62,6 +63,16 @@ def start_param_sync(
 def start_bucket_sync(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
     if _gathering.get() in (None, _kind(self.params)):
         original(self, *args, **kwargs)
+
+
+def copy_main_params_to_model_params(original: Callable[[Any], None], self: Any) -> None:
+    # The shards are views of the model's weights, so in fp32 there is nothing to copy.
+    mains = getattr(self, "shard_fp32_from_float16_groups", None)
+    if mains is None or not isinstance(self.optimizer, FusedAdam):  # FSDP, or a stub
+        original(self)
+        return
+    for shards, main_shards in zip(self.shard_float16_groups, mains, strict=True):
+        flat.copy_(shards, main_shards)
 
 
 def state_dict(original: Callable[[Any], dict[str, Any]], self: Any) -> dict[str, Any]:
@@ -155,6 +166,12 @@ def patch(patcher: Patcher) -> None:
     patcher.wrap(f"{optimizer}.step_with_ready_grads", step_with_ready_grads, why=why)
     patcher.wrap(f"{ddp}.start_param_sync", start_param_sync, why=why)
     patcher.wrap(f"{buckets}.start_param_sync", start_bucket_sync, why=why)
+
+    patcher.wrap(
+        f"{optimizer}._copy_main_params_to_model_params",
+        copy_main_params_to_model_params,
+        why="Small weights are copied from their main copies together",
+    )
 
     why = "Optimizer state saved by position loads only into layers of the same order"
     patcher.wrap(f"{optimizer}.state_dict", state_dict, why=why)

@@ -1,11 +1,14 @@
-"""The chained optimizer."""
+"""The chained and the mixed-precision optimizers."""
 
 import copy
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from megatron.core.dist_checkpointing.dict_utils import merge
+from torch import Tensor
 
+from megatron_npu.ops import flat
 from megatron_npu.patching import Patcher
 from megatron_npu.releases import Releases
 
@@ -14,6 +17,17 @@ _SET_UP = ("wd_mult", "lr_mult", "is_decoupled_lr", "max_lr", "min_lr")
 
 def count_zeros(original: Callable[[Any], int], self: Any) -> int:
     return original(self) if self.config.log_num_zeros_in_grad else 0
+
+
+def scale_loss(original: Callable[..., Tensor], self: Any, loss: Tensor) -> Tensor:
+    members = getattr(self, "chained_optimizers", None) or [self]
+    if getattr(members[0], "grad_scaler", "unknown") is None:
+        return torch.atleast_1d(loss)  # the shape of the product
+    return original(self, loss)
+
+
+def copy_tensors(this: list[Tensor], that: list[Tensor], overflow_buf: Any = None) -> None:
+    flat.copy_(that, this)
 
 
 def load_state_dict(original: Callable[..., None], self: Any, state_dict: Any) -> None:
@@ -50,6 +64,16 @@ def _like(own: dict[str, Any], saved: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def patch(patcher: Patcher) -> None:
+    patcher.wrap(
+        "megatron.core.optimizer.optimizer.MegatronOptimizer.scale_loss",
+        scale_loss,
+        why="In bf16 the loss and its gradient are multiplied by 1",
+    )
+    patcher.replace(
+        "megatron.core.optimizer.optimizer._multi_tensor_copy_this_to_that",
+        copy_tensors,
+        why="Small weights are copied from their main copies together",
+    )
     patcher.wrap(
         "megatron.core.optimizer.optimizer.ChainedOptimizer.load_state_dict",
         load_state_dict,

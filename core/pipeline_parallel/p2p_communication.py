@@ -1,5 +1,7 @@
 """Exchange activations and gradients with the neighbouring stages in one batch."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
@@ -33,7 +35,18 @@ def batched_p2p_ops(
     return dist.batch_isend_irecv(ops) if ops else []
 
 
+def unbatch_virtual_stages(backend: str, original: Callable[[Any], None], self: Any) -> None:
+    original(self)
+    if backend == "npu" and self.virtual_pipeline_model_parallel_size:
+        self.batch_p2p_comm = False
+
+
 def patch_pipeline_parallel(patcher: Patcher) -> None:
+    patcher.wrap(
+        "megatron.core.model_parallel_config.ModelParallelConfig.__post_init__",
+        functools.partial(unbatch_virtual_stages, patcher.backend.name),
+        why="HCCL's batch of sends and receives does not support virtual stages",
+    )
     patcher.replace(
         "megatron.core.pipeline_parallel.p2p_communication._batched_p2p_ops",
         batched_p2p_ops,

@@ -4,11 +4,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch.nn.functional as F
 from megatron.core.tensor_parallel import mappings
 from megatron.core.tensor_parallel.layers import set_tensor_model_parallel_attributes
 from torch import Tensor
 
+from megatron_npu.ops.embedding import embedding
 from megatron_npu.patching import Patcher
 from megatron_npu.releases import Releases
 from megatron_npu.stubs import weight_gradient
@@ -22,7 +22,7 @@ def embedding_forward(self: Any, input_: Tensor) -> Tensor:
         here = (input_ >= self.vocab_start_index) & (input_ < self.vocab_end_index)
         rows = (input_ - self.vocab_start_index) * here
     # Indexing has the deterministic backward.
-    output = self.weight[rows] if self.deterministic_mode else F.embedding(rows, self.weight)
+    output = self.weight[rows] if self.deterministic_mode else embedding(rows, self.weight)
     if is_sharded:
         output = output * here.unsqueeze(-1)
     group = {"group": self.tp_group} if hasattr(self, "tp_group") else {}

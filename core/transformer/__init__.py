@@ -5,6 +5,7 @@ from megatron_npu.core.transformer import (
     mlp,
     module,
     multi_latent_attention,
+    multi_token_prediction,
     summary,
     transformer_block,
     transformer_config,
@@ -18,6 +19,7 @@ def patch_transformer(patcher: Patcher) -> None:
     module.patch(patcher)
     dot_product_attention.patch(patcher)
     multi_latent_attention.patch(patcher)
+    multi_token_prediction.patch(patcher)
     mlp.patch(patcher)
     transformer_layer.patch(patcher)
     transformer_block.patch(patcher)

@@ -76,7 +76,7 @@ def _forward_pass(mask: Tensor, reader: object) -> int:
     return count
 
 
-@once_per_tensor
+@once_per_tensor()
 def _simplified(mask: Tensor, scores: Scores, causal: bool, forward_pass: int) -> Masking:
     hidden = mask[(None,) * (4 - mask.dim())].to(torch.bool, copy=True)
     positions = torch.arange(scores.keys - scores.queries, scores.keys, device=mask.device)

@@ -42,7 +42,8 @@ def share_rotary_key(original: Callable[..., Any], self: Any, *args: Any, **kwar
     tensors = original(self, *args, **kwargs)
     key, group = tensors[1], tensor_parallel_group(self)
     # Megatron takes that sum only where it gathers the key along the sequence.
-    is_whole = getattr(self.linear_kv_down_proj, "parallel_mode", "column") is None
+    down = getattr(self, "linear_qkv_down_proj", None) or self.linear_kv_down_proj
+    is_whole = getattr(down, "parallel_mode", "column") is None
     if key.requires_grad and group.size() > 1 and not (is_whole and self.config.sequence_parallel):
         key.register_hook(functools.partial(_add_other_ranks, self.config.qk_head_dim, group))
     return tensors

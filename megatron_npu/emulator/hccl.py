@@ -127,6 +127,8 @@ class _Batch(dist.Work):
 def _batch_isend_irecv(
     backend: Any, kinds: Sequence[str], tensors: Sequence[Tensor], peers: Sequence[int]
 ) -> _Batch:
+    if len(set(zip(kinds, peers, strict=True))) < len(kinds):
+        raise RuntimeError("A batch of HCCL's takes one send to a rank, and one receive from it.")
     works = []
     for kind, tensor, peer in zip(kinds, tensors, peers, strict=True):
         start = backend.send if kind == "isend" else backend.recv

@@ -24,26 +24,38 @@ def one_forward_pass() -> Iterator[None]:
         _forward_pass.reset(token)
 
 
-def once_per_tensor(function: Callable[..., Result]) -> Callable[..., Result]:
-    """Keep `function(tensor, *key)` for as long as the tensor lives and is not written to.
+def once_per_tensor(
+    *, keep: int = 1, per_pass: bool = False
+) -> Callable[[Callable[..., Result]], Callable[..., Result]]:
+    """Keep `function(tensor, *key)`, for `keep` keys, while the tensor lives and is not written to.
 
-    The result must not be the tensor or a view of it, or neither would ever be freed.
+    Collectives and `.data` write unseen, so `per_pass` computes anew in each forward pass. The
+    result must not be the tensor or a view of it, or neither would ever be freed.
     """
-    results = WeakIdKeyDictionary()
 
-    @functools.wraps(function)
-    def cached(tensor: torch.Tensor, *key: Hashable) -> Result:
-        version = _forward_pass.get() if tensor.is_inference() else tensor._version
-        if tensor.requires_grad or version is None:
-            return function(tensor, *key)
-        # What is made in inference mode cannot be trained on.
-        stamp = (version, torch.is_inference_mode_enabled(), key)
-        entry = results.get(tensor)
-        if entry is None or entry[0] != stamp:
-            entry = results[tensor] = (stamp, function(tensor, *key))
-        return entry[1]
+    def decorate(function: Callable[..., Result]) -> Callable[..., Result]:
+        entries = WeakIdKeyDictionary()
 
-    return cached
+        @functools.wraps(function)
+        def cached(tensor: torch.Tensor, *key: Hashable) -> Result:
+            now = _forward_pass.get()
+            version = now if tensor.is_inference() else tensor._version
+            if tensor.requires_grad or version is None:
+                return function(tensor, *key)
+            # What is made in inference mode cannot be trained on.
+            stamp = (version, torch.is_inference_mode_enabled())
+            then, their_stamp, results = entries.get(tensor, (None, None, {}))
+            if their_stamp != stamp or (per_pass and now not in (None, then)):
+                entries[tensor] = now, stamp, (results := {})
+            if key not in results:
+                if len(results) == keep:
+                    del results[next(iter(results))]
+                results[key] = function(tensor, *key)
+            return results[key]
+
+        return cached
+
+    return decorate
 
 
 @functools.lru_cache(maxsize=32)

@@ -30,7 +30,7 @@ def rotary(x: Tensor, angles: Tensor, *, interleaved: bool = False, scale: float
     return _Rotary.apply(x, cos, sin, interleaved)
 
 
-@once_per_tensor
+@once_per_tensor()
 def _cos_and_sin(angles: Tensor, length: int, scale: float, dtype: torch.dtype) -> list[Tensor]:
     both = angles[:length].cos(), angles[:length].sin()
     return [(x if scale == 1 else x * scale).to(dtype) for x in both]

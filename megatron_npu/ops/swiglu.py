@@ -48,6 +48,6 @@ class _SwiGLU(torch.autograd.Function):
         gate, up = x.chunk(2, -1)
         grad_x = torch.empty_like(x)
         grad_gate, grad_up = grad_x.chunk(2, -1)
-        torch.ops.aten.silu_backward(grad * up, gate, grad_input=grad_gate)
-        torch.mul(F.silu(gate), grad, out=grad_up)
+        torch.ops.aten.silu_backward(torch.mul(grad, up, out=grad_gate), gate, grad_input=grad_gate)
+        torch.ops.aten.silu(gate, out=grad_up).mul_(grad)
         return grad_x

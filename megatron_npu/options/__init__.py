@@ -17,6 +17,7 @@ _SWITCHES = {
     "rms_norm": "use_fused_rmsnorm",
     "swiglu": "use_fused_swiglu",
     "rotary": "use_fused_rotary_pos_emb",
+    "cross_entropy": "use_fused_cross_entropy",
 }
 
 

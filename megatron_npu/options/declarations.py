@@ -95,6 +95,12 @@ OPTIONS = {
             help="Use the fused RoPE. Megatron's --no-rope-fusion turns it off too.",
         ),
         Option(
+            "use_fused_cross_entropy",
+            bool,
+            default=True,
+            help="Run a GPT's output layer and loss as one, without holding all the logits.",
+        ),
+        Option(
             "disable_ops",
             list,
             default=None,
@@ -130,7 +136,7 @@ OPTIONS = {
             default=None,
             parse=whole_number,
             in_config=False,
-            help="Accepted if it spans the sequence. For a window, use --sliding-window.",
+            help="Accepted if it spans the sequence or the --sliding-window.",
         ),
         Option(
             "next_tockens",

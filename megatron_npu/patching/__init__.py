@@ -2,5 +2,6 @@
 
 from megatron_npu.patching.patcher import Patcher
 from megatron_npu.patching.record import Patch
+from megatron_npu.patching.shadow import shadowing
 
-__all__ = ["Patch", "Patcher"]
+__all__ = ["Patch", "Patcher", "shadowing"]

@@ -5,9 +5,15 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from megatron_npu.errors import UnsupportedError
+from megatron_npu.ops import flat
 from megatron_npu.ops.adamw import adamw_
+
+# Set on the fp32 copies of 16-bit weights. Only the optimizer holds them, so it may move them.
+MAIN_COPY = "is_main_copy"
+_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class FusedAdam(torch.optim.Optimizer):
@@ -54,11 +60,10 @@ class FusedAdam(torch.optim.Optimizer):
                 self._update(params, group)
         return loss
 
-    def _update(self, params: list[torch.Tensor], group: dict[str, Any]) -> None:
+    def _update(self, params: list[Tensor], group: dict[str, Any]) -> None:
         for param in params:
             if not self.state[param]:
-                moments = ("exp_avg", "exp_avg_sq")
-                self.state[param] = {name: torch.zeros_like(param) for name in moments}
+                self.state[param] = {name: torch.zeros_like(param) for name in _MOMENTS}
         params = [param for param in params if param.numel()]
         if not params:
             return
@@ -66,17 +71,31 @@ class FusedAdam(torch.optim.Optimizer):
         weight_decay = group["weight_decay"]
         if weight_decay and not self.adam_w_mode:
             grads, weight_decay = list(torch._foreach_add(grads, params, alpha=weight_decay)), 0.0
+        params, grads, exp_avgs, exp_avg_sqs = self._operands(params, grads)
         adamw_(
             params,
             grads,
-            [self.state[param]["exp_avg"] for param in params],
-            [self.state[param]["exp_avg_sq"] for param in params],
+            exp_avgs,
+            exp_avg_sqs,
             step=group["step"],
             lr=float(group["lr"]),
             betas=group["betas"],
             eps=group["eps"],
             weight_decay=weight_decay,
             fused=self.use_fused_kernel,
+        )
+
+    def _operands(self, params: list[Tensor], grads: list[Tensor]) -> tuple[list[Tensor], ...]:
+        """Parameters, gradients and moments. An NPU launches once per tensor, so join the small."""
+        moments = [[self.state[param][name] for param in params] for name in _MOMENTS]
+        operands = (params, grads, *moments)
+        if not (self.use_fused_kernel and params[0].device.type == "npu"):
+            return operands
+        batches = list(flat.batches(params, [MAIN_COPY in vars(param) for param in params]))
+        joins = (flat.pooled, flat.joined, flat.pooled, flat.pooled)
+        return tuple(
+            [join([tensors[i] for i in b]) if len(b) > 1 else tensors[b[0]] for b in batches]
+            for join, tensors in zip(joins, operands, strict=True)
         )
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """The flags of attention that no config has a field for."""
 
+import math
 from typing import Any
 
 from megatron_npu import options
@@ -19,7 +20,8 @@ def check_attention_flags(args: Any) -> None:
             "--fill-neg-inf, or leave it out."
         )
     reach = options.value(args, "pre_tockens")
-    if reach is not None and reach < (args.seq_length or 0) - 1:
+    window = options.value(args, "sliding_window")
+    if reach is not None and reach < min((args.seq_length or 0) - 1, window or math.inf):
         raise UnsupportedError(
             f"--pre-tockens {reach} would skip blocks of keys that the mask shows. For a window, "
             f"pass --sliding-window {reach}; otherwise leave it out."

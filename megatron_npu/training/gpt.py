@@ -166,13 +166,9 @@ def _own_positions(x: Tensor) -> Tensor:
 def _loss(loss_mask: Any, token_losses: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
     total, tokens = (token_losses.float() * loss_mask).sum(), loss_mask.sum()
     if get_args().check_for_nan_in_loss_and_grad:
-        get_rerun_state_machine().validate_result(
-            result=total,
-            rejection_func=lambda loss: not torch.isfinite(loss),
-            message="the loss is NaN or infinite",
-            tolerance=0.0,
-            fatal=True,
-        )
+        for is_bad, what in ((torch.isnan, "NaN"), (torch.isinf, "infinite")):
+            validate = get_rerun_state_machine().validate_result
+            validate(total, is_bad, message=f"the loss is {what}", fatal=True)
     report: Any = torch.stack([total.detach(), tokens])
     if release in Releases(before="0.13"):  # later releases sum over the replicas themselves
         replicas = parallel_state.get_data_parallel_group(with_context_parallel=True)

@@ -1,5 +1,6 @@
 """The ranks adapt Megatron with an empty command line, and get their sizes in code."""
 
+import gc
 import itertools
 import random
 from unittest import mock
@@ -17,7 +18,7 @@ from megatron_npu.ops import attention
 from tests.attention.oracle import KERNELS, formula, operands, outside, packed_formula
 from tests.attention.test_module import build
 from tests.harness import workload
-from tests.harness.batches import document_mask, own_rows, packed_params
+from tests.harness.batches import document_mask, model_inputs, own_rows, packed_params
 from tests.harness.job import Job
 from tests.support import ON_NPU, Calls, assert_close, assert_trains_like, release_in
 
@@ -214,6 +215,23 @@ def test_each_mode_trains_as_one_stock_rank(oracle, ranks, name, mode):
 def test_mixed_modes_train_as_one_stock_rank(oracle, ranks, job):
     job, expected = oracle(job)
     assert_trains_like(ranks(job.cp).call(workload.train, job), expected)
+
+
+def masks_held_for_backward(layers):
+    job = Job(cp=2, layers=layers, documents=(8, 24))
+    with workload.layout(job):
+        inputs = model_inputs(job, torch.zeros(2, 33, dtype=torch.long).cuda())
+        losses = workload.make_model(job)(**inputs)
+        gc.collect()
+        tensors = [x for x in gc.get_objects() if type(x) is torch.Tensor]
+        losses.sum().backward()
+        return sum(x.dtype == torch.bool and x.dim() == 4 for x in tensors)
+
+
+@pytest.mark.newest
+def test_the_layers_share_their_masks(ranks):
+    many, few = (ranks(2).call(masks_held_for_backward, layers) for layers in (6, 2))
+    assert many == few
 
 
 def modes_of_layers(config):

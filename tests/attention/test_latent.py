@@ -2,10 +2,12 @@
 
 import functools
 import math
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.multi_token_prediction import MTPLossAutoScaler
 
 from megatron_npu.errors import UnsupportedError
@@ -129,7 +131,9 @@ def one_rank(tmp_path_factory):
 
     @functools.cache
     def run(kind, impl="transformer_engine"):
-        config = MLA | YARN if kind == "mla" else MTP
+        config = {"mla": MLA | YARN, "fused mla": MLA | {"mla_down_proj_fusion": True}, "mtp": MTP}[
+            kind
+        ]
         job = Job(impl=impl, layers=1, steps=2, config=config, documents=(8, 24))
         folder = str(tmp_path_factory.mktemp(kind))
         workload.train(job.but(steps=0, save=folder))
@@ -158,11 +162,54 @@ def test_mla_trains_as_on_one_rank(ranks, one_rank, layout, config):
         assert_trains_like(ranks(2).call(workload.train, job), expected)
 
 
+def train_without_extra_state(job):
+    """Megatron saves that of the one projection under the names of the two."""
+    load = torch.nn.Module.load_state_dict
+
+    def load_tensors(model, state):
+        return load(model, {key: x for key, x in state.items() if "_extra_state" not in key})
+
+    with mock.patch.object(torch.nn.Module, "load_state_dict", load_tensors):
+        return workload.train(job)
+
+
+@pytest.mark.skipif(release_in(before="0.17"), reason="the fusion came with 0.17")
+@pytest.mark.parametrize("config", [{}, SP], ids=["tensor", "sequence"])
+def test_mla_with_one_down_projection_trains_as_on_one_rank(ranks, one_rank, config):
+    job, expected = one_rank("fused mla")
+    job = job.but(tp=2, config=job.config | config)
+    assert_trains_like(ranks(2).call(train_without_extra_state, job), expected)
+
+
 @pytest.mark.parametrize("config", [{}, SP], ids=["tensor", "sequence"])
 def test_mtp_trains_as_on_one_rank(ranks, one_rank, config):
     job, expected = one_rank("mtp")
     job = job.but(tp=2, config=job.config | config)
     assert_trains_like(ranks(2).call(workload.train, job), expected)
+
+
+def train_with_yarn(job):
+    """A GPT reads YaRN's settings from attributes that hosts put on the config."""
+    settings = {"rotary_scaling_factor": 4, "original_max_position_embeddings": 8}
+    settings |= {"beta_fast": 32, "beta_slow": 1, "mscale": 1, "mscale_all_dim": 0}
+    settings |= {"correction_range_round_to_int": True}
+    named = {f"yarn_{name}": value for name, value in settings.items()}
+    with mock.patch.multiple(TransformerConfig, create=True, **named):
+        try:
+            return workload.train(job)
+        except UnsupportedError as error:
+            return str(error)
+
+
+@pytest.mark.skipif(release_in(before="0.15"), reason="a GPT has YaRN from 0.15")
+def test_yarn_on_packed_input_under_context_parallelism(ranks, tmp_path):
+    job = Job(layers=1, steps=1, positions="yarn", documents=(8, 24))
+    train_with_yarn(job.but(steps=0, save=str(tmp_path)))
+    split = ranks(2).call(train_with_yarn, job.but(cp=2, packed=True, load=str(tmp_path)))
+    if release_in(before="0.16"):
+        assert "from Megatron 0.16" in split
+    else:
+        assert_trains_like(split, train_with_yarn(job))
 
 
 def refusal(job):

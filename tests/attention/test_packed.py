@@ -94,6 +94,14 @@ def test_a_packed_batch_trains_as_stock_does_with_a_mask(oracle, ranks, job):
     assert_trains_like(history, expected)
 
 
+def test_lengths_that_a_host_refills_unseen_are_read_again(model_parallel):
+    model, tokens = workload.make_model(Job(layers=1)), torch.arange(32).cuda()[None]
+    reused, fresh = packed_params([8, 24]), packed_params([20, 12])
+    model(tokens, tokens, None, packed_seq_params=reused)
+    reused.cu_seqlens_q.data.copy_(fresh.cu_seqlens_q)
+    assert_close(*(model(tokens, tokens, None, packed_seq_params=p) for p in (reused, fresh)))
+
+
 def ends(*values):
     return torch.tensor(values, dtype=torch.int32)
 

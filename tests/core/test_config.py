@@ -74,7 +74,7 @@ def test_the_environment_switches_operators_off_without_any_code(monkeypatch, mo
         workload.Trainer(Job("gpt2")).step(0)
     assert not {"aten::_fused_adamw_", "aten::native_layer_norm", "npu::npu_gelu"} & {*calls.counts}
     monkeypatch.setenv("MEGATRON_NPU_DISABLE_OPS", "rmsnorm")
-    with pytest.raises(OptionError, match=r"Correct MEGATRON_NPU_DISABLE_OPS: .* attention, rms_n"):
+    with pytest.raises(OptionError, match=r"Correct MEGATRON_NPU_DISABLE_OPS: .* decoding, rms_n"):
         megatron_npu.exec_adaptation()
 
 

@@ -44,5 +44,13 @@ class Job:
     load: str | None = None
     save: str | None = None
 
+    def tokens(self, step):
+        """A step's global batch. It is skewed, so that there is something to learn."""
+        import torch
+
+        generator = torch.Generator().manual_seed(step)
+        uniform = torch.rand(self.global_batch, self.length + 1, generator=generator)
+        return (uniform**3 * self.vocabulary).long()
+
     def but(self, **changes):
         return dataclasses.replace(self, **changes)

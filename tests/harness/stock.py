@@ -68,7 +68,9 @@ def _supply_python_312():
     warnings.warn = lambda *args, skip_file_prefixes=(), **kwargs: warn(*args, **kwargs)
 
 
-def _import_megatron():
+def import_megatron():
+    _redirect_device()
+    _supply_python_312()
     torch.compile = lambda function=None, **kwargs: function or (lambda later: later)
     try:
         importlib.import_module("megatron.core")
@@ -79,8 +81,9 @@ def _import_megatron():
         sys.modules["triton"] = sys.modules["triton.language"] = mock.MagicMock(__version__="3.0")
         importlib.import_module("megatron.core")
         del sys.modules["triton"], sys.modules["triton.language"]
-    importlib.import_module("tests.harness.workload")
 
+
+def _redirect_random_states():
     random = sys.modules["megatron.core.tensor_parallel.random"]
     random._get_cuda_rng_state = torch.cuda.get_rng_state
     random._set_cuda_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)
@@ -100,8 +103,8 @@ def _let_the_router_run():
 
 
 def install():
-    _redirect_device()
-    _supply_python_312()
-    _import_megatron()
+    import_megatron()
+    importlib.import_module("tests.harness.workload")
+    _redirect_random_states()
     _let_old_releases_save()
     _let_the_router_run()

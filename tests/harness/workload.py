@@ -132,11 +132,7 @@ def make_model(job, config=None, chunk=None):
 
 def micro_batches(job, step):
     """This replica's share of the step's global batch, which is the same under any layout."""
-    generator = torch.Generator().manual_seed(step)
-    # Skewed, so that there is something to learn.
-    uniform = torch.rand(job.global_batch, job.length + 1, generator=generator)
-    tokens = (uniform**3 * job.vocabulary).long()
-    share = tokens.chunk(parallel_state.get_data_parallel_world_size())
+    share = job.tokens(step).chunk(parallel_state.get_data_parallel_world_size())
     return share[parallel_state.get_data_parallel_rank()].split(job.micro_batch)
 
 
@@ -184,13 +180,12 @@ class Trainer:
         os.makedirs(folder, exist_ok=True)
         dist_checkpointing.save(self.weights(), folder)
 
-    def step(self, step):
-        """Return the loss and the gradient norm, on every rank."""
+    def forward_backward(self, step):
         job, batches = self.job, micro_batches(self.job, step)
         for model in self.wrapped:
             model.zero_grad_buffer()
         self.optimizer.zero_grad()
-        reports = get_forward_backward_func()(
+        return get_forward_backward_func()(
             forward_step_func=functools.partial(forward_step, job),
             data_iterator=[iter(batches) for _ in self.wrapped],
             model=self.wrapped,
@@ -199,6 +194,10 @@ class Trainer:
             micro_batch_size=job.micro_batch,
             forward_only=False,
         )
+
+    def step(self, step):
+        """Return the loss and the gradient norm, on every rank."""
+        reports = self.forward_backward(step)
         _, grad_norm, _ = self.optimizer.step()
         # Only the last stage has losses, and each of its ranks has as many.
         total = torch.tensor(

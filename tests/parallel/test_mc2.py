@@ -55,10 +55,8 @@ def compare(job, config):
     ids=["llama", "gpt2", "frozen"],
 )
 def test_gradients_equal_the_unfused_layers_and_both_kernels_run(ranks, job, config):
-    # Each of a layer's four products takes one kernel forward and the other backward. Llama's
-    # output layer is a fifth, but its backward is too narrow.
-    expected = [5 if job.style == "llama" else 4, 4]
-    assert ranks(2).call(compare, job, config) == (expected if ON_NPU else [0, 0])
+    # Each of a layer's four products takes one kernel forward and the other backward.
+    assert ranks(2).call(compare, job, config) == ([4, 4] if ON_NPU else [0, 0])
 
 
 def test_training_equals_the_unfused_path(ranks):

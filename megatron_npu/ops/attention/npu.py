@@ -49,8 +49,7 @@ def _limits(query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> dict[str, 
         limits["unpacked input for ALiBi"] = not spec.query_lengths
         limits["a full bias for ALiBi over more than 1024 queries, unless they are just causal"] = (
             queries <= _COMPRESSED_BIAS_ROWS
-            or spec.mask is not None  # which is of that size already
-            or (spec.window == CAUSAL and queries == keys)
+            or (spec.window == CAUSAL and queries == keys and spec.mask is None)
         )
     return limits
 
@@ -122,7 +121,7 @@ def _settings(query: Tensor, keys: int, spec: Spec) -> dict[str, Any]:
             actual_seq_kvlen=list(itertools.accumulate(spec.key_lengths)),
         )
     if spec.slopes:
-        rows = len(query) if spec.mask is not None else min(len(query), _COMPRESSED_BIAS_ROWS)
+        rows = min(len(query), _COMPRESSED_BIAS_ROWS)
         settings["pse"] = _bias(spec.slopes, spec.scale, rows, keys, query.dtype, query.device)
     return settings
 

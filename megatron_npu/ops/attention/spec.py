@@ -64,7 +64,7 @@ class Spec:
         return window_mask(queries, keys, *self.window, device)[None, None]
 
 
-@once_per_tensor
+@once_per_tensor(keep=2)  # layers may alternate between a window and none
 def _joined(mask: Tensor, queries: int, keys: int, window: Window) -> Tensor:
     return mask | window_mask(queries, keys, *window, mask.device)
 

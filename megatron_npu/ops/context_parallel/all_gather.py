@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from megatron_npu.ops import attention
 from megatron_npu.ops.attention import Attended, Spec
+from megatron_npu.ops.cache import once_per_tensor
 from megatron_npu.ops.packing import Packing, half_rows, rank_order, sequence_order
 from megatron_npu.ops.rows import Rows
 
@@ -49,12 +50,16 @@ def _halves(spec: Spec, packing: Packing, group: Any) -> Iterator[_Half]:
             seen = [range(max(tokens, 1)) for tokens in packing.tokens]
         else:  # the keys end where the chunk does, which aligns the two
             seen = [range(0 if left is None else max(0, c.start - left), c.stop) for c in chunks]
-        rows, mask = half_rows(packing, group.size(), half), spec.mask
-        if mask is not None:
-            mask = mask.chunk(2, dim=2)[half] if mask.shape[2] > 1 else mask
-            mask = mask[..., seen[0].start : seen[0].stop] if mask.shape[3] > 1 else mask
+        rows = half_rows(packing, group.size(), half)
+        mask = None if spec.mask is None else _part_of(spec.mask, half, seen[0])
         lengths = (tuple(map(len, spans)) for spans in (chunks, seen))
         yield _Half(rows, packing.rows(seen), replace(spec, mask=mask).packed(*lengths))
+
+
+@once_per_tensor(keep=4)  # so that the layers share them until backward
+def _part_of(mask: Tensor, half: int, keys: range) -> Tensor:
+    mask = mask.chunk(2, dim=2)[half] if mask.shape[2] > 1 else mask
+    return (mask[..., keys.start : keys.stop] if mask.shape[3] > 1 else mask).clone()
 
 
 class _AllGather(torch.autograd.Function):

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from megatron_npu.ops import attention
+from megatron_npu.ops import attention, flat
 from megatron_npu.ops.attention import FULL, Attended, Spec
 from megatron_npu.ops.dispatch import accumulation_type
 from megatron_npu.ops.packing import Packing, half_rows
@@ -113,11 +113,15 @@ class _Shift:
     def __init__(self, tensors: Sequence[Tensor], group: Any) -> None:
         members = dist.get_process_group_ranks(group)
         following, previous = (members[(group.rank() + way) % len(members)] for way in (1, -1))
-        self._sent = [x.contiguous() for x in tensors]  # kept until they have left
-        self._received = [x.new_empty(x.shape) for x in tensors]
+        # As one message, since a batch of HCCL's takes one per peer. It is kept until it has left.
+        self._sent = flat.joined(tensors)
+        arriving = torch.empty_like(self._sent)
+        self._received = flat.parts(arriving, tensors)
         self._works = dist.batch_isend_irecv(
-            [dist.P2POp(dist.isend, x, following, group) for x in self._sent]
-            + [dist.P2POp(dist.irecv, x, previous, group) for x in self._received]
+            [
+                dist.P2POp(dist.isend, self._sent, following, group),
+                dist.P2POp(dist.irecv, arriving, previous, group),
+            ]
         )
 
     def wait(self) -> list[Tensor]:

@@ -17,6 +17,12 @@ def alibi_slopes(heads: int) -> tuple[float, ...]:
 
 def model_init(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
+    is_ours = any(isinstance(module, DotProductAttention) for module in self.modules())
+    if self.position_embedding_type == "relative" and is_ours:
+        raise UnsupportedError(
+            "Relative positions need an attention_bias, which is not supported. Use another "
+            "position_embedding_type."
+        )
     if self.position_embedding_type != "alibi":
         return
     for name, module in self.named_modules():

@@ -62,21 +62,21 @@ def apply_rotary_pos_emb(
 
 def _has_a_row_per_token(release: str, rows: int, packing: Packing, longest: Any) -> bool:
     """Since 0.15 the angles may be those of each token, as multimodal RoPE makes them."""
-    if isinstance(longest, int) and rows <= longest:
-        return False
+    if isinstance(longest, int):  # what follows the last sequence may have no angles
+        return rows > longest and rows in (sum(packing.lengths), sum(packing.tokens))
     return release in Releases(since="0.15") and rows == sum(packing.lengths)
 
 
-@once_per_tensor
+@once_per_tensor()
 def _packed_angles(
     angles: Tensor, packing: Packing, per_token: bool, ranks: int, rank: int
 ) -> Tensor:
     if per_token:
-        index = held_rows(packing, ranks, rank).index(angles.device)
-    else:  # hosts may give angles for the longest sequence without its padding
-        positions = Rows(span for _, span in packing.positions(ranks, rank))
-        index = positions.index(angles.device).clamp(max=len(angles) - 1)
-    return angles.index_select(0, index)
+        rows = held_rows(packing, ranks, rank)
+    else:
+        rows = Rows(span for _, span in packing.positions(ranks, rank))
+    # Hosts may give no angles for padding.
+    return angles.index_select(0, rows.index(angles.device).clamp(max=len(angles) - 1))
 
 
 def patch(patcher: Patcher) -> None:

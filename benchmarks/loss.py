@@ -1,0 +1,39 @@
+"""The memory of the output layer and the loss: `python -m benchmarks.loss`."""
+
+import contextlib
+
+from benchmarks.dense import DENSE
+from benchmarks.memory import EXACT_MALLOC, growth
+from benchmarks.sides import OURS, STOCK, start
+
+HEAD = DENSE.but(layers=1, vocabulary=131072, length=4096)
+
+
+def head_memory(job):
+    """A forward and backward pass of a model whose layers are taken out."""
+    from tests.harness import workload
+
+    with workload.layout(job):
+        trainer = workload.Trainer(job)
+        del trainer.models[0].decoder.layers[:]
+        return growth(lambda: trainer.forward_backward(0))
+
+
+def measure():
+    jobs = {
+        STOCK: HEAD.but(impl="local"),
+        OURS: HEAD.but(config={"gradient_accumulation_fusion": True}),
+    }
+    print(f"\nOutput layer and loss, 128k vocabulary, 4k tokens\n{'':18}{'fp32':>11}{'bf16':>11}")
+    results = {}
+    for name, job in jobs.items():
+        with contextlib.closing(start(name, **EXACT_MALLOC)) as ranks:
+            typed = (job.but(dtype=dtype) for dtype in ("float32", "bfloat16"))
+            row = [ranks.call(f"{__spec__.name}:head_memory", each) for each in typed]
+        print(f"{name:18}" + "".join(f"{cell:7.0f} MiB" for cell in row), flush=True)
+        results[name] = row[-1]
+    return results
+
+
+if __name__ == "__main__":
+    measure()

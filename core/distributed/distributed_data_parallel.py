@@ -1,0 +1,41 @@
+"""DDP lets our operators add to `main_grad`, as Megatron's linear layers do."""
+
+from collections.abc import Callable
+from typing import Any
+
+from megatron_npu import options
+from megatron_npu.ops import main_grad
+from megatron_npu.patching import Patcher, shadowing
+
+
+def make_backward_post_hook(
+    original: Callable[..., Callable[..., None]], self: Any, param: Any
+) -> Callable[..., None]:
+    hook = original(self, param)
+    fuses = options.value(self.config, "optimization_level") > 0
+    if not (fuses and self.config.gradient_accumulation_fusion):
+        vars(param).pop(main_grad.MARK, None)
+        return hook
+    setattr(param, main_grad.MARK, True)
+    if not self.ddp_config.overlap_grad_reduce:
+        return hook
+
+    def tolerant_hook(*args: Any) -> None:
+        if param.grad is not None:
+            hook(*args)
+            return
+        # Megatron insists on a gradient, so show it one that it will not add.
+        param.grad = param.detach()
+        with shadowing(param, grad_added_to_main_grad=True, zero_out_wgrad=False):
+            hook(*args)
+        param.grad = None
+
+    return tolerant_hook
+
+
+def patch_distributed(patcher: Patcher) -> None:
+    patcher.wrap(
+        "megatron.core.distributed.DistributedDataParallel._make_backward_post_hook",
+        make_backward_post_hook,
+        why="Gradient accumulation fusion also for RMSNorm, the embedding and the fused loss",
+    )

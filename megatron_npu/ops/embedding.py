@@ -1,0 +1,34 @@
+"""Look up rows of a table."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from megatron_npu.ops.main_grad import main_grad_of
+
+
+def embedding(rows: Tensor, weight: Tensor) -> Tensor:
+    if main_grad_of(weight) is None or torch.are_deterministic_algorithms_enabled():
+        return F.embedding(rows, weight)
+    return _Embedding.apply(rows, weight)
+
+
+class _Embedding(torch.autograd.Function):
+    """Touches only the rows that were read, where autograd would fill and add a whole table."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(rows)
+        ctx.main_grad = main_grad_of(weight)
+        return F.embedding(rows, weight)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
+        (rows,) = ctx.saved_tensors
+        grads = grad.reshape(rows.numel(), -1).to(ctx.main_grad.dtype)
+        ctx.main_grad.index_add_(0, rows.reshape(-1), grads)
+        return None, None

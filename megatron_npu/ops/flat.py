@@ -1,0 +1,75 @@
+"""Many small tensors as one, since an NPU spends longer on a launch than on a small tensor."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+# In elements. Joining a tensor below SMALL moves fewer bytes than a launch is worth.
+SMALL, MOST_JOINED = 2**20, 2**24
+
+
+def batches(tensors: Sequence[Tensor], eligible: Sequence[bool]) -> Iterator[list[int]]:
+    """The indices of all the tensors: together those worth joining, and each other one alone."""
+    batch: list[int] = []
+    size = 0
+    for index, tensor in enumerate(tensors):
+        if not (eligible[index] and tensor.is_contiguous() and 0 < tensor.numel() < SMALL):
+            yield [index]
+            continue
+        if size + tensor.numel() > MOST_JOINED:
+            yield batch
+            batch, size = [], 0
+        batch.append(index)
+        size += tensor.numel()
+    if batch:
+        yield batch
+
+
+def joined(tensors: Sequence[Tensor]) -> Tensor:
+    """For reading: a view if the tensors lie back to back, and else a copy."""
+    flat = _span(tensors)
+    return torch.cat([tensor.detach().reshape(-1) for tensor in tensors]) if flat is None else flat
+
+
+def pooled(tensors: Sequence[Tensor]) -> Tensor:
+    """For writing: a view, after moving the tensors if need be. Nothing else may alias them."""
+    if (flat := _span(tensors)) is None:
+        flat = joined(tensors)
+        for tensor, part in zip(tensors, parts(flat, tensors), strict=True):
+            tensor.data = part
+    return flat
+
+
+def copy_(destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copy and cast. An NPU's `_foreach_copy_` is sure to be fused only within one dtype."""
+    eligible = [
+        source.device.type == "npu"
+        and (source.dtype, destination.dtype) == (sources[0].dtype, destinations[0].dtype)
+        for destination, source in zip(destinations, sources, strict=True)
+    ]
+    for batch in batches(sources, eligible):
+        targets = [destinations[i].detach() for i in batch]
+        if len(batch) == 1:
+            targets[0].copy_(sources[batch[0]])
+        else:
+            cast = joined([sources[i] for i in batch]).to(targets[0].dtype)
+            torch._foreach_copy_(targets, parts(cast, targets))
+
+
+def _span(tensors: Sequence[Tensor]) -> Tensor | None:
+    first, size = tensors[0].detach(), 0
+    for tensor in tensors:
+        follows = tensor.data_ptr() == first.data_ptr() + size * first.itemsize
+        if not (follows and tensor.is_contiguous()):
+            return None
+        size += tensor.numel()
+    # Separate allocations can be neighbours by chance.
+    fits = (first.storage_offset() + size) * first.itemsize <= first.untyped_storage().nbytes()
+    return first.as_strided((size,), (1,)) if fits else None
+
+
+def parts(flat: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Views of `flat` in the shapes of the tensors."""
+    pieces = flat.split([tensor.numel() for tensor in tensors])
+    return [piece.view(tensor.shape) for piece, tensor in zip(pieces, tensors, strict=True)]

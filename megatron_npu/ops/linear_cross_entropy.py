@@ -1,0 +1,120 @@
+"""The output layer and the cross entropy as one operator, which never holds all the logits.
+
+It walks the vocabulary and not the tokens, so each row of the weight's gradient is written once.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from megatron_npu.ops.dispatch import accumulation_type
+from megatron_npu.ops.main_grad import add_product_, main_grad_of
+
+# Logits up to this many are kept for backward. More are computed in chunks, and again in backward.
+CHUNK = 2**25
+
+
+def linear_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor, group: Any = None) -> Tensor:
+    """The loss of each of `targets` [...] under the logits x [..., h] @ weight.T.
+
+    The ranks of `group` hold equal shares of the vocabulary, in order. Each gets its share's part
+    of the gradient of `x`. As in Megatron, a target outside the vocabulary counts as the likeliest
+    token in the loss, and as no token in the gradient.
+    """
+    group = group if group is not None and group.size() > 1 else None
+    rows = targets.reshape(-1, 1)
+    if group is not None:
+        rows = rows - group.rank() * len(weight)
+    return _LinearCrossEntropy.apply(x.flatten(0, -2), weight, rows, group).view(targets.shape)
+
+
+def _chunks(x: Tensor, weight: Tensor) -> list[slice]:
+    # Not too narrow, since each chunk makes a pass over the gradient of x.
+    width = max(CHUNK // max(len(x), 1) // 128 * 128, 2 * x.shape[1])
+    return [slice(start, start + width) for start in range(0, len(weight), width)]
+
+
+class _Chunk(NamedTuple):
+    """Some columns of the logits. All but `scores` are [tokens, 1]."""
+
+    scores: Tensor  # the logits, and then their exponentials
+    columns: Tensor  # of the targets
+    is_here: Tensor  # whether a target really is in that column
+
+
+def _project(x: Tensor, weight: Tensor, targets: Tensor, chunk: slice) -> _Chunk:
+    logits = (x @ weight[chunk].t()).to(accumulation_type(x))
+    wanted = targets - chunk.start if chunk.start else targets
+    columns = wanted.clamp(0, logits.shape[1] - 1)
+    return _Chunk(logits, columns, columns == wanted)
+
+
+def _statistics(chunk: _Chunk) -> tuple[Tensor, Tensor, Tensor]:
+    """The greatest logit and, with that taken off, the target's and the sum of exponentials."""
+    peak = chunk.scores.amax(1, keepdim=True)
+    target = chunk.scores.sub_(peak).gather(1, chunk.columns).mul_(chunk.is_here)
+    return peak, target, chunk.scores.exp_().sum(1, keepdim=True)
+
+
+def _merge(parts: Sequence[tuple[Tensor, ...]], group: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """The statistics of the whole vocabulary, from (*statistics, is_here) of each chunk."""
+    peaks, targets, totals, are_here = (torch.cat(part, 1) for part in zip(*parts, strict=True))
+    peak = peaks.amax(1, keepdim=True)
+    if group is not None:
+        dist.all_reduce(peak, dist.ReduceOp.MAX, group)
+    below = peaks - peak
+    sums = torch.stack([(targets + below) * are_here, totals * below.exp()]).sum(2, keepdim=True)
+    if group is not None:
+        dist.all_reduce(sums, group=group)
+    return peak, sums[0], sums[1]
+
+
+class _LinearCrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, group: Any) -> Tensor:
+        chunks, parts, ctx.kept = _chunks(x, weight), [], None
+        for columns in chunks:
+            chunk = _project(x, weight, targets, columns)
+            parts.append((*_statistics(chunk), chunk.is_here))
+            if len(chunks) == 1:
+                ctx.kept = chunk, parts[0][0]
+            del chunk
+        is_whole = len(chunks) == 1 and group is None
+        peak, target, total = parts[0][:3] if is_whole else _merge(parts, group)
+        ctx.save_for_backward(x, weight, targets, peak, total)
+        ctx.main_grad, ctx.is_whole = main_grad_of(weight), is_whole
+        return total.log().sub_(target)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, targets, peak, total = ctx.saved_tensors
+        needs_x, needs_weight = ctx.needs_input_grad[:2]
+        grad_x, grad_weight = None, None
+        if needs_weight and ctx.main_grad is None:
+            grad_weight = torch.empty_like(weight)
+        scale, chunks = grad / total, _chunks(x, weight)
+        for columns in chunks:
+            if ctx.kept:
+                (chunk, own_peak), ctx.kept = ctx.kept, None  # it is about to be overwritten
+                scale = scale if ctx.is_whole else scale * (own_peak - peak).exp()
+            else:
+                chunk = _project(x, weight, targets, columns)
+                chunk.scores.sub_(peak).exp_()
+            # softmax - one_hot(target), times the loss's gradient
+            hits = (grad * chunk.is_here).neg_()
+            grad_logits = chunk.scores.mul_(scale).scatter_add_(1, chunk.columns, hits).to(x.dtype)
+            del chunk
+            if needs_x:
+                part = grad_logits @ weight[columns]
+                grad_x = part if grad_x is None else grad_x.to(total.dtype).add_(part)
+            if grad_weight is not None:
+                torch.mm(grad_logits.t(), x, out=grad_weight[columns])
+            elif needs_weight:
+                add_product_(ctx.main_grad[columns], grad_logits.t(), x)
+            del grad_logits
+        return grad_x, grad_weight, None, None

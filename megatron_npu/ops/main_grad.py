@@ -1,0 +1,19 @@
+"""Gradient accumulation fusion: add a weight's gradient straight to its place in DDP's buffer."""
+
+from torch import Tensor
+
+# Set on the parameters whose DDP knows that autograd may bring them no gradient.
+MARK = "accumulates_in_main_grad"
+
+
+def main_grad_of(weight: Tensor) -> Tensor | None:
+    """Call this in forward: a saved tensor may come back without its attributes."""
+    return vars(weight)["main_grad"] if weight.requires_grad and MARK in vars(weight) else None
+
+
+def add_product_(main_grad: Tensor, left: Tensor, right: Tensor) -> None:
+    if main_grad.dtype == left.dtype:
+        main_grad.addmm_(left, right)
+    else:
+        # Atlas A2 and A3 have no product of 16-bit operands that accumulates in fp32.
+        main_grad.add_(left @ right)

@@ -25,6 +25,10 @@ setup(
         "tqdm",
         "typing_extensions>=4.4",
     ],
-    extras_require={"npu": ["torch-npu"], "plot": ["matplotlib>=3.6"]},
+    extras_require={
+        "hf": ["ijson>=3.1", "jinja2", "pyarrow", "transformers>=4.51", "xopen>=2"],
+        "npu": ["torch-npu"],
+        "plot": ["matplotlib>=3.6"],
+    },
     entry_points={"console_scripts": ["megatron-npu = megatron_npu.cli.main:main"]},
 )

@@ -14,8 +14,9 @@ def serve(address, setup):
     pkgutil.resolve_name(setup)()
     import torch
 
-    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    torch.distributed.init_process_group(os.environ.get("RANKS_BACKEND", "nccl"))
+    if (backend := os.environ.get("RANKS_BACKEND", "nccl")) == "nccl":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    torch.distributed.init_process_group(backend)
     gc.freeze()
     gc.enable()
     while True:

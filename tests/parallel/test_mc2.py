@@ -86,8 +86,8 @@ def test_an_moe_model_fuses_its_dense_layers_and_not_its_experts(ranks):
         "moe_grouped_gemm": False,
         "moe_token_dispatcher_type": "allgather",
     }
-    # Two attentions and one MLP, and the output layer's forward.
-    assert ranks(2).call(compare, job, moe) == ([7, 6] if ON_NPU else [0, 0])
+    # Two attentions and one MLP.
+    assert ranks(2).call(compare, job, moe) == ([6, 6] if ON_NPU else [0, 0])
 
 
 @pytest.mark.parametrize("config", [{}, SP | {"optimization_level": 1}], ids=str)

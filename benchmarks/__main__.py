@@ -4,7 +4,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks import attention, count, dense, growth, loss, moe, start_up
+from benchmarks import attention, count, dense, growth, loss, moe, preprocess, start_up
 from benchmarks.sides import OURS, parse_runs
 
 CHART = Path(__file__).parents[1] / "docs" / "measurements.png"
@@ -33,7 +33,7 @@ def main():
         {
             "Operations (emulator)": {name: row[0] for name, row in counts.items()},
             "Host waits (emulator)": {name: row[1] for name, row in counts.items()},
-            "bf16 loss, MiB (CPU)": head,
+            "Output layer and loss, MiB (CPU)": head,
             "Step, seconds (CPU)": {name: row.seconds for name, row in times.items()},
             "Peak memory, MB (CPU)": {name: row.megabytes for name, row in times.items()},
         }
@@ -42,6 +42,7 @@ def main():
     growth.measure()
     moe.measure(runs)
     attention.measure()
+    preprocess.measure()
 
 
 if __name__ == "__main__":

@@ -1,11 +1,6 @@
 """A job as Transformers trains it: its Llama with SDPA, and PyTorch's fused AdamW."""
 
-import sys
 import time
-
-
-def set_up():
-    sys.modules["torch_npu"] = None  # Transformers imports it where it is installed
 
 
 def train(job):

@@ -24,14 +24,12 @@ def measure():
         STOCK: HEAD.but(impl="local"),
         OURS: HEAD.but(config={"gradient_accumulation_fusion": True}),
     }
-    print(f"\nOutput layer and loss, 128k vocabulary, 4k tokens\n{'':18}{'fp32':>11}{'bf16':>11}")
+    print("\nOutput layer and loss, 128k vocabulary, 4k tokens, in fp32")
     results = {}
     for name, job in jobs.items():
         with contextlib.closing(start(name, **EXACT_MALLOC)) as ranks:
-            typed = (job.but(dtype=dtype) for dtype in ("float32", "bfloat16"))
-            row = [ranks.call(f"{__spec__.name}:head_memory", each) for each in typed]
-        print(f"{name:18}" + "".join(f"{cell:7.0f} MiB" for cell in row), flush=True)
-        results[name] = row[-1]
+            results[name] = ranks.call(f"{__spec__.name}:head_memory", job)
+        print(f"{name:18}{results[name]:7.0f} MiB", flush=True)
     return results
 
 

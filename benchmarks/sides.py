@@ -38,7 +38,9 @@ def parse_runs(description):
 def start(name, **environment):
     environment = CPU | environment
     if name == TRANSFORMERS:
-        return Ranks(1, "benchmarks.llama:set_up", environment | {"RANKS_BACKEND": "gloo"})
+        return Ranks(
+            1, "megatron_npu.backends:hide_torch_npu", environment | {"RANKS_BACKEND": "gloo"}
+        )
     return stock_ranks(**environment) if name == STOCK else adapted_ranks(1, **environment)
 
 

@@ -11,6 +11,7 @@ import megatron.core.distributed, megatron.core.models.gpt.gpt_layer_specs
 import megatron.core.datasets.gpt_dataset, megatron.core.optimizer
 """
 STOCK = """
+import sys; sys.modules["torch_npu"] = None
 from tests.harness import stock
 stock.import_megatron()
 """

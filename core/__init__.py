@@ -1,7 +1,7 @@
 """Mirrors megatron.core. The replacement for `megatron/core/X/y.py` lives in `core/X/y.py`."""
 
 from megatron_npu.core.activation_policy.recompute import patch_recomputation
-from megatron_npu.core.datasets.utils import patch_datasets
+from megatron_npu.core.datasets import patch_datasets
 from megatron_npu.core.dist_checkpointing import patch_dist_checkpointing
 from megatron_npu.core.distributed.distributed_data_parallel import patch_distributed
 from megatron_npu.core.extensions.transformer_engine import patch_transformer_engine

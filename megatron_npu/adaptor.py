@@ -32,6 +32,7 @@ def patch_megatron(patcher: Patcher) -> None:
     training.patch_arguments(patcher)
     training.patch_initialize(patcher)
     training.patch_checkpointing(patcher)
+    training.patch_tokenizer(patcher)
     training.patch_data_loaders(patcher)
     training.patch_devices(patcher)
     training.patch_logging(patcher)

@@ -23,3 +23,7 @@ class UnsupportedError(MegatronNpuError, ValueError):
 
 class CheckpointError(MegatronNpuError, ValueError):
     """A checkpoint does not fit the model or the optimizer that is to load it."""
+
+
+class DataError(MegatronNpuError, ValueError):
+    """A corpus, a dataset or its cached indices are broken, or do not fit the model."""

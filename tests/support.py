@@ -28,6 +28,11 @@ needs_training = pytest.mark.skipif(
     not (ADAPTATION.megatron_path.parent / "training").is_dir(),
     reason="before 0.17 megatron.training needs a checkout: run tox with MEGATRON_LM_PATH set",
 )
+CHECKOUT = os.environ.get("MEGATRON_LM_PATH")
+needs_checkout = pytest.mark.skipif(
+    not CHECKOUT or not ADAPTATION.megatron_path.is_relative_to(Path(CHECKOUT).resolve()),
+    reason="NVIDIA's scripts need a checkout: run tox -e checkout-cpu with MEGATRON_LM_PATH set",
+)
 needs_emulator = pytest.mark.skipif(not ADAPTATION.emulated, reason="tests the emulator itself")
 
 

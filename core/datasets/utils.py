@@ -34,7 +34,7 @@ def compile_helpers() -> None:
     importlib.invalidate_caches()
 
 
-def patch_datasets(patcher: Patcher) -> None:
+def patch(patcher: Patcher) -> None:
     patcher.replace(
         "megatron.core.datasets.utils.compile_helpers",
         compile_helpers,

@@ -42,9 +42,8 @@ def activate(name: str | None = None) -> Backend:
     if _active is None:
         _check_torch()
         name = name or _detect()
-        if name != "npu" and _has_torch_npu() and "torch" not in sys.modules:
-            # Otherwise `import torch` loads torch_npu, and fails where there is no CANN.
-            os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+        if name != "npu":
+            hide_torch_npu()
         importlib.import_module(f"{__name__}.{name}").install()
         _active = Backend(name, emulated=name == "npu" and EMULATOR_VARIABLE in os.environ)
     elif name not in (None, _active.name):
@@ -53,6 +52,13 @@ def activate(name: str | None = None) -> Backend:
             f"cannot be undone. Start another process for {name}."
         )
     return _active
+
+
+def hide_torch_npu() -> None:
+    """torch and Transformers load it wherever it is installed, and fail where there is no CANN."""
+    if "torch_npu" not in sys.modules and _has_torch_npu():
+        os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+        sys.modules["torch_npu"] = None  # type: ignore[assignment]
 
 
 def _has_torch_npu() -> bool:

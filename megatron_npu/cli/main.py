@@ -5,13 +5,14 @@ import os
 import sys
 from collections.abc import Sequence
 
-from megatron_npu.cli import compare, demo, doctor, emulate, patches
+from megatron_npu.cli import compare, demo, doctor, emulate, patches, preprocess
 from megatron_npu.errors import MegatronNpuError
 
 COMMANDS = {
     "demo": demo,
     "doctor": doctor,
     "compare": compare,
+    "preprocess": preprocess,
     "patches": patches,
     "emulate": emulate,
 }

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -51,6 +52,11 @@ def default(name: str) -> Any:
 def value(settings: object, name: str) -> Any:
     """Read an option from a config or from parsed arguments, which may predate the adaptation."""
     return getattr(settings, name) if hasattr(settings, name) else default(name)
+
+
+def parsed_arguments() -> Any:
+    """Megatron's command line, or None in a process that uses it as a library."""
+    return getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
 
 
 def fuses(settings: object, operator: str) -> bool:

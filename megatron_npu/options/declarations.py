@@ -64,6 +64,22 @@ def folder_path(value: object) -> str:
     return os.fspath(value)
 
 
+def name_or_path(value: object) -> str:
+    if not (isinstance(value, str | os.PathLike) and os.fspath(value)):
+        raise ValueError("a folder, or a name on the Hugging Face Hub")
+    return os.fspath(value)
+
+
+def pairs_of_words(value: object) -> list[str]:
+    if not isinstance(value, list | tuple) or len(value) % 2:
+        raise ValueError("keys and values in turn, such as add_bos_token true")
+    return [str(word) for word in value]
+
+
+def _data_switch(name: str, help: str) -> Option:
+    return Option(name, bool, default=False, in_config=False, help=help)
+
+
 def _profiler_switch(name: str, what: str) -> Option:
     return Option(
         name, bool, default=False, in_config=False, help=f"With --profile, record {what}."
@@ -202,6 +218,38 @@ OPTIONS = {
             default=False,
             help="Use deterministic algorithms and collectives, so that runs repeat bit for bit.",
         ),
+        Option(
+            "tokenizer_name_or_path",
+            str,
+            default=None,
+            parse=name_or_path,
+            in_config=False,
+            help="For --tokenizer-type PretrainedFromHF: a folder, or a name on the Hub.",
+        ),
+        Option(
+            "tokenizer_kwargs",
+            list,
+            default=None,
+            parse=pairs_of_words,
+            in_config=False,
+            takes_words=True,
+            help="Keys and values in turn, for AutoTokenizer.from_pretrained.",
+        ),
+        _data_switch("tokenizer_not_use_fast", "Ask Transformers for the tokenizer in Python."),
+        Option(
+            "tokenizer_padding_side",
+            str,
+            default="right",
+            choices=("right", "left"),
+            in_config=False,
+            help="The side on which instruction data is padded.",
+        ),
+        _data_switch("is_instruction_dataset", "Train on conversations, and not on their prompts."),
+        _data_switch(
+            "variable_seq_lengths",
+            "Pad instruction data to a multiple of 32, and have pipeline stages exchange shapes.",
+        ),
+        _data_switch("no_shared_storage", "Build the datasets' indices on each node."),
         Option(
             "peak_tflops",
             float,

@@ -23,6 +23,8 @@ class Option:
     in_config: bool = True
     # Existing scripts pass the bare flag to mean False.
     flag_turns_off: bool = False
+    # The flag takes several words, which `parse` gets as a list.
+    takes_words: bool = False
 
     @property
     def flag(self) -> str:
@@ -46,6 +48,10 @@ class Option:
         flags = [self.flag]
         if self.flag_turns_off:
             flags, parsing = [self.flag, f"--no-{self.flag[2:]}"], {"action": "store_false"}
+        elif self.takes_words:
+            parsing = {"nargs": "+"}
+        elif self.name.startswith("no_"):  # which argparse would take for a negation
+            parsing = {"action": "store_true"}
         elif self.type is bool:
             parsing = {"action": argparse.BooleanOptionalAction}
         group.add_argument(*flags, dest=self.name, default=default, help=self.help, **parsing)

@@ -2,6 +2,6 @@
 
 from megatron_npu.patching.patcher import Patcher
 from megatron_npu.patching.record import Patch
-from megatron_npu.patching.shadow import shadowing
+from megatron_npu.patching.shadow import ModuleOverlay, shadowing
 
-__all__ = ["Patch", "Patcher", "shadowing"]
+__all__ = ["ModuleOverlay", "Patch", "Patcher", "shadowing"]

@@ -1,8 +1,18 @@
-"""Change one object for the length of a call."""
+"""Change what one caller sees of an object, and leave it as it is for the rest."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+
+
+class ModuleOverlay:
+    """Stands in for a library's module in one namespace, with some of its names changed."""
+
+    def __init__(self, module: object, **names: Any) -> None:
+        vars(self).update(names, _module=module)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
 
 
 @contextmanager

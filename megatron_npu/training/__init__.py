@@ -8,6 +8,7 @@ from megatron_npu.training.initialize import patch_initialize
 from megatron_npu.training.log_handler import patch_logging
 from megatron_npu.training.profiling import patch_profiling
 from megatron_npu.training.throughput import patch_throughput
+from megatron_npu.training.tokenizer import patch_tokenizer
 from megatron_npu.training.utils import patch_step_statistics
 
 __all__ = [
@@ -20,4 +21,5 @@ __all__ = [
     "patch_profiling",
     "patch_step_statistics",
     "patch_throughput",
+    "patch_tokenizer",
 ]

@@ -17,7 +17,9 @@ from megatron_npu.errors import OptionError
 from megatron_npu.legacy import refuse_legacy_models
 from megatron_npu.patching import Patcher
 from megatron_npu.training.attention_flags import check_attention_flags
+from megatron_npu.training.data_flags import check_data_flags
 from megatron_npu.training.profiling import take_over_profiling
+from megatron_npu.training.tokenizer import GROUP, add_later_flags, name_megatrons_tokenizer
 
 Provider = Callable[[argparse.ArgumentParser], argparse.ArgumentParser]
 
@@ -36,10 +38,11 @@ def number(text: str) -> int | float:
 
 
 def add_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-    group = parser.add_argument_group("megatron_npu", conflict_handler="resolve")
+    group = parser.add_argument_group(GROUP, conflict_handler="resolve")
     for option in options.OPTIONS.values():
         option.add_flag(group, options.default(option.name))
     stock = parser._option_string_actions
+    add_later_flags(parser, group)
     stock["--rotary-base"].type = number  # published configs write 1e6 and 500000.0
     for flag, choice in _FURTHER_CHOICES.items():
         if choice not in (choices := stock[flag].choices or [choice]):
@@ -55,9 +58,12 @@ def parse_args(
 ) -> Any:
     def provider(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         # The script's own flags may repeat ours, which newer Megatron has derived from the config.
-        for option in options.OPTIONS.values():
-            if (derived := parser._option_string_actions.pop(option.flag, None)) is not None:
-                derived.container._remove_action(derived)  # type: ignore[attr-defined]
+        ours = [option.flag for option in options.OPTIONS.values()]
+        for action in list(parser._actions):
+            if {*ours} & {*action.option_strings} or action.container.title == GROUP:  # type: ignore[attr-defined]
+                action.container._remove_action(action)  # type: ignore[attr-defined]
+                for flag in action.option_strings:
+                    del parser._option_string_actions[flag]
         return add_flags(extra_args_provider(parser) if extra_args_provider else parser)
 
     return original(provider, *args, **kwargs)
@@ -94,9 +100,16 @@ def _our_validation(backend: str, args: Any, *, settings: Any, parallel: Any) ->
     check_num_layer_list(settings)
     check_moe(settings)
     check_attention_flags(args)
+    name_megatrons_tokenizer(args)
+    variable_lengths = options.value(args, "variable_seq_lengths")
     with _one_printout(), _cuda_variables(backend, settings), _uneven_stages_allowed(args):
         yield
         _drop_trivial_virtual_pipeline(parallel)
+        if variable_lengths:  # which Megatron has reset
+            args.variable_seq_lengths = parallel.variable_seq_lengths = True
+            if not getattr(args, "num_experts", None):  # old releases check it even so
+                args.moe_token_dispatcher_type = "alltoall"
+        check_data_flags(backend, args)
     if options.value(settings, "use_deter_comp"):
         request_deterministic_algorithms()
         seed_everything(args.seed)

@@ -6,6 +6,7 @@ from typing import Any
 from megatron_npu import options
 from megatron_npu.errors import OptionError, UnsupportedError
 from megatron_npu.log import notice
+from megatron_npu.training.data_flags import pads_on_the_left
 
 
 def check_attention_flags(args: Any) -> None:
@@ -30,10 +31,11 @@ def check_attention_flags(args: Any) -> None:
 
 def _choose_loader_mask(args: Any) -> None:
     """Our attention is causal without a mask, so the loader builds one only if it says more."""
-    args.create_attention_mask_in_dataloader = getattr(args, "reset_attention_mask", False)
+    is_reset = getattr(args, "reset_attention_mask", False)
+    args.create_attention_mask_in_dataloader = is_reset or pads_on_the_left(args)
     is_pipelined = getattr(args, "pipeline_model_parallel_size", 1) > 1
     if args.create_attention_mask_in_dataloader and is_pipelined:
         notice(
-            "--reset-attention-mask works only on the stages to which the script gives the mask. "
+            "the batch's attention mask works only on the stages to which the script gives it. "
             "megatron_npu.pretrain_gpt gives it to all; NVIDIA's scripts skip the middle ones."
         )

@@ -1,28 +1,71 @@
-"""Give each data loader a generator of its own."""
+"""Megatron's data loaders, with a generator of their own and our collation."""
 
+import functools
 import importlib
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from megatron.core.datasets.blended_dataset import BlendedDataset
+from megatron.core.datasets.megatron_dataset import MegatronDataset
 from torch.utils.data import DataLoader
 
+from megatron_npu import options
 from megatron_npu.patching import Patcher
+from megatron_npu.training.collation import InstructionCollator, within_vocabulary
+from megatron_npu.training.data_flags import pads_on_the_left
+
+_VARIABLE_LENGTH_MULTIPLE = 32
 
 
-def build_pretraining_data_loader(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def build_pretraining_data_loader(
+    original: Callable[..., Any], dataset: Any, *rest: Any, **kwargs: Any
+) -> Any:
+    loader = original(dataset, *rest, **kwargs)
+    if not isinstance(loader, DataLoader):
+        return loader
+    args = options.parsed_arguments()
     # A loader draws a seed as it starts, after a resumed run has restored the default generator,
     # which on the cpu backend is dropout's too.
-    loader = original(*args, **kwargs)
-    if isinstance(loader, DataLoader) and loader.generator is None:
-        seed = importlib.import_module("megatron.training").get_args().seed
-        loader.generator = torch.Generator().manual_seed(seed)
+    if loader.generator is None:
+        loader.generator = torch.Generator().manual_seed(args.seed)
+    if loader is dataset:  # the script's own
+        return loader
+    is_instruction = options.value(args, "is_instruction_dataset")
+    if is_instruction:
+        loader.collate_fn = _instruction_collator(args)
+    is_text = is_instruction or isinstance(dataset, MegatronDataset | BlendedDataset)
+    if is_text and (size := _vocabulary(args)):
+        loader.collate_fn = functools.partial(within_vocabulary, size, loader.collate_fn)
     return loader
+
+
+def _instruction_collator(args: Any) -> InstructionCollator:
+    multiple = args.seq_length
+    if options.value(args, "variable_seq_lengths"):
+        shares = 2 * args.context_parallel_size * args.tensor_model_parallel_size
+        multiple = math.lcm(_VARIABLE_LENGTH_MULTIPLE, shares)
+    tokenizer = _global_vars().get_tokenizer()
+    pad_token = getattr(getattr(tokenizer, "tokenizer", None), "pad_token_id", None)
+    pad_token = tokenizer.eod if pad_token is None else pad_token
+    return InstructionCollator(pad_token, multiple, args.seq_length, pads_on_the_left(args))
+
+
+def _vocabulary(args: Any) -> int | None:
+    size = getattr(args, "padded_vocab_size", None)
+    if size is None and hasattr(_global_vars(), "get_run_config"):
+        return _global_vars().get_run_config().tokenizer.padded_vocab_size
+    return size
+
+
+def _global_vars() -> Any:
+    return importlib.import_module("megatron.training.global_vars")
 
 
 def patch_data_loaders(patcher: Patcher) -> None:
     patcher.wrap(
         "megatron.training.training.build_pretraining_data_loader",
         build_pretraining_data_loader,
-        why="Starting a data loader must not move the generator that a resume has restored",
+        why="Pad instruction data, check the token ids, and leave a resumed run's generator alone",
     )

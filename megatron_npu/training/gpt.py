@@ -16,6 +16,7 @@ from megatron.core.rerun_state_machine import get_rerun_state_machine
 from megatron.core.transformer.spec_utils import import_module
 from torch import Tensor
 
+from megatron_npu.core.datasets.instruction_dataset import InstructionDataset
 from megatron_npu.core.packed_seq_params import read_unpacked
 from megatron_npu.errors import SetupError, UnsupportedError
 from megatron_npu.ops.packing import held_rows
@@ -142,6 +143,8 @@ def datasets(sample_counts: list[int], vp_stage: int | None = None) -> Any:
     settings["blend"], settings["blend_per_split"] = get_blend_and_blend_per_split(args)
     config = GPTDatasetConfig(**settings, tokenizer=get_tokenizer())
     kind = MockGPTDataset if args.mock_data else GPTDataset
+    if args.is_instruction_dataset:
+        kind = InstructionDataset
     return BlendedMegatronDatasetBuilder(kind, sample_counts, lambda: True, config).build()
 
 

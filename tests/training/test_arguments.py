@@ -82,6 +82,10 @@ def test_rotary_base_takes_a_float(parse, text, base):
         ("", False),
         ("--reset-attention-mask", True),
         ("--reset-position-ids", False),
+        ("--position-embedding-type alibi", False),
+        ("--is-instruction-dataset", False),
+        ("--is-instruction-dataset --tokenizer-padding-side left", True),
+        ("--tokenizer-padding-side left", False),
         ("--reset-attention-mask --no-create-attention-mask-in-dataloader", True),
     ],
 )
@@ -94,10 +98,13 @@ def test_the_loader_builds_no_needless_mask(parse, flags, builds_mask):
     [
         ("--square-alibi-mask", "see those after it"),
         ("--pre-tockens 8", "pass --sliding-window 8"),
+        ("--is-instruction-dataset --eod-mask-loss", "--eod-mask-loss does not apply"),
+        ("--tokenizer-type PretrainedFromHF", "needs --tokenizer-name-or-path"),
+        ("--tokenizer-name-or-path gpt2", "not NullTokenizer"),
         ("--use-partial-rope --rotary-percent 0.25", "means --rotary-percent 0.5"),
     ],
 )
-def test_attention_flags_that_would_change_the_maths_are_refused(parse, flags, message):
+def test_flags_that_would_change_the_maths_are_refused(parse, flags, message):
     with pytest.raises(ValueError, match=message):
         parse(flags)
 

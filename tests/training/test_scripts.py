@@ -1,14 +1,12 @@
 """Whole scripts, with Megatron's default flags and no opt-out."""
 
-import os
 from pathlib import Path
 
 import pytest
 
-from tests.support import ADAPTATION, needs_training
+from tests.support import CHECKOUT, needs_checkout, needs_training
 from tests.training.scripts import STYLES, assert_learns, logged, pretrain
 
-CHECKOUT = os.environ.get("MEGATRON_LM_PATH")
 PRECISIONS = {"fp32": "", "bf16": "--bf16", "fp16": "--fp16 --initial-loss-scale 256"}
 TWO_LINES = "import megatron_npu\nmegatron_npu.exec_adaptation()\n"
 
@@ -29,10 +27,7 @@ def test_our_script_says_what_it_needs():
     assert "put a Megatron-LM checkout on PYTHONPATH" in result.stderr
 
 
-@pytest.mark.skipif(
-    not CHECKOUT or not ADAPTATION.megatron_path.is_relative_to(Path(CHECKOUT).resolve()),
-    reason="NVIDIA's script needs a checkout: run tox -e checkout-cpu with MEGATRON_LM_PATH set",
-)
+@needs_checkout
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("style", STYLES)
 def test_nvidias_script_trains_unedited_and_with_two_lines_added(tmp_path, style, precision):

@@ -1,0 +1,196 @@
+"""`megatron-npu preprocess`."""
+
+import gzip
+import io
+import json
+import lzma
+import os
+import sys
+from pathlib import Path
+
+import numpy
+import pyarrow
+import pyarrow.parquet
+import pytest
+from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
+
+from megatron_npu.cli.preprocess import indexed, pipeline, records
+from tests.data import corpus
+from tests.data.corpus import json_lines, preprocess, written
+from tests.support import needs_checkout, run
+
+pytestmark = pytest.mark.host
+TEXTS = corpus.sentences(40)
+RECORDS = [{"text": text, "id": i} for i, text in enumerate(TEXTS)]
+CLEAN = json_lines(RECORDS)
+MIXED = [*({"text": t, "title": t[:5]} for t in TEXTS), {"text": TEXTS[:3], "title": []}]
+
+
+@pytest.fixture(autouse=True)
+def in_small_pieces(monkeypatch):
+    monkeypatch.setattr(pipeline, "_BATCH_CHARACTERS", 200)
+    monkeypatch.setattr(indexed, "_BLOCK", 28)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_it_writes_what_megatrons_builder_writes(tmp_path, workers):
+    tokenizer, expected = corpus.tokenizer(), tmp_path / "expected"
+    expected.mkdir()
+    for key in ("text", "title"):
+        builder = IndexedDatasetBuilder(f"{expected}/p_{key}_document.bin", dtype=numpy.uint16)
+        for record in MIXED:
+            texts = record[key] if isinstance(record[key], list) else [record[key]]
+            parts = [tokenizer(text).input_ids for text in texts]
+            for last in parts[-1:]:
+                last.append(tokenizer.eos_token_id)
+            builder.add_document([i for part in parts for i in part], [*map(len, parts)])
+        builder.finalize(f"{expected}/p_{key}_document.idx")
+    flags = f"--append-eod --json-keys text title --workers {workers}"
+    assert preprocess(tmp_path, json_lines(MIXED), flags) == written(expected)
+
+
+@needs_checkout
+def test_it_writes_what_nvidias_tool_writes(tmp_path):
+    flags = "--append-eod --workers 2"  # of several keys, old releases index only the last
+    ours = preprocess(tmp_path, json_lines(MIXED), flags)
+    (tmp_path / "theirs").mkdir()
+    tool = Path(os.environ["MEGATRON_LM_PATH"], "tools", "preprocess_data.py")
+    flags += f" --input {tmp_path}/corpus.jsonl --output-prefix {tmp_path}/theirs/p"
+    flags += (
+        f" --tokenizer-type PretrainedFromHF --tokenizer-name-or-path {corpus.tokenizer_path()}"
+    )
+    run(sys.executable, "-m", "megatron_npu.run", tool, *flags.split())
+    assert ours == written(tmp_path / "theirs")
+
+
+def parquet(rows):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file := io.BytesIO(), 7)
+    return file.getvalue()
+
+
+SAVED_AS = {
+    "windows.jsonl": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "blank lines.json": "\n" + CLEAN.replace("\n", "\n \n\n").rstrip(),
+    "joined.jsonl": CLEAN.replace("\n{", "\n\ufeff{"),
+    "array.json": json.dumps(RECORDS),
+    "indented.JSON": "\ufeff\r\n" + json.dumps(RECORDS, indent=2, ensure_ascii=False),
+    "lines.txt": "\ufeff" + "\r\n\r\n".join(TEXTS),
+    "table.parquet": parquet(RECORDS),
+    "lines.jsonl.gz": gzip.compress(CLEAN.encode()),
+    "array.json.xz": lzma.compress(json.dumps(RECORDS).encode()),
+    "lines.txt.zst": pyarrow.compress("\n".join(TEXTS).encode(), "zstd", asbytes=True),
+}
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("name", SAVED_AS)
+def test_every_form_gives_the_clean_files_result(tmp_path, name):
+    actual = preprocess(tmp_path / "other", SAVED_AS[name], name=name.replace(" ", "_"))
+    assert actual == preprocess(tmp_path, CLEAN)
+
+
+@pytest.mark.newest
+def test_several_files_follow_each_other(tmp_path):
+    (tmp_path / "a.txt").write_text("\n".join(TEXTS[:9]), encoding="utf-8")
+    (tmp_path / "b.parquet").write_bytes(parquet(RECORDS[9:]))
+    both = preprocess(tmp_path, None, f"--input {tmp_path}/a.txt {tmp_path}/b.parquet")
+    assert both == preprocess(tmp_path / "one", CLEAN)
+
+
+CHAT = "--is-instruction-dataset"
+ASKED = {"role": "user", "content": "hi"}
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize(
+    ("name", "content", "flags", "message"),
+    [
+        ("c.jsonl", CLEAN + '\n{"text": "a', "--workers 2", "c.jsonl, line 42: broken JSON"),
+        ("c.jsonl", CLEAN + '{"body": ""}', "", "line 41: there is no key 'text', only ['body']"),
+        ("c.jsonl", '{"text": null}', "", "line 1: 'text' is null"),
+        ("c.jsonl", '{"text": "\\ud800"}', "", "line 1: 'text' holds half of a surrogate"),
+        ("c.jsonl", '"text"', "", "line 1: a record must be an object"),
+        ("c.jsonl", '{"a":' + "[" * 3000, "", "line 1: the record is nested too deeply"),
+        ("c.jsonl", CLEAN.encode("utf-16"), "", "line 1: this is not UTF-8"),
+        ("c.txt", "a\nété".encode("cp1252"), "", "line 2: this is not UTF-8"),
+        ("c.txt", "a\n" + "b" * 5001, "", "line 2: the record has more than"),
+        ("c.json", '[{"text": "' + "b" * 200_000, "", "line 1: the record has more than"),
+        ("c.json", '[{"text": "a"},\n{"text" "b"}]', "", "line 2: broken JSON after record 1"),
+        ("c.json", '[{"text": "a"},\n{"body": "b"}', "", "line 2 (the end of record 2): there is"),
+        ("c.json", '[{"text": "a"},\n', "", "broken JSON after record 1"),
+        ("c.parquet", parquet([{"body": "a"}]), "", "row 1: there is no key 'text', only ['body']"),
+        ("c.jsonl.gz", gzip.compress(CLEAN.encode())[:-20], "", "damaged or cut short"),
+        ("c.csv", "text\na", "", "Cannot tell the format"),
+        ("absent.jsonl", None, "", "is not a file"),
+        ("c.jsonl", "\n", "", "has no text"),
+        ("c.jsonl", CLEAN, "--tokenizer-name-or-path /no/such", "Cannot load the tokenizer"),
+        ("c.jsonl", CLEAN, CHAT, "line 1: there is no key 'instruction'"),
+        ("c.jsonl", json_lines([{"messages": [ASKED]}]), f"{CHAT} --workers 2", "1: it has no ans"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_bad_input_is_named_and_earlier_output_stays(
+    tmp_path, monkeypatch, name, content, flags, message
+):
+    monkeypatch.setattr(records, "LARGEST", 5000)
+    earlier = preprocess(tmp_path, '{"text": "earlier"}')
+    assert message in preprocess(tmp_path, content, flags, name)
+    assert written(tmp_path / "out") == earlier
+
+
+def learned(folder, record, flags=""):
+    """The whole conversation, and the text that has labels."""
+    assert isinstance(preprocess(folder, json_lines([record]), f"{CHAT} {flags}"), dict)
+    both = [IndexedDataset(f"{folder}/out/p_packed_{x}_document") for x in ("input_ids", "labels")]
+    ids, labels = (dataset[0].copy() for dataset in both)
+    assert ((labels == ids) | (labels == -100)).all()
+    return [corpus.tokenizer().decode(x) for x in (ids, labels[labels >= 0])]
+
+
+TURNS = [("system", "a"), ("user", "cat"), ("assistant", "sat 猫"), ("user", "dog\nran")]
+TURNS += [("assistant", "on the mat")]
+SPEAKERS = {"system": "system", "user": "human", "assistant": "gpt"}
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"messages": [{"role": role, "content": text} for role, text in TURNS]},
+        {"conversations": [{"from": SPEAKERS[role], "value": text} for role, text in TURNS]},
+        {"system": "a", "history": [["cat", "sat 猫"]], "instruction": "dog", "input": "ran"}
+        | {"output": "on the mat"},
+    ],
+    ids=["messages", "ShareGPT", "Alpaca"],
+)
+def test_only_the_answers_have_labels(tmp_path, record):
+    whole = "<s>" + "".join(f"<{role}>{text}</s>\n" for role, text in TURNS)
+    assert learned(tmp_path, record) == [whole, "sat 猫</s>\non the mat</s>\n"]
+
+
+@pytest.mark.newest
+def test_a_template_that_writes_only_the_last_answer_with_its_reasoning(tmp_path):
+    thought = "{% if loop.last and m.role == 'assistant' %}(hm){% endif %}{{ m.content }}"
+    (tmp_path / "template").write_text(corpus.TEMPLATE.replace("{{ m.content }}", thought))
+    record = {"messages": [{"role": role, "content": text} for role, text in TURNS]}
+    _, answers = learned(tmp_path, record, f"--chat-template {tmp_path}/template")
+    assert answers == "sat 猫</s>\n(hm)on the mat</s>\n"
+
+
+@pytest.mark.newest
+def test_a_tokenizers_code_runs_only_when_trusted(tmp_path, monkeypatch):
+    folder, mark = tmp_path / "custom", tmp_path / "ran"
+    corpus.tokenizer().save_pretrained(folder)
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    config |= {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "own.Own"]}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    (folder / "own.py").write_text(
+        f"from transformers import PreTrainedTokenizerFast\nopen({str(mark)!r}, 'w').close()\n"
+        "class Own(PreTrainedTokenizerFast): pass\n"
+    )
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "m"))
+    flags = f"--tokenizer-name-or-path {folder}"
+    assert "pass --trust-remote-code" in preprocess(tmp_path, CLEAN, flags)
+    assert not mark.exists()
+    assert len(preprocess(tmp_path, CLEAN, f"{flags} --trust-remote-code")) == 2
+    assert mark.exists()

@@ -26,7 +26,7 @@ setup(
         "typing_extensions>=4.4",
     ],
     extras_require={
-        "hf": ["ijson>=3.1", "jinja2", "pyarrow", "transformers>=4.51", "xopen>=2"],
+        "hf": ["ijson>=3.1", "jinja2", "pyarrow", "safetensors", "transformers>=4.51", "xopen>=2"],
         "npu": ["torch-npu"],
         "plot": ["matplotlib>=3.6"],
     },

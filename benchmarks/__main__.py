@@ -4,7 +4,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks import attention, count, dense, growth, loss, moe, preprocess, start_up
+from benchmarks import attention, convert, count, dense, growth, loss, moe, preprocess, start_up
 from benchmarks.sides import OURS, parse_runs
 
 CHART = Path(__file__).parents[1] / "docs" / "measurements.png"
@@ -43,6 +43,7 @@ def main():
     moe.measure(runs)
     attention.measure()
     preprocess.measure()
+    convert.measure()
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ def write_corpus(path, megabytes):
             print(json.dumps({"text": "\n\n".join(itertools.islice(paragraphs, 4))}), file=file)
 
 
-def seconds_and_megabytes(command):
+def seconds_and_megabytes(command, every=0.5):
     """The memory is that of all its processes, with shared pages counted once."""
     started, peak = time.perf_counter(), 0
     process = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
@@ -37,7 +37,7 @@ def seconds_and_megabytes(command):
         with contextlib.suppress(psutil.Error):
             members = [process, *process.children(recursive=True)]
             peak = max(peak, sum(member.memory_full_info().pss for member in members))
-        time.sleep(0.5)
+        time.sleep(every)
     assert process.returncode == 0, command
     return time.perf_counter() - started, peak / 2**20
 

@@ -8,7 +8,7 @@ def patch_megatron(patcher: Patcher) -> None:
     import_megatron(patcher)
 
     # The mirrors subclass Megatron, so they can be imported only now.
-    from megatron_npu import core, training
+    from megatron_npu import core, lora, training
 
     core.patch_jit(patcher)
     core.patch_transformer_engine(patcher)
@@ -29,9 +29,12 @@ def patch_megatron(patcher: Patcher) -> None:
     core.patch_dist_checkpointing(patcher)
     core.patch_datasets(patcher)
 
+    lora.patch_lora(patcher)
+
     training.patch_arguments(patcher)
     training.patch_initialize(patcher)
     training.patch_checkpointing(patcher)
+    training.patch_checkpoint_args(patcher)
     training.patch_tokenizer(patcher)
     training.patch_data_loaders(patcher)
     training.patch_devices(patcher)

@@ -1,5 +1,6 @@
 """Write files so that a reader finds the old one or the whole new one."""
 
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,3 +17,20 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """Yield an empty folder, which then takes the place of `path`."""
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(".partial", f".{path.name}.", path.parent) as scratch:
+        (new := Path(scratch, "new")).mkdir()
+        yield new
+        old = path.rename(Path(scratch, "old")) if path.exists() else None
+        try:
+            new.rename(path)
+        except BaseException:
+            if old and not path.exists():
+                old.rename(path)
+            raise

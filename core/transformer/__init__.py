@@ -6,6 +6,7 @@ from megatron_npu.core.transformer import (
     module,
     multi_latent_attention,
     multi_token_prediction,
+    sublayers,
     summary,
     transformer_block,
     transformer_config,
@@ -22,5 +23,6 @@ def patch_transformer(patcher: Patcher) -> None:
     multi_token_prediction.patch(patcher)
     mlp.patch(patcher)
     transformer_layer.patch(patcher)
+    sublayers.patch(patcher)
     transformer_block.patch(patcher)
     summary.patch(patcher)

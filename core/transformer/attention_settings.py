@@ -6,7 +6,7 @@ from megatron.core.package_info import __version__ as release
 
 from megatron_npu import options
 from megatron_npu.errors import OptionError, UnsupportedError
-from megatron_npu.options.declarations import CONTEXT_PARALLEL_ALGOS
+from megatron_npu.options.parsers import CONTEXT_PARALLEL_ALGOS
 from megatron_npu.releases import Releases
 
 _COMM_TYPES = ("p2p", "a2a", "all_gather", "a2a+p2p")

@@ -1,4 +1,4 @@
-"""Keep the MLP's exact GELU exact on an NPU."""
+"""The MLP's GELU: exact on an NPU too, unless the tanh form is asked for."""
 
 import copy
 import functools
@@ -16,12 +16,14 @@ def mlp_init(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any
     original(self, *args, **kwargs)
     # With bias_activation_fusion Megatron means the tanh form, and tests for F.gelu by identity.
     if self.config.activation_func is F.gelu and not self.config.bias_activation_fusion:
-        exact = functools.partial(exact_gelu, fused=options.fuses(self.config, "gelu"))
+        gelu = functools.partial(exact_gelu, fused=options.fuses(self.config, "gelu"))
+        if self.config.gelu_tanh:
+            gelu = functools.partial(F.gelu, approximate="tanh")
         if self.activation_func is F.gelu:
-            self.activation_func = exact
+            self.activation_func = gelu
         if self.config.gated_linear_unit:  # the gate reads the config, which must stay stock
             self.config = copy.copy(self.config)
-            self.config.activation_func = exact
+            self.config.activation_func = gelu
 
 
 def patch(patcher: Patcher) -> None:

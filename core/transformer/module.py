@@ -11,6 +11,7 @@ from megatron_npu import options
 from megatron_npu.backends.determinism import request_deterministic_algorithms
 from megatron_npu.core.extensions.unsupported import refuse_unsupported
 from megatron_npu.core.tensor_parallel.mc2 import check_mc2
+from megatron_npu.core.transformer.architecture import check_architecture
 from megatron_npu.core.transformer.attention_settings import check_attention
 from megatron_npu.core.transformer.moe.settings import check_moe
 from megatron_npu.core.transformer.transformer_block import check_num_layer_list
@@ -32,6 +33,7 @@ def check_config(config: Any) -> None:
     check_num_layer_list(config)
     check_moe(config)
     check_attention(config)
+    check_architecture(config)
     if isinstance(backend := config.attention_backend, str):
         if backend not in AttnBackend.__members__:
             names = ", ".join(AttnBackend.__members__)
@@ -55,6 +57,8 @@ def fuses_rope(config: Any) -> bool:
 
 
 def _activation_fusion(config: Any, asked: bool | None) -> bool:
+    if config.geglu or config.gelu_tanh:  # which say what form they mean
+        return False
     is_swiglu = config.gated_linear_unit and config.activation_func is F.silu
     if not is_swiglu or any(getattr(config, name, None) for name in _ALTERED_SWIGLU):
         return bool(asked)  # here the switch changes the maths

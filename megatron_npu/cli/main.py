@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from megatron_npu.cli import compare, demo, doctor, emulate, patches, preprocess
+from megatron_npu.cli import compare, convert, demo, doctor, emulate, generate, patches, preprocess
 from megatron_npu.errors import MegatronNpuError
 
 COMMANDS = {
@@ -13,6 +13,8 @@ COMMANDS = {
     "doctor": doctor,
     "compare": compare,
     "preprocess": preprocess,
+    "convert": convert,
+    "generate": generate,
     "patches": patches,
     "emulate": emulate,
 }

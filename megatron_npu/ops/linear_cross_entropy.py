@@ -16,20 +16,29 @@ from megatron_npu.ops.main_grad import add_product_, main_grad_of
 
 # Logits up to this many are kept for backward. More are computed in chunks, and again in backward.
 CHUNK = 2**25
+_NEVER = -1e30  # finite, since a chunk may hold nothing else
 
 
-def linear_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor, group: Any = None) -> Tensor:
+def linear_cross_entropy(
+    x: Tensor, weight: Tensor, targets: Tensor, group: Any = None, valid: int | None = None
+) -> Tensor:
     """The loss of each of `targets` [...] under the logits x [..., h] @ weight.T.
 
     The ranks of `group` hold equal shares of the vocabulary, in order. Each gets its share's part
     of the gradient of `x`. As in Megatron, a target outside the vocabulary counts as the likeliest
-    token in the loss, and as no token in the gradient.
+    token in the loss, and as no token in the gradient. Tokens from `valid` on have no probability.
     """
     group = group if group is not None and group.size() > 1 else None
-    rows = targets.reshape(-1, 1)
-    if group is not None:
-        rows = rows - group.rank() * len(weight)
-    return _LinearCrossEntropy.apply(x.flatten(0, -2), weight, rows, group).view(targets.shape)
+    first, rows = 0 if group is None else group.rank() * len(weight), targets.reshape(-1, 1)
+    own = _Share(rows - first if first else rows, len(weight) if valid is None else valid - first)
+    return _LinearCrossEntropy.apply(x.flatten(0, -2), weight, own, group).view(targets.shape)
+
+
+class _Share(NamedTuple):
+    """Counted from this rank's first token."""
+
+    targets: Tensor
+    valid: int
 
 
 def _chunks(x: Tensor, weight: Tensor) -> list[slice]:
@@ -46,9 +55,11 @@ class _Chunk(NamedTuple):
     is_here: Tensor  # whether a target really is in that column
 
 
-def _project(x: Tensor, weight: Tensor, targets: Tensor, chunk: slice) -> _Chunk:
+def _project(x: Tensor, weight: Tensor, own: _Share, chunk: slice) -> _Chunk:
     logits = (x @ weight[chunk].t()).to(accumulation_type(x))
-    wanted = targets - chunk.start if chunk.start else targets
+    if own.valid < chunk.start + logits.shape[1]:
+        logits[:, max(own.valid - chunk.start, 0) :] = _NEVER
+    wanted = own.targets - chunk.start if chunk.start else own.targets
     columns = wanted.clamp(0, logits.shape[1] - 1)
     return _Chunk(logits, columns, columns == wanted)
 
@@ -75,18 +86,18 @@ def _merge(parts: Sequence[tuple[Tensor, ...]], group: Any) -> tuple[Tensor, Ten
 
 class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, group: Any) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, own: _Share, group: Any) -> Tensor:
         chunks, parts, ctx.kept = _chunks(x, weight), [], None
         for columns in chunks:
-            chunk = _project(x, weight, targets, columns)
+            chunk = _project(x, weight, own, columns)
             parts.append((*_statistics(chunk), chunk.is_here))
             if len(chunks) == 1:
                 ctx.kept = chunk, parts[0][0]
             del chunk
         is_whole = len(chunks) == 1 and group is None
         peak, target, total = parts[0][:3] if is_whole else _merge(parts, group)
-        ctx.save_for_backward(x, weight, targets, peak, total)
-        ctx.main_grad, ctx.is_whole = main_grad_of(weight), is_whole
+        ctx.save_for_backward(x, weight, own.targets, peak, total)
+        ctx.main_grad, ctx.is_whole, ctx.valid = main_grad_of(weight), is_whole, own.valid
         return total.log().sub_(target)
 
     @staticmethod
@@ -103,7 +114,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 (chunk, own_peak), ctx.kept = ctx.kept, None  # it is about to be overwritten
                 scale = scale if ctx.is_whole else scale * (own_peak - peak).exp()
             else:
-                chunk = _project(x, weight, targets, columns)
+                chunk = _project(x, weight, _Share(targets, ctx.valid), columns)
                 chunk.scores.sub_(peak).exp_()
             # softmax - one_hot(target), times the loss's gradient
             hits = (grad * chunk.is_here).neg_()

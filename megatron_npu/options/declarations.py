@@ -1,79 +1,30 @@
 """Every option of the overlay."""
 
-import math
-import os
-
-from megatron_npu.ops.usage import KERNELS, OPERATOR_OF
+from megatron_npu.ops.usage import KERNELS
 from megatron_npu.options.option import Option
+from megatron_npu.options.parsers import (
+    CONTEXT_PARALLEL_ALGOS,
+    context_parallel_algo,
+    folder_path,
+    layer_counts,
+    module_names,
+    name_or_path,
+    operator_names,
+    pairs_of_words,
+    positive_number,
+    positive_whole_number,
+    whole_number,
+)
 
 
-def _entries(value: object) -> list[str]:
-    entries = value if isinstance(value, list | tuple) else str(value).split(",")
-    return [str(entry).strip() for entry in entries]
+def _model_switch(name: str, help: str) -> Option:
+    return Option(name, bool, default=False, help=help)
 
 
-def layer_counts(value: object) -> list[int]:
-    entries = _entries(value)
-    if not all(entry.isdecimal() and int(entry) > 0 for entry in entries):
-        raise ValueError("positive whole numbers, as a list or separated by commas")
-    return [int(entry) for entry in entries]
-
-
-def operator_names(value: object) -> list[str]:
-    """A kernel's name, as torch_npu's errors give it, stands for its operator."""
-    names = [OPERATOR_OF.get(entry, entry) for entry in _entries(value) if entry]
-    if not set(names) <= KERNELS.keys():
-        raise ValueError(f"names among {', '.join(KERNELS)}, as a list or separated by commas")
-    return names
-
-
-def positive_number(value: object) -> float:
-    try:
-        number = float(str(value))
-    except ValueError:
-        number = math.nan
-    if not 0 < number < math.inf:
-        raise ValueError("a positive number")
-    return number
-
-
-def whole_number(value: object) -> int:
-    if not str(value).isdecimal():
-        raise ValueError("a whole number, 0 or more")
-    return int(str(value))
-
-
-# MindSpeed's names for Megatron's cp_comm_type.
-CONTEXT_PARALLEL_ALGOS = {
-    "ulysses_cp_algo": "a2a",
-    "megatron_cp_algo": "p2p",
-    "kvallgather_cp_algo": "all_gather",
-    "hybrid_cp_algo": "a2a+p2p",
-}
-
-
-def context_parallel_algo(value: object) -> str:
-    if str(value) not in CONTEXT_PARALLEL_ALGOS:
-        raise ValueError(f"one of {', '.join(CONTEXT_PARALLEL_ALGOS)}")
-    return str(value)
-
-
-def folder_path(value: object) -> str:
-    if not (isinstance(value, str | os.PathLike) and os.fspath(value)):
-        raise ValueError("the path of a folder")
-    return os.fspath(value)
-
-
-def name_or_path(value: object) -> str:
-    if not (isinstance(value, str | os.PathLike) and os.fspath(value)):
-        raise ValueError("a folder, or a name on the Hugging Face Hub")
-    return os.fspath(value)
-
-
-def pairs_of_words(value: object) -> list[str]:
-    if not isinstance(value, list | tuple) or len(value) % 2:
-        raise ValueError("keys and values in turn, such as add_bos_token true")
-    return [str(word) for word in value]
+def _multiplier(name: str, what: str) -> Option:
+    return Option(
+        name, float, default=None, parse=positive_number, help=f"Multiply {what} by this."
+    )
 
 
 def _data_switch(name: str, help: str) -> Option:
@@ -217,6 +168,77 @@ OPTIONS = {
             bool,
             default=False,
             help="Use deterministic algorithms and collectives, so that runs repeat bit for bit.",
+        ),
+        _model_switch(
+            "post_norm", "Normalize each sublayer's output too, before the residual sum."
+        ),
+        _model_switch(
+            "embed_layernorm", "Put a LayerNorm after the word embedding, as BLOOM does."
+        ),
+        _model_switch(
+            "input_embeds_norm", "Multiply the embedding by the root of the hidden size."
+        ),
+        _multiplier("embedding_multiplier_scale", "the word embedding"),
+        _multiplier("output_multiplier_scale", "the logits"),
+        _model_switch("add_rmsnorm_offset", "RMSNorm's gain is 1 + w: --apply-layernorm-1p."),
+        _model_switch("geglu", "Gate the MLP with GELU, which is exact without --gelu-tanh."),
+        _model_switch("gelu_tanh", "Use the tanh form of GELU, as Gemma and GPT-2 do."),
+        _model_switch("add_dense_bias", "Give attention's output a bias, with no others."),
+        Option(
+            "skip_bias_add",
+            bool,
+            default=True,
+            flag_turns_off=True,
+            help="Add that bias after a post-norm. As in ModelLink, the bare flag turns this off.",
+        ),
+        Option(
+            "valid_vocab_size",
+            int,
+            default=None,
+            parse=positive_whole_number,
+            help="Tokens from this one on only pad the vocabulary, and get no probability.",
+        ),
+        Option(
+            "lora_target_modules",
+            list,
+            default=None,
+            parse=module_names,
+            takes_words=True,
+            help="Freeze the model, and train adapters on the layers whose names end in these.",
+        ),
+        Option("lora_r", int, default=16, parse=positive_whole_number, help="The adapters' rank."),
+        Option(
+            "lora_alpha",
+            float,
+            default=32.0,
+            parse=positive_number,
+            help="An adapter's output is multiplied by this over its rank.",
+        ),
+        Option(
+            "lora_load",
+            str,
+            default=None,
+            parse=folder_path,
+            in_config=False,
+            help="The adapter to resume, where --load names its base.",
+        ),
+        Option(
+            "lora_modules_to_save",
+            list,
+            default=None,
+            parse=module_names,
+            takes_words=True,
+            in_config=False,
+            help="Refused: only the adapters are trained.",
+        ),
+        Option(
+            "lora_register_forward_hook",
+            list,
+            default=None,
+            parse=module_names,
+            takes_words=True,
+            in_config=False,
+            help="Accepted. LoRA works with recomputation as it is.",
         ),
         Option(
             "tokenizer_name_or_path",

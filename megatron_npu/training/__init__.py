@@ -1,6 +1,7 @@
 """Mirrors megatron.training, which may not be installed: nothing here imports it at the top."""
 
 from megatron_npu.training.arguments import patch_arguments
+from megatron_npu.training.checkpoint_args import patch_checkpoint_args
 from megatron_npu.training.checkpointing import patch_checkpointing
 from megatron_npu.training.data_samplers import patch_data_loaders
 from megatron_npu.training.devices import patch_devices
@@ -13,6 +14,7 @@ from megatron_npu.training.utils import patch_step_statistics
 
 __all__ = [
     "patch_arguments",
+    "patch_checkpoint_args",
     "patch_checkpointing",
     "patch_data_loaders",
     "patch_devices",

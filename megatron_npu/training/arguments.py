@@ -15,8 +15,10 @@ from megatron_npu.core.transformer.moe.settings import check_moe
 from megatron_npu.core.transformer.transformer_block import check_num_layer_list
 from megatron_npu.errors import OptionError
 from megatron_npu.legacy import refuse_legacy_models
+from megatron_npu.lora.checkpointing import check_lora_flags
 from megatron_npu.patching import Patcher
 from megatron_npu.training.attention_flags import check_attention_flags
+from megatron_npu.training.checkpoint_args import note_defaults, pad_vocabulary
 from megatron_npu.training.data_flags import check_data_flags
 from megatron_npu.training.profiling import take_over_profiling
 from megatron_npu.training.tokenizer import GROUP, add_later_flags, name_megatrons_tokenizer
@@ -47,6 +49,7 @@ def add_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     for flag, choice in _FURTHER_CHOICES.items():
         if choice not in (choices := stock[flag].choices or [choice]):
             stock[flag].choices = [*choices, choice]
+    note_defaults(parser)
     return parser
 
 
@@ -101,6 +104,8 @@ def _our_validation(backend: str, args: Any, *, settings: Any, parallel: Any) ->
     check_moe(settings)
     check_attention_flags(args)
     name_megatrons_tokenizer(args)
+    check_lora_flags(args)
+    pad_vocabulary(settings)
     variable_lengths = options.value(args, "variable_seq_lengths")
     with _one_printout(), _cuda_variables(backend, settings), _uneven_stages_allowed(args):
         yield

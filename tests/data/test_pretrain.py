@@ -35,8 +35,8 @@ def flags(tmp_path_factory):
     return {"text": f"{common}_text_document", "chat": common + chat, "prefix": f"{folder}/out/p"}
 
 
-def observed(flags):
-    """The log, the tokenizer, and each forward pass's model, inputs and weights."""
+def observed(flags, small=SMALL):
+    """The log, the tokenizer, and each forward pass's batch and weights."""
     from megatron.training import get_tokenizer
 
     from megatron_npu.training import gpt
@@ -50,7 +50,7 @@ def observed(flags):
         return forward_step(iter([passes[-1][0]]), model)
 
     with mock.patch.object(gpt, "forward_step", spy):
-        printed, _ = printed_and_weights(flags)
+        printed, _ = printed_and_weights(flags, small=small)
     return printed, tokenizers[0], passes
 
 

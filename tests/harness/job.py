@@ -50,7 +50,7 @@ class Job:
 
         generator = torch.Generator().manual_seed(step)
         uniform = torch.rand(self.global_batch, self.length + 1, generator=generator)
-        return (uniform**3 * self.vocabulary).long()
+        return (uniform**3 * self.config.get("valid_vocab_size", self.vocabulary)).long()
 
     def but(self, **changes):
         return dataclasses.replace(self, **changes)

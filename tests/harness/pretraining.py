@@ -16,22 +16,22 @@ from tests.harness.groups import reuse_groups
 from tests.training.scripts import SMALL, logged
 
 
-def run_pretrain(flags, die_in_save=None):
+def run_pretrain(flags, die_in_save=None, small=SMALL):
     """Return the logged steps and the final weights, or the CheckpointError's message."""
     try:
-        printed, weights = printed_and_weights(flags, die_in_save)
+        printed, weights = printed_and_weights(flags, die_in_save, small)
     except CheckpointError as error:
         return str(error)
     return logged(SimpleNamespace(stdout=printed)), weights
 
 
-def printed_and_weights(flags, die_in_save=None):
+def printed_and_weights(flags, die_in_save=None, small=SMALL):
     from megatron.training import training
 
     from megatron_npu.training.gpt import pretrain_gpt
 
     reuse_groups()
-    sys.argv = ["pretrain_gpt.py", *SMALL.split(), *flags.split()]
+    sys.argv = ["pretrain_gpt.py", *small.split(), *flags.split()]
     models, setup, save = [], training.setup_model_and_optimizer, training.save_checkpoint
 
     def keep_model(*args, **kwargs):

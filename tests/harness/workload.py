@@ -126,7 +126,8 @@ def make_model(job, config=None, chunk=None):
     )
     for name, parameter in model.named_parameters():
         tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
-        parameter.requires_grad_(not (job.frozen and job.frozen in name))
+        if job.frozen and job.frozen in name:
+            parameter.requires_grad_(False)
     return model.cuda()
 
 

@@ -11,6 +11,7 @@ from megatron.core.tensor_parallel import ColumnParallelLinear, mappings
 from torch import Tensor
 
 from megatron_npu import options
+from megatron_npu.core.models.gpt.logits import mask_padding
 from megatron_npu.core.parallel_state import tensor_parallel_group
 from megatron_npu.ops.linear_cross_entropy import linear_cross_entropy
 from megatron_npu.ops.main_grad import main_grad_of
@@ -19,7 +20,7 @@ from megatron_npu.patching import Patcher, shadowing
 # Whatever of these is set reads the logits, or changes them.
 _OTHER_ARGUMENTS = ("inference_context", "inference_params", "output_processor")
 _OTHER_FIELDS = ("config_logger_dir", "defer_embedding_wgrad_compute", "mtp_num_layers", "use_mup")
-_OTHER_OUTPUT = ("gather_output", "output_dtype", "_forward_hooks", "_backward_hooks")
+_OTHER_OUTPUT = ("gather_output", "output_dtype", "_backward_hooks")
 _METHODS_ON_THE_WAY = ("_postprocess", "_scale_logits", "compute_language_model_loss")
 
 _signature = functools.cache(inspect.signature)
@@ -55,7 +56,9 @@ def _loss(layer: Any, labels: Tensor, logits: _Operands) -> Tensor:
         x = mappings.gather_from_sequence_parallel_region(logits.hidden_states, **group)
     else:
         x = mappings.copy_to_tensor_model_parallel_region(logits.hidden_states, **group)
-    losses = linear_cross_entropy(x, logits.weight, labels.t(), tensor_parallel_group(layer))
+    losses = linear_cross_entropy(
+        x, logits.weight, labels.t(), tensor_parallel_group(layer), layer.config.valid_vocab_size
+    )
     return losses.t().contiguous()
 
 
@@ -96,6 +99,7 @@ def _has_a_plain_output_layer(model: Any) -> bool:
         _is_megatrons(layer, "forward")
         and layer.bias is None
         and not any(getattr(layer, name, None) for name in _OTHER_OUTPUT)
+        and {*layer._forward_hooks.values()} <= {mask_padding}
         and not torch.nn.modules.module._global_forward_hooks
         and getattr(layer, "gtp_remat_size", 1) == 1
         and not (needs_megatron and weight.requires_grad and torch.is_grad_enabled())

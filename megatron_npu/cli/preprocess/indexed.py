@@ -37,7 +37,7 @@ class IndexedWriter:
         self._index, self._data = (
             files.enter_context(atomic_write(Path(prefix + suffix))) for suffix in (".idx", ".bin")
         )
-        spool = functools.partial(tempfile.TemporaryFile, dir=Path(prefix).parent)
+        spool: Any = functools.partial(tempfile.TemporaryFile, dir=Path(prefix).parent)
         self._lengths, self._sequences = files.enter_context(spool()), files.enter_context(spool())
         self.tokens = self.documents = 0
 

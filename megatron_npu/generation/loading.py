@@ -1,0 +1,108 @@
+"""Build the GPT that a checkpoint describes, with megatron.core alone, and load it."""
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import parallel_state
+from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig
+
+from megatron_npu.core.dist_checkpointing.weights import load_weights
+from megatron_npu.errors import UnsupportedError
+from megatron_npu.lora.models import is_adapter
+from megatron_npu.patching.signatures import taken_by
+from megatron_npu.stored import architecture
+from megatron_npu.stored.model import StoredModel
+
+_NOT_BUILT_HERE = (
+    "experimental_attention_variant",
+    "heterogeneous_layers_config_encoded_json",
+    "hybrid_layer_pattern",
+    "hybrid_override_pattern",
+    "quick_geglu",
+    "spec",
+    "squared_relu",
+)
+# These reach the model as arguments, and not through its config.
+_NO_FIELDS = ("max_position_embeddings", "position_embedding_type", "num_experts", "swiglu")
+
+
+def load_model(stored: StoredModel, dtype: torch.dtype) -> Any:
+    """This rank's part, in the tensor and pipeline groups that Megatron has been given."""
+    model = architecture.computed_by(stored.arguments)
+    config = _config(stored, model, dtype)
+    ranks, stage = (
+        config.tensor_model_parallel_size,
+        parallel_state.get_pipeline_model_parallel_rank(),
+    )
+    block_spec = gpt_layer_specs.get_gpt_decoder_block_spec
+    use_te = stored.own.args.get("transformer_impl") != "local"
+    gpt = GPTModel(
+        config,
+        block_spec(config, use_te, **taken_by(block_spec, qk_l2_norm=model["qk_l2_norm"])),
+        math.ceil(model["valid_vocab_size"] / ranks) * ranks,
+        model["max_position_embeddings"],
+        pre_process=stage == 0,
+        post_process=stage == config.pipeline_model_parallel_size - 1,
+        share_embeddings_and_output_weights=not model["untie_embeddings_and_output_weights"],
+        position_embedding_type=model["position_embedding_type"],
+        rotary_percent=model.get("rotary_percent", 1.0),
+        rotary_base=model.get("rotary_base", 10000),
+        rope_scaling=model.get("use_rope_scaling", False),
+        rope_scaling_factor=model.get("rope_scaling_factor") or 8.0,
+        seq_len_interpolation_factor=model.get("rotary_seq_len_interpolation_factor"),
+    )
+    gpt = gpt.cuda().requires_grad_(False).eval()
+    for parameter in gpt.parameters():  # as Float16Module does; RoPE's frequencies stay in fp32
+        parameter.data = parameter.data.to(dtype)
+    load_weights([gpt], stored.base.folder, lambda key: not is_adapter(key))
+    if stored.adapter:
+        load_weights([gpt], stored.own.folder, is_adapter)
+    return gpt
+
+
+def _config(stored: StoredModel, model: architecture.Architecture, dtype: torch.dtype) -> Any:
+    kind = MLATransformerConfig if model["multi_latent_attention"] else TransformerConfig
+    fields = {field.name for field in dataclasses.fields(kind)}
+    given = stored.arguments | model | (stored.adapter.settings if stored.adapter else {})
+    given = {architecture.FIELD_NAMES.get(name, name): value for name, value in given.items()}
+    _refuse_what_would_be_dropped(model, fields)
+    stages = parallel_state.get_pipeline_model_parallel_world_size()
+    layers = [len(part) for part in torch.arange(model["num_layers"]).tensor_split(stages)]
+    settings = {
+        name: value for name, value in given.items() if name in fields and value is not None
+    }
+    settings |= {
+        "num_moe_experts": model["num_experts"],
+        "moe_grouped_gemm": stored.own.args.get("transformer_impl") != "local",
+        "moe_router_load_balancing_type": "sinkhorn" if model.get("sinkhorn") else "none",
+        "mtp_num_layers": None,  # they serve training only
+        "gated_linear_unit": model["swiglu"],
+        "activation_func": F.silu if model["swiglu"] else F.gelu,
+        "tensor_model_parallel_size": parallel_state.get_tensor_model_parallel_world_size(),
+        "pipeline_model_parallel_size": stages,
+        "num_layer_list": layers if len(set(layers)) > 1 else None,
+        "perform_initialization": False,
+        "params_dtype": dtype,
+        "pipeline_dtype": dtype,
+        "bf16": dtype == torch.bfloat16,
+        "fp16": dtype == torch.float16,
+    }
+    return kind(**settings)
+
+
+def _refuse_what_would_be_dropped(model: architecture.Architecture, fields: set[str]) -> None:
+    defaults = architecture.COMMON | architecture.EXPERTS
+    known = {*fields, *_NO_FIELDS, *architecture.FIELD_NAMES, "qk_l2_norm"} - {*_NOT_BUILT_HERE}
+    known.add("untie_embeddings_and_output_weights")
+    lacking = [n for n in defaults.keys() - known if model.get(n, defaults[n]) != defaults[n]]
+    if model["position_embedding_type"] in ("yarn", "mrope"):
+        lacking.append("position_embedding_type")
+    if lacking:
+        raise UnsupportedError(
+            f"We cannot build a model with {lacking[0]}={model[lacking[0]]} on this Megatron. "
+            "Build it yourself, and pass it to megatron_npu.generation.generate."
+        )

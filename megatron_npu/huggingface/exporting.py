@@ -1,0 +1,104 @@
+"""From a torch_dist checkpoint to a Hugging Face model, or to an adapter in PEFT's format."""
+
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from torch import Tensor
+from tqdm import tqdm
+
+from megatron_npu.huggingface.configs import config_of, family_of
+from megatron_npu.huggingface.folders import write_json, write_shards, write_tensors
+from megatron_npu.huggingface.inventory import check_inventory
+from megatron_npu.huggingface.links import OUTPUT, Link, links
+from megatron_npu.huggingface.tokenizer import load_tokenizer
+from megatron_npu.log import notice
+from megatron_npu.stored.architecture import computed_by
+from megatron_npu.stored.model import EMBEDDING, StoredModel
+
+
+def export_model(path: Path, destination: Path, merge: bool, trust_remote_code: bool) -> None:
+    stored = StoredModel(path)
+    dropouts = {
+        name: stored.own.args.get(name, 0.0) for name in ("attention_dropout", "hidden_dropout")
+    }
+    config = config_of(stored.arguments | dropouts, stored.origin.get("config"))
+    table = _checked(stored, list(links(family_of(config).names, computed_by(stored.arguments))))
+    if stored.tokenizer_flags:
+        stored.tokenizer_flags.trust_remote_code = trust_remote_code
+        load_tokenizer(stored.tokenizer_flags).save_pretrained(destination)
+    else:
+        notice(f"{path} names no Hugging Face tokenizer. Add your tokenizer's files to the result.")
+    if stored.adapter and not merge:
+        _write_adapter(stored, table, destination)
+        return
+    dtype = str(stored.dtype).removeprefix("torch.")
+    dtypes = dict.fromkeys({"dtype", "torch_dtype"} & config.keys() or ["torch_dtype"], dtype)
+    write_json(destination / "config.json", config | dtypes)
+    if generation := stored.origin.get("generation"):
+        write_json(destination / "generation_config.json", generation)
+    total = sum(math.prod(link.shape) * stored.base.dtype(link.ours).itemsize for link in table)
+    write_shards(destination, _tensors(stored, table), total)
+
+
+def _checked(stored: StoredModel, table: list[Link]) -> list[Link]:
+    """The table under the keys that this checkpoint uses."""
+    found = dict(stored.base.shapes)
+    table = [_as_saved(link, found) for link in table]
+    expected = {link.ours: (*link.counts, *link.shape) for link in table}
+    for key in {EMBEDDING, OUTPUT} & found.keys() & expected.keys():  # which Megatron pads
+        found[key] = (min(found[key][0], expected[key][0]), *found[key][1:])
+    check_inventory(stored.base.folder, found, expected)
+    return table
+
+
+def _as_saved(link: Link, keys: dict[str, tuple[int, ...]]) -> Link:
+    spellings = [link.ours, link.ours.replace("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_")]
+    return link._replace(ours=next(filter(keys.get, spellings), link.ours))
+
+
+def _adapter_of(stored: StoredModel, link: Link) -> tuple[Tensor, Tensor] | None:
+    """A [rank, inputs] and B [outputs, rank]."""
+    module, _, kind = link.ours.rpartition(".")
+    if kind != "weight" or f"{module}.lora_A" not in stored.own.shapes:
+        return None
+    down, up = (stored.own.read(f"{module}.lora_{x}", link.place) for x in "AB")
+    return down, up.flatten(0, -2)
+
+
+def _tensors(stored: StoredModel, table: list[Link]) -> Iterator[tuple[str, Tensor]]:
+    for link in tqdm(table, unit="tensor", disable=None):
+        tensor = stored.base.read(link.ours, link.place)[: link.shape[0]]
+        if stored.adapter and (pair := _adapter_of(stored, link)):
+            down, up = (x.float() for x in pair)
+            scale = stored.adapter.lora_alpha / stored.adapter.lora_r
+            tensor = tensor.float().addmm(up, down, alpha=scale).to(tensor.dtype)
+        yield from zip(link.theirs, link.split(tensor), strict=True)
+
+
+def _write_adapter(stored: StoredModel, table: list[Link], destination: Path) -> None:
+    """Where one of Megatron's layers is several of theirs, each gets a copy of its A."""
+    assert stored.adapter
+    tensors, targets = {}, set()
+    for link in table:
+        if pair := _adapter_of(stored, link):
+            ups = link._replace(transposed=False).split(pair[1])
+            for name, up in zip(link.theirs, ups, strict=True):
+                module = name.removesuffix(".weight")
+                targets.add(re.split(r"\.\d+\.", module)[-1])
+                tensors[f"base_model.model.{module}.lora_A.weight"] = pair[0].clone()
+                tensors[f"base_model.model.{module}.lora_B.weight"] = up.clone()
+    write_tensors(destination / "adapter_model.safetensors", tensors)
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": stored.origin.get("name"),
+        "r": stored.adapter.lora_r,
+        "lora_alpha": stored.adapter.lora_alpha,
+        "lora_dropout": 0.0,
+        "target_modules": sorted(targets),
+        "fan_in_fan_out": any(link.transposed for link in table),
+        "inference_mode": True,
+    }
+    write_json(destination / "adapter_config.json", config)

@@ -1,0 +1,106 @@
+"""Training with LoRA loads the base model once, and saves and resumes the adapters alone."""
+
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from megatron_npu import options
+from megatron_npu.core.dist_checkpointing.weights import load_weights
+from megatron_npu.errors import CheckpointError, OptionError, UnsupportedError
+from megatron_npu.lora.models import is_adapter
+from megatron_npu.patching import Patcher, shadowing
+from megatron_npu.stored.adapter import Adapter, read_adapter
+from megatron_npu.stored.torch_dist import TRACKER, is_checkpoint, latest
+
+
+def check_lora_flags(args: Any) -> None:
+    """Afterwards `lora_base` names the base model, and `load` the adapter if there is one."""
+    targets = options.value(args, "lora_target_modules")
+    args.lora_target_modules = options.OPTIONS["lora_target_modules"].check(targets)
+    if options.value(args, "lora_modules_to_save"):
+        raise UnsupportedError(
+            "--lora-modules-to-save is not supported: only adapters are trained."
+        )
+    load, named = getattr(args, "load", None), options.value(args, "lora_load")
+    if (adapter := read_adapter(named or load)) is None and named:
+        raise OptionError(f"--lora-load {named} has no adapter.json. Name a LoRA run's --save.")
+    if adapter and (named or is_checkpoint(Path(load or ""))):
+        _adopt(args, adapter, named or load)
+    if not options.value(args, "lora_target_modules"):
+        if (saved := read_adapter(getattr(args, "save", None))) is not None:
+            raise OptionError(
+                f"--save {args.save} is for an adapter of {saved.base}. Name another."
+            )
+        return
+    holds_base = load and is_checkpoint(Path(load)) and not read_adapter(load)
+    base = load if holds_base else args.pretrained_checkpoint or (adapter and adapter.base)
+    if base is None and (args.save or load):
+        raise OptionError("LoRA needs a base model: name its checkpoint with --load.")
+    args.lora_base = base and str(Path(base).resolve())
+    args.load, args.pretrained_checkpoint = named or (None if holds_base else load), None
+    if base:
+        latest(Path(base))
+    if args.save and Path(args.save, TRACKER).exists():
+        saved = read_adapter(args.save)
+        if saved is None or saved.settings != _adapter_of(args).settings:
+            raise OptionError(f"--save {args.save} holds another model. Name a new folder.")
+
+
+def _adopt(args: Any, adapter: Adapter, folder: Any) -> None:
+    for name, saved in adapter.settings.items():
+        given = options.value(args, name)
+        if given != options.default(name) and sorted(_listed(given)) != sorted(_listed(saved)):
+            raise CheckpointError(
+                f"The adapter in {folder} has {name}={saved}, and not {given}. Leave that flag out."
+            )
+        setattr(args, name, saved)
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _adapter_of(args: Any) -> Adapter:
+    return Adapter(args.lora_base, *(getattr(args, name) for name in Adapter._fields[1:]))
+
+
+def setup_model_and_optimizer(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Frozen weights have no copies in the optimizer, so they may come last."""
+    result, flags = original(*args, **kwargs), options.parsed_arguments()
+    if getattr(flags, "lora_base", None):
+        load_weights(result[0], latest(Path(flags.lora_base)), lambda key: not is_adapter(key))
+        if flags.save and dist.get_rank() == 0:
+            _adapter_of(flags).write(Path(flags.save))
+    return result
+
+
+def generate_state_dict(
+    original: Callable[..., Any], args: Any, model: list[Any], *rest: Any, **kwargs: Any
+) -> Any:
+    with ExitStack() as stack:
+        for chunk in model if options.value(args, "lora_target_modules") else ():
+            for name in ("sharded_state_dict", "state_dict_for_save_checkpoint"):
+                filtered = functools.partial(_adapters_of, getattr(chunk, name))
+                stack.enter_context(shadowing(chunk, **{name: filtered}))
+        return original(args, model, *rest, **kwargs)
+
+
+def _adapters_of(state_dict: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
+    return {key: value for key, value in state_dict(*args, **kwargs).items() if is_adapter(key)}
+
+
+def patch(patcher: Patcher) -> None:
+    patcher.wrap(
+        "megatron.training.training.setup_model_and_optimizer",
+        setup_model_and_optimizer,
+        why="LoRA loads its base model beside the adapter",
+    )
+    patcher.wrap(
+        "megatron.training.checkpointing.generate_state_dict",
+        generate_state_dict,
+        why="With LoRA a checkpoint holds only the adapters",
+    )

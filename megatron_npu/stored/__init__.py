@@ -1,0 +1,1 @@
+"""What a checkpoint holds, read and written without Megatron, a device or a process group."""

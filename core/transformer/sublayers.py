@@ -38,15 +38,9 @@ def submodules_init(original: Callable[..., None], self: Any, *args: Any, **kwar
     original(self, *args, **kwargs)
 
 
-def layer_init(
-    original: Callable[..., None],
-    self: Any,
-    config: Any,
-    submodules: Any,
-    *args: Any,
-    **kwargs: Any,
-) -> None:
-    original(self, config, submodules, *args, **kwargs)
+def layer_init(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, *args, **kwargs)
+    config, submodules = self.config, self.submodules_config
     if (projection := getattr(self.self_attention, "linear_proj", None)) is not None:
         if config.add_dense_bias and projection.bias is None:
             projection.bias = nn.Parameter(torch.zeros_like(projection.weight[:, 0]))

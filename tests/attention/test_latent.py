@@ -126,7 +126,7 @@ SP = {"sequence_parallel": True}
 
 
 @pytest.fixture(scope="module")
-def one_rank(tmp_path_factory):
+def alone(tmp_path_factory):
     """Stock can build neither, so one adapted rank is the oracle. The tests above vouch for it."""
 
     @functools.cache
@@ -153,8 +153,8 @@ def one_rank(tmp_path_factory):
     ],
     ids=["sequence", "tensor", "local", "context", "context, packed"],
 )
-def test_mla_trains_as_on_one_rank(ranks, one_rank, layout, config):
-    job, expected = one_rank("mla", layout.get("impl", Job.impl))
+def test_mla_trains_as_on_one_rank(ranks, alone, layout, config):
+    job, expected = alone("mla", layout.get("impl", Job.impl))
     job = job.but(**layout, config=job.config | config)
     if job.packed and release_in(before="0.14"):
         assert "from Megatron 0.14" in ranks(2).call(refusal, job)
@@ -175,15 +175,15 @@ def train_without_extra_state(job):
 
 @pytest.mark.skipif(release_in(before="0.17"), reason="the fusion came with 0.17")
 @pytest.mark.parametrize("config", [{}, SP], ids=["tensor", "sequence"])
-def test_mla_with_one_down_projection_trains_as_on_one_rank(ranks, one_rank, config):
-    job, expected = one_rank("fused mla")
+def test_mla_with_one_down_projection_trains_as_on_one_rank(ranks, alone, config):
+    job, expected = alone("fused mla")
     job = job.but(tp=2, config=job.config | config)
     assert_trains_like(ranks(2).call(train_without_extra_state, job), expected)
 
 
 @pytest.mark.parametrize("config", [{}, SP], ids=["tensor", "sequence"])
-def test_mtp_trains_as_on_one_rank(ranks, one_rank, config):
-    job, expected = one_rank("mtp")
+def test_mtp_trains_as_on_one_rank(ranks, alone, config):
+    job, expected = alone("mtp")
     job = job.but(tp=2, config=job.config | config)
     assert_trains_like(ranks(2).call(workload.train, job), expected)
 

@@ -78,7 +78,7 @@ LAYOUTS = {
 
 
 @pytest.fixture(scope="module")
-def one_rank(tmp_path_factory):
+def alone(tmp_path_factory):
     runs = {}
 
     def run(name):
@@ -93,9 +93,9 @@ def one_rank(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_adapters_reshard_and_train_as_on_one_rank_and_nothing_else_changes(ranks, one_rank, name):
+def test_adapters_reshard_and_train_as_on_one_rank_and_nothing_else_changes(ranks, alone, name):
     model, layout, config = LAYOUTS[name]
-    job, expected = one_rank(model)
+    job, expected = alone(model)
     history, only_adapters = ranks(2).call(trained, job.but(**layout, config=job.config | config))
     assert_trains_like(history, expected)
     assert only_adapters

@@ -59,8 +59,8 @@ def test_with_no_flag_of_the_architecture_the_loss_is_transformers(pretrainers, 
     assert (back / "tokenizer.json").exists()
 
 
-def train(flags):
-    return run_pretrain(f"{data_flags()} {flags}", small=RUN)[0]
+def train(pool, flags):
+    return pool.call_all(run_pretrain, f"{data_flags()} {flags}", None, RUN)[-1][0]
 
 
 @pytest.mark.host
@@ -93,7 +93,7 @@ def test_our_options_come_back_from_a_checkpoint(pretrainers, tmp_path):
         f"{data_flags()} {ours} --eval-iters 0 --split 1,0,0 --save {tmp_path} --save-interval 2"
     )
     whole, _ = pretrainers.call_all(run_pretrain, flags)[-1]
-    resumed = pretrainers.call_all(train, f"--load {tmp_path} --ckpt-step 2 --vocab-size 255")[-1]
+    resumed = train(pretrainers, f"--load {tmp_path} --ckpt-step 2 --vocab-size 255")
     assert resumed == {step: whole[step] for step in (3, 4)}
 
 
@@ -107,10 +107,10 @@ def with_peft(base, adapter):
 def test_an_adapter_resumes_reshards_and_exports(pretrainers, tmp_path, family):
     base, saved = converted(family), tmp_path / "adapter"
     flags = f"--load {base} {LORA} --save {saved} --save-interval 2 {TP}"
-    whole = pretrainers.call_all(train, flags)[-1]
+    whole = train(pretrainers, flags)
     assert all("lora_" in key for key in Reader(saved).shapes)
     resume = f"--load {base} --lora-load {saved}" if family == "gpt2" else f"--load {saved}"
-    resumed = pretrainers.call_all(train, f"{resume} --ckpt-step 2 {PP}")[-1]
+    resumed = train(pretrainers, f"{resume} --ckpt-step 2 --no-load-rng {PP}")
     assert [*resumed.values()] == [pytest.approx(whole[step], abs=1.1e-3) for step in (3, 4)]
 
     logits = our_logits(saved)
@@ -123,7 +123,7 @@ def refusals(*runs):
     messages = []
     for flags in runs:
         with pytest.raises(MegatronNpuError) as caught:
-            printed_and_weights(f"{data_flags()} {flags}")
+            printed_and_weights(flags)
         messages.append(str(caught.value))
     return messages
 
@@ -157,7 +157,7 @@ def test_a_fine_tune_of_smollm2_as_the_manual_has_it(pretrainers, tmp_path):
         f"--seq-length 64 --micro-batch-size 1 --global-batch-size 2 --train-iters 3 "
         f"--save {saved} --save-interval 3"
     )
-    steps = pretrainers.call_all(train, flags)[-1]
+    steps = train(pretrainers, flags)
     assert steps[3][0] < steps[1][0] / 2
     exported = convert(saved, tmp_path / "peft")
     assert len(tensors_in(exported)) == 30 * 7 * 2

@@ -9,14 +9,17 @@ from megatron.core.transformer.utils import sharded_state_dict_default
 from torch import Tensor
 
 from megatron_npu.core.ops.norm.torch_norm import LayerNorm
+from megatron_npu.core.parallel_state import tensor_parallel_group
 from megatron_npu.patching import Patcher
+from megatron_npu.patching.signatures import taken_by
 
 
 def embedding_init(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
     config, words = copy.copy(self.config), self.word_embeddings
     if config.embed_layernorm:
-        config.normalization = "LayerNorm"
+        if config.normalization != "LayerNorm":  # whose offset is not this norm's
+            config.normalization, config.layernorm_zero_centered_gamma = "LayerNorm", False
         config.sequence_parallel = words.reduce_scatter_embeddings  # else it sees all positions
         words.norm = LayerNorm(config, config.hidden_size, config.layernorm_epsilon)
         words.register_forward_hook(_normalize)
@@ -41,6 +44,7 @@ def sharded_state_dict(
 ) -> dict[str, Any]:
     state = original(self, prefix, *args, **kwargs)
     if hasattr(self, "norm"):
+        kwargs |= taken_by(sharded_state_dict_default, tp_group=tensor_parallel_group(self))
         state |= sharded_state_dict_default(self.norm, f"{prefix}norm.", *args, **kwargs)
     return state
 

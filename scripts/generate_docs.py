@@ -21,6 +21,7 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 def options() -> str:
     def flags(option):
         negation = f", `--no-{option.flag[2:]}`" if option.type is bool else ""
+        negation = "" if option.name.startswith("no_") else negation
         return f"`{option.flag}`{negation}"
 
     rows = [(f"`{o.name}`", flags(o), f"`{o.default}`", o.help) for o in OPTIONS.values()]

@@ -13,7 +13,8 @@ def is_megatron(module_name: object) -> bool:
 
 
 def megatron_modules() -> list[ModuleType]:
-    return [module for name, module in list(sys.modules.items()) if is_megatron(name) and module]
+    loaded = sys.modules.copy()
+    return [loaded[name] for name in loaded if name.startswith("megatron.") and loaded[name]]
 
 
 def belongs_to_megatron(value: object) -> bool:

@@ -71,7 +71,6 @@ def _supply_python_312():
 def import_megatron():
     _redirect_device()
     _supply_python_312()
-    torch.compile = lambda function=None, **kwargs: function or (lambda later: later)
     try:
         importlib.import_module("megatron.core")
     except ModuleNotFoundError as error:  # 0.18 and later define triton kernels on import
@@ -103,6 +102,7 @@ def _let_the_router_run():
 
 
 def install():
+    torch.compile = lambda function=None, **kwargs: function or (lambda later: later)
     import_megatron()
     importlib.import_module("tests.harness.workload")
     _redirect_random_states()

@@ -17,6 +17,7 @@ STOCK, TRANSFORMERS, OURS = "Stock Megatron", "Transformers", "megatron_npu"
 TRAIN = "tests.harness.workload:train"
 CPU = {"OMP_NUM_THREADS": "2", "MEGATRON_NPU_BACKEND": "cpu"}
 WARM_UP_STEPS = 2
+STOCK_RUNS = 2  # it is slow, and far from the others
 
 
 class Result(NamedTuple):
@@ -31,7 +32,7 @@ def peak_megabytes():
 
 def parse_runs(description):
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--runs", type=int, default=3, help="runs of each side (default: 3)")
+    parser.add_argument("--runs", type=int, default=8, help="runs of each side (default: 8)")
     return parser.parse_args().runs
 
 
@@ -56,8 +57,10 @@ def time_sides(job, names, runs, config=None):
         if STOCK in sides:
             weights = stack.enter_context(tempfile.TemporaryDirectory())
             sides[STOCK].call(TRAIN, jobs[STOCK].but(steps=0, save=weights))
-        for _ in range(runs):
+        for run in range(runs):
             for name, ranks in sides.items():
+                if name == STOCK and run >= STOCK_RUNS:
+                    continue
                 train = "benchmarks.llama:train" if name == TRANSFORMERS else TRAIN
                 history = ranks.call(train, jobs[name].but(load=weights))
                 seconds[name] += history["seconds"][WARM_UP_STEPS:]

@@ -27,6 +27,7 @@ class DeferredChecks:
             call = functools.partial(self._validate, result, rejection_func, *args, **kwargs)
             self._calls.append(call)
         else:
+            self.run()  # in order, since Megatron heeds only the first that fails
             self._validate(result, rejection_func, *args, **kwargs)
 
     def failed_anywhere(self, known_here: bool) -> bool:
@@ -38,7 +39,8 @@ class DeferredChecks:
         return not passed.item()
 
     def run(self) -> None:
-        for call in self._calls:
+        calls, self._calls, self.results = self._calls, [], []
+        for call in calls:
             call()
 
 

@@ -14,6 +14,7 @@ from megatron_npu.files import atomic_write
 from megatron_npu.patching import ModuleOverlay, Patcher
 
 Indices = tuple[Any, ...]
+_SPOT_CHECKS = 256
 
 
 def save(path: str | os.PathLike[str], array: Any, **kwargs: Any) -> None:
@@ -73,8 +74,19 @@ def _faults_of_gpt(dataset: Any, documents: Any, samples: Any, shuffle: Any) -> 
             _total(documents) != epochs * _total(dataset.indices)
         ),
         "sample_index is for another number of tokens": count not in (whole, whole + 1),
+        "sample_index is for other documents": _has_a_wrong_length(dataset, documents, samples),
         "shuffle_index is no permutation": _total(shuffle) != count * (count - 1) // 2 % 2**64,
     }
+
+
+def _has_a_wrong_length(dataset: Any, documents: Any, samples: Any) -> bool:
+    """Among some of the samples, not counting the last, which may be partial."""
+    for row in range(0, len(samples) - 2, len(samples) // _SPOT_CHECKS + 1):
+        (first, start), (last, end) = samples[row : row + 2].tolist()
+        spanned = dataset.dataset.sequence_lengths.take(documents[first:last], mode="clip")
+        if _total(spanned) - start + end != dataset.config.sequence_length:
+            return True
+    return False
 
 
 def _faults_of_blend(blend: Any, members: Any, samples: Any) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A conversation as tokens, by the tokenizer's chat template, with labels for the answers."""
 
+import itertools
 from typing import Any
 
 from megatron_npu.errors import DataError
@@ -21,11 +22,8 @@ def encode_chat(tokenizer: Any, messages: list[Message]) -> tuple[list[int], lis
     # The template writes its own special tokens.
     encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
     labels = [
-        # Offsets leave a token's leading space out, so a space alone spans nothing.
-        token
-        if any(start < last <= end or first < end < last for start, end in answers)
-        else IGNORED
-        for token, (first, last) in zip(encoded.input_ids, encoded.offset_mapping, strict=True)
+        token if any(start < last <= end for start, end in answers) else IGNORED
+        for token, (_, last) in zip(encoded.input_ids, encoded.offset_mapping, strict=True)
     ]
     if all(label == IGNORED for label in labels[1:]):
         raise DataError("it has no answer to learn. Add a message of the role assistant")
@@ -38,14 +36,16 @@ def _answer_in(text: str, tokenizer: Any, messages: list[Message]) -> tuple[int,
         raise DataError("it starts with the assistant. Start it with the user or the system")
     prompt = _render(tokenizer, messages[:-1], add_generation_prompt=True)
     turn = _render(tokenizer, messages)
-    if text.startswith(prompt):
-        if text.startswith(turn):
-            return len(prompt), len(turn)
-        # Templates for reasoning write a turn differently once another follows it.
-        answer = (messages[-1]["content"] or "").rpartition("</think>")[2].strip()
-        ending = turn[turn.rfind(answer) :]
-        if answer in turn and (found := text.find(ending, len(prompt))) >= 0:
-            return len(prompt), found + len(ending)
+    if text.startswith(prompt) and text.startswith(turn):
+        return len(prompt), len(turn)
+    # Some templates write the last turn differently: with its reasoning, or with a final EOS.
+    answer = messages[-1]["content"].rpartition("</think>")[2].strip()
+    if text.startswith(prompt) and answer in turn:
+        ending, rest = turn[turn.rfind(answer) :], text[len(prompt) :]
+        for skipped in (len(rest) - len(rest.lstrip()), len(turn) - len(ending) - len(prompt)):
+            if rest.startswith(answer, skipped):
+                shared = itertools.takewhile(bool, map(str.__eq__, ending, rest[skipped:]))
+                return len(prompt), len(prompt) + skipped + sum(shared)
     raise DataError(
         "the chat template does not continue its own prompt, so the answers cannot be told from "
         "the prompts. Pass another with --chat-template"

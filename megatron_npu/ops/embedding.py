@@ -11,7 +11,9 @@ from megatron_npu.ops.main_grad import main_grad_of
 
 
 def embedding(rows: Tensor, weight: Tensor) -> Tensor:
-    if main_grad_of(weight) is None or torch.are_deterministic_algorithms_enabled():
+    # In 16 bits, adding token by token would round a common token's gradient away.
+    is_fp32 = getattr(main_grad_of(weight), "dtype", None) == torch.float32
+    if not is_fp32 or torch.are_deterministic_algorithms_enabled():
         return F.embedding(rows, weight)
     return _Embedding.apply(rows, weight)
 
@@ -29,6 +31,6 @@ class _Embedding(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
         (rows,) = ctx.saved_tensors
-        grads = grad.reshape(rows.numel(), -1).to(ctx.main_grad.dtype)
+        grads = grad.reshape(rows.numel(), -1).float()
         ctx.main_grad.index_add_(0, rows.reshape(-1), grads)
         return None, None

@@ -8,7 +8,8 @@ MARK = "accumulates_in_main_grad"
 
 def main_grad_of(weight: Tensor) -> Tensor | None:
     """Call this in forward: a saved tensor may come back without its attributes."""
-    return vars(weight)["main_grad"] if weight.requires_grad and MARK in vars(weight) else None
+    is_free = weight.requires_grad and not weight._backward_hooks  # a hook must see the gradient
+    return vars(weight)["main_grad"] if is_free and MARK in vars(weight) else None
 
 
 def add_product_(main_grad: Tensor, left: Tensor, right: Tensor) -> None:

@@ -55,6 +55,8 @@ class InstructionCollator:
 
     def _padded(self, rows: Sequence[Any], length: int, filler: int) -> Tensor:
         def padded(row: Tensor) -> Tensor:
+            if row.dim() == 0:  # a number that describes the sample
+                return row
             missing = length - len(row)
             return F.pad(row, (missing, 0) if self.on_the_left else (0, missing), value=filler)
 

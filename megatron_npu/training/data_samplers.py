@@ -53,7 +53,7 @@ def _instruction_collator(args: Any) -> InstructionCollator:
 
 
 def _vocabulary(args: Any) -> int | None:
-    size = getattr(args, "padded_vocab_size", None)
+    size = options.value(args, "valid_vocab_size") or getattr(args, "padded_vocab_size", None)
     if size is None and hasattr(_global_vars(), "get_run_config"):
         return _global_vars().get_run_config().tokenizer.padded_vocab_size
     return size

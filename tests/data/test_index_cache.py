@@ -90,8 +90,13 @@ def test_a_damaged_cache_is_named(prefixes, tmp_path, name, damage, message):
 
 
 @pytest.mark.host
-def test_the_cache_of_a_corpus_that_was_since_replaced_is_named(prefixes, tmp_path):
+@pytest.mark.parametrize(
+    "texts",
+    [sentences(30, longest=90), [*sentences(24)[::-1], *sentences(30)[24:]]],
+    ids=["longer", "reordered"],
+)
+def test_the_cache_of_a_corpus_that_was_since_replaced_is_named(prefixes, tmp_path, texts):
     build_samples(prefixes[:1], None)
-    preprocess(tmp_path / "0", json_lines({"text": t} for t in sentences(30, longest=90)))
-    with pytest.raises(DataError, match=r"another number of tokens.*cache/GPTDataset_indices"):
+    preprocess(tmp_path / "0", json_lines({"text": t} for t in texts))
+    with pytest.raises(DataError, match=r"sample_index is for .*cache/GPTDataset_indices"):
         build_samples(prefixes[:1], None)

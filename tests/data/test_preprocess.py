@@ -21,7 +21,7 @@ from tests.support import needs_checkout, run
 
 pytestmark = pytest.mark.host
 TEXTS = corpus.sentences(40)
-RECORDS = [{"text": text, "id": i} for i, text in enumerate(TEXTS)]
+RECORDS = [{"text": text, "id": i + 2**62} for i, text in enumerate(TEXTS)]
 CLEAN = json_lines(RECORDS)
 MIXED = [*({"text": t, "title": t[:5]} for t in TEXTS), {"text": TEXTS[:3], "title": []}]
 
@@ -120,6 +120,8 @@ ASKED = {"role": "user", "content": "hi"}
         ("c.json", '[{"text": "a"},\n', "", "broken JSON after record 1"),
         ("c.parquet", parquet([{"body": "a"}]), "", "row 1: there is no key 'text', only ['body']"),
         ("c.jsonl.gz", gzip.compress(CLEAN.encode())[:-20], "", "damaged or cut short"),
+        ("c.txt", "a".encode("utf-16-le"), "", "line 1: this holds a NUL"),
+        ("c.jsonl", json_lines([{"messages": [ASKED | {"role": "tool"}]}]), CHAT, "role 'tool'"),
         ("c.csv", "text\na", "", "Cannot tell the format"),
         ("absent.jsonl", None, "", "is not a file"),
         ("c.jsonl", "\n", "", "has no text"),
@@ -175,6 +177,15 @@ def test_a_template_that_writes_only_the_last_answer_with_its_reasoning(tmp_path
     record = {"messages": [{"role": role, "content": text} for role, text in TURNS]}
     _, answers = learned(tmp_path, record, f"--chat-template {tmp_path}/template")
     assert answers == "sat 猫</s>\n(hm)on the mat</s>\n"
+
+
+@pytest.mark.newest
+def test_a_template_that_ends_only_the_whole_conversation(tmp_path):
+    template = corpus.TEMPLATE.replace("{% endif %}", "{% else %}<unk>{% endif %}")
+    (tmp_path / "template").write_text(template)
+    record = {"history": [["cat", "sat"]], "instruction": "dog", "output": "sat"}
+    _, answers = learned(tmp_path, record, f"--chat-template {tmp_path}/template")
+    assert answers == "sat</s>\nsat</s>\n<unk>"
 
 
 @pytest.mark.newest

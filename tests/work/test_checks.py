@@ -57,12 +57,22 @@ def test_any_number_of_checks_is_one_wait_and_others_run_at_once(mode):
     for _ in range(3):
         with Calls() as calls:
             while machine.should_run_forward_backward(None):
+                machine.validate_result(7, seen.append, "spike", fatal=False)
                 for check in [torch.isnan, torch.isinf] * 5:
                     machine.validate_result(torch.ones(()).cuda(), check, "loss", fatal=True)
-                machine.validate_result(7, seen.append, "spike", fatal=False)
         machine.should_checkpoint_and_exit()
     assert calls.counts["aten::_local_scalar_dense"] == 1
     assert seen[-2:] == [7, 7]
+
+
+def test_a_later_spike_does_not_hide_a_nan():
+    machine, exits = rerun.RerunStateMachine(mode=rerun.RerunMode.VALIDATE_RESULTS), []
+    for loss in (1.0, math.nan):
+        while machine.should_run_forward_backward(None):
+            machine.validate_result(torch.tensor(loss).cuda(), torch.isnan, "NaN", fatal=True)
+            machine.validate_result(loss, math.isnan, "spike", fatal=False)
+        exits.append(machine.should_checkpoint_and_exit()[1])
+    assert exits == [False, True]
 
 
 def test_a_running_timer_is_read_with_one_wait_and_runs_on():

@@ -30,6 +30,16 @@ def test_fused_accumulation_gives_autograds_gradients_without_a_dense_embedding(
     assert calls["npu::npu_rms_norm_backward"] == (20 if ON_NPU and style == "llama" else 0)
 
 
+def test_a_hook_on_a_weight_still_changes_its_gradient(model_parallel):
+    trainer = workload.Trainer(Job(config=FUSION, global_batch=2))
+    model = trainer.models[0]
+    weights = model.embedding.word_embeddings.weight, model.decoder.final_layernorm.weight
+    for weight in weights:
+        weight.register_hook(torch.ones_like)
+    trainer.forward_backward(0)
+    assert all((weight.main_grad == 1).all() for weight in weights)
+
+
 def test_batches_hold_each_tensor_once_and_keep_to_their_limits(monkeypatch):
     monkeypatch.setattr(flat, "SMALL", 10)
     monkeypatch.setattr(flat, "MOST_JOINED", 12)

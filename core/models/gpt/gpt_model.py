@@ -21,7 +21,12 @@ from megatron_npu.patching import Patcher, shadowing
 _OTHER_ARGUMENTS = ("inference_context", "inference_params", "output_processor")
 _OTHER_FIELDS = ("config_logger_dir", "defer_embedding_wgrad_compute", "mtp_num_layers", "use_mup")
 _OTHER_OUTPUT = ("gather_output", "output_dtype", "_backward_hooks")
-_METHODS_ON_THE_WAY = ("_postprocess", "_scale_logits", "compute_language_model_loss")
+_METHODS_ON_THE_WAY = (
+    "_postprocess",
+    "_scale_logits",
+    "compute_language_model_loss",
+    "vocab_parallel_cross_entropy",
+)
 
 _signature = functools.cache(inspect.signature)
 
@@ -82,7 +87,9 @@ def _is_megatrons(module: Any, name: str) -> bool:
     """By where a method's code lives: `functools.wraps` disguises a host's wrapper otherwise."""
     if not hasattr(module, name):
         return True
-    home = getattr(getattr(module, name), "__globals__", {}).get("__name__", "")
+    method = getattr(module, name)
+    function = method.func if isinstance(method, functools.partial) else method
+    home = getattr(function, "__globals__", {}).get("__name__", "")
     return home.startswith(("megatron.core.", "megatron_npu."))
 
 

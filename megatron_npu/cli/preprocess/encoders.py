@@ -10,6 +10,7 @@ from megatron_npu.errors import DataError
 from megatron_npu.huggingface.chat import Message, encode_chat, prefix_of
 
 Document = list[list[int]]
+_ROLES = ("system", "user", "assistant")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 
@@ -49,12 +50,23 @@ class TextEncoder:
 class ChatEncoder:
     tokenizer: Any
     eod: int | None
-    keys = ("messages", "conversations", "system", "history", "instruction", "input", "output")
+    keys = (
+        "messages",
+        "conversations",
+        "tools",
+        "system",
+        "history",
+        "instruction",
+        "input",
+        "output",
+    )
 
     def outputs(self, prefix: str) -> dict[str, Any]:
         return {prefix_of(prefix, field): numpy.int32 for field in ("input_ids", "labels")}
 
     def select(self, record: dict[str, Any]) -> list[Message]:
+        if record.get("tools") not in (None, "", "[]", []):
+            raise DataError("tools are not supported. Describe them in the system message")
         turns = record.get("messages") or record.get("conversations")
         if turns is None:
             turns = _alpaca(record)
@@ -87,11 +99,15 @@ def _alpaca(record: dict[str, Any]) -> list[Message]:
 def _message(turn: Message) -> Message:
     if "from" in turn:  # ShareGPT's names
         speaker = _text("from", turn["from"])
-        turn = {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": turn.get("value")}
-    if turn.get("tool_calls"):
-        raise DataError("tool_calls are not supported. Write the calls into the content")
+        turn = turn | {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": turn.get("value")}
+    if turn.get("tool_calls") or turn.get("weight") not in (None, 1):
+        raise DataError("a message's tool_calls and weight are not supported. Leave them out")
+    keys = ("role", "content", *(["reasoning_content"] if turn.get("reasoning_content") else []))
     remedy = "Each message needs a role and a content"
-    return {key: _text(key, _field(turn, key, remedy)) for key in ("role", "content")}
+    message = {key: _text(key, _field(turn, key, remedy)) for key in keys}
+    if message["role"] not in _ROLES:  # a template may skip it in silence
+        raise DataError(f"the role {message['role']!r} is not one of {', '.join(_ROLES)}")
+    return message
 
 
 def _field(record: dict[str, Any], key: str, remedy: str) -> Any:

@@ -78,6 +78,8 @@ def _lines(stream: Any, path: Path) -> Iterator[tuple[str, str]]:
 
 def _text(stream: Any, path: Path, keys: Sequence[str]) -> Iterator[Record]:
     for place, line in _lines(stream, path):
+        if "\0" in line:  # UTF-16 without its mark passes for UTF-8
+            raise DataError(f"{place}: this holds a NUL character. Save the file as UTF-8.")
         yield Record(place, {"text": line}, len(line))
 
 
@@ -103,7 +105,7 @@ def _json(stream: Any, path: Path, keys: Sequence[str]) -> Iterator[Record]:
 def _json_array(stream: Any, path: Path) -> Iterator[Record]:
     ijson = require("ijson")
     found, place, count, size = ijson.sendable_list(), str(path), 0, 0
-    parser = ijson.items_coro(found, "item", use_float=True)
+    parser = ijson.items_coro(found, "item")
     try:
         for place, piece in _pieces(_decoded(stream), path, _PIECE):
             parser.send(piece.encode())

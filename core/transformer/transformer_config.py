@@ -18,6 +18,8 @@ def post_init(original: Callable[[Any], None], self: Any) -> None:
     check_config(self)
     if self.virtual_pipeline_model_parallel_size == 1:
         self.virtual_pipeline_model_parallel_size, self.overlap_p2p_comm = None, False
+    if self.multi_latent_attention and self.apply_rope_fusion:
+        self.apply_rope_fusion = None  # ours is fused then, and old releases refuse True
     # Our permutation is fused whether asked or not, and Megatron would look for TE's.
     asked, self.moe_permute_fusion = self.moe_permute_fusion, False
     original(self)

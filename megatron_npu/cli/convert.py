@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("destination", type=Path, help="a new folder")
     add("--merge", action="store_true", help="add an adapter to its base, and write a whole model")
     add("--overwrite", action="store_true", help="replace the model that the destination holds")
+    add("--tokenizer-name-or-path", help="in place of the source's own")
     add("--trust-remote-code", action="store_true", help="run the code that a tokenizer ships")
 
 
@@ -35,12 +36,12 @@ def run(args: argparse.Namespace) -> int:
     try:
         with atomic_folder(args.destination) as folder:
             if adapter or is_checkpoint(source):
-                export_model(source, folder, args.merge, args.trust_remote_code)
+                export_model(source, folder, args)
                 advice = (
                     "PEFT loads it." if adapter and not args.merge else "Transformers loads it."
                 )
             else:
-                import_model(args.source, folder, args.trust_remote_code)
+                import_model(args.source, folder, args)
                 advice = f"Train with --load {args.destination} --use-checkpoint-args"
     except OSError as error:
         raise CheckpointError(f"Nothing was written to {args.destination}: {error}") from None

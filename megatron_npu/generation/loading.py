@@ -80,6 +80,7 @@ def _config(stored: StoredModel, model: architecture.Architecture, dtype: torch.
         "moe_grouped_gemm": stored.own.args.get("transformer_impl") != "local",
         "moe_router_load_balancing_type": "sinkhorn" if model.get("sinkhorn") else "none",
         "mtp_num_layers": None,  # they serve training only
+        "bias_activation_fusion": model.get("bias_gelu_fusion") or None,
         "gated_linear_unit": model["swiglu"],
         "activation_func": F.silu if model["swiglu"] else F.gelu,
         "tensor_model_parallel_size": parallel_state.get_tensor_model_parallel_world_size(),
@@ -95,9 +96,9 @@ def _config(stored: StoredModel, model: architecture.Architecture, dtype: torch.
 
 
 def _refuse_what_would_be_dropped(model: architecture.Architecture, fields: set[str]) -> None:
-    defaults = architecture.COMMON | architecture.EXPERTS
+    defaults = architecture.COMMON | architecture.EXPERTS | {"quantile_balancing": False}
     known = {*fields, *_NO_FIELDS, *architecture.FIELD_NAMES, "qk_l2_norm"} - {*_NOT_BUILT_HERE}
-    known.add("untie_embeddings_and_output_weights")
+    known |= {"untie_embeddings_and_output_weights", "bias_gelu_fusion"}
     lacking = [n for n in defaults.keys() - known if model.get(n, defaults[n]) != defaults[n]]
     if model["position_embedding_type"] in ("yarn", "mrope"):
         lacking.append("position_embedding_type")

@@ -1,10 +1,12 @@
 """From a torch_dist checkpoint to a Hugging Face model, or to an adapter in PEFT's format."""
 
+import argparse
 import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
+import torch
 from torch import Tensor
 from tqdm import tqdm
 
@@ -17,20 +19,24 @@ from megatron_npu.log import notice
 from megatron_npu.stored.architecture import computed_by
 from megatron_npu.stored.model import EMBEDDING, StoredModel
 
+_SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
-def export_model(path: Path, destination: Path, merge: bool, trust_remote_code: bool) -> None:
+
+def export_model(path: Path, destination: Path, args: argparse.Namespace) -> None:
     stored = StoredModel(path)
     dropouts = {
         name: stored.own.args.get(name, 0.0) for name in ("attention_dropout", "hidden_dropout")
     }
     config = config_of(stored.arguments | dropouts, stored.origin.get("config"))
     table = _checked(stored, list(links(family_of(config).names, computed_by(stored.arguments))))
-    if stored.tokenizer_flags:
-        stored.tokenizer_flags.trust_remote_code = trust_remote_code
-        load_tokenizer(stored.tokenizer_flags).save_pretrained(destination)
+    if flags := args if args.tokenizer_name_or_path else stored.tokenizer_flags:
+        flags.trust_remote_code = args.trust_remote_code
+        (tokenizer := load_tokenizer(flags)).save_pretrained(destination)
+        if not stored.origin:
+            config |= {name: getattr(tokenizer, name) for name in _SPECIAL_TOKENS}
     else:
-        notice(f"{path} names no Hugging Face tokenizer. Add your tokenizer's files to the result.")
-    if stored.adapter and not merge:
+        notice(f"{path} names no Hugging Face tokenizer. --tokenizer-name-or-path would add one.")
+    if stored.adapter and not args.merge:
         _write_adapter(stored, table, destination)
         return
     dtype = str(stored.dtype).removeprefix("torch.")
@@ -77,12 +83,23 @@ def _tensors(stored: StoredModel, table: list[Link]) -> Iterator[tuple[str, Tens
         yield from zip(link.theirs, link.split(tensor), strict=True)
 
 
+def _idle_adapter(stored: StoredModel, link: Link) -> tuple[Tensor, Tensor] | None:
+    """PEFT drops the adapters of the experts' first layer unless their second has some too."""
+    first = link.ours.replace("experts.linear_fc2.weight", "experts.linear_fc1.lora_A")
+    if first == link.ours or first not in stored.own.shapes:
+        return None
+    rank, dtype = stored.own.shapes[first][-2], stored.own.dtype(first)
+    return torch.zeros(rank, link.shape[1], dtype=dtype), torch.zeros(
+        link.shape[0], rank, dtype=dtype
+    )
+
+
 def _write_adapter(stored: StoredModel, table: list[Link], destination: Path) -> None:
     """Where one of Megatron's layers is several of theirs, each gets a copy of its A."""
     assert stored.adapter
     tensors, targets = {}, set()
     for link in table:
-        if pair := _adapter_of(stored, link):
+        if pair := _adapter_of(stored, link) or _idle_adapter(stored, link):
             ups = link._replace(transposed=False).split(pair[1])
             for name, up in zip(link.theirs, ups, strict=True):
                 module = name.removesuffix(".weight")
@@ -90,10 +107,13 @@ def _write_adapter(stored: StoredModel, table: list[Link], destination: Path) ->
                 tensors[f"base_model.model.{module}.lora_A.weight"] = pair[0].clone()
                 tensors[f"base_model.model.{module}.lora_B.weight"] = up.clone()
     write_tensors(destination / "adapter_model.safetensors", tensors)
+    is_as_published = stored.base.folder.name == "release"
+    if not is_as_published:
+        notice(f"the adapter's base was trained here. Convert it too: {stored.base.folder}")
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": stored.origin.get("name"),
+        "base_model_name_or_path": stored.origin.get("name") if is_as_published else None,
         "r": stored.adapter.lora_r,
         "lora_alpha": stored.adapter.lora_alpha,
         "lora_dropout": 0.0,

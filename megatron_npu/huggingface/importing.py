@@ -23,13 +23,13 @@ _BUFFERS = re.compile(r"\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)$")
 _HEAD = "lm_head.weight"
 
 
-def import_model(name: str, destination: Path, trust_remote_code: bool) -> None:
+def import_model(name: str, destination: Path, args: argparse.Namespace) -> None:
     source = Source(name)
     arguments = arguments_of(source.config)
     model = computed_by(arguments)
     table = list(links(family_of(source.config).names, model))
     stored = _check_tensors(source, table, is_tied=not model["untie_embeddings_and_output_weights"])
-    _copy_tokenizer(source, destination / origin.TOKENIZER, trust_remote_code)
+    _copy_tokenizer(source, destination / origin.TOKENIZER, args)
 
     writer = Writer(destination)
     for link in tqdm(table, unit="tensor", disable=None):
@@ -77,12 +77,10 @@ def _check_tensors(source: Source, table: list[Link], is_tied: bool) -> dict[str
     return stored
 
 
-def _copy_tokenizer(source: Source, folder: Path, trust_remote_code: bool) -> None:
+def _copy_tokenizer(source: Source, folder: Path, args: argparse.Namespace) -> None:
     files = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "tokenizer.model")
-    if not any(map(source.find, files)):
+    if not (args.tokenizer_name_or_path or any(map(source.find, files))):
         notice(f"{source.name} has no tokenizer, so the checkpoint has none.")
         return
-    flags = argparse.Namespace(
-        tokenizer_name_or_path=source.name, trust_remote_code=trust_remote_code
-    )
-    load_tokenizer(flags).save_pretrained(folder)
+    args.tokenizer_name_or_path = args.tokenizer_name_or_path or source.name
+    load_tokenizer(args).save_pretrained(folder)

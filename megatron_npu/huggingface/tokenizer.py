@@ -17,8 +17,9 @@ def load_tokenizer(args: Any) -> Any:
     settings = {
         "use_fast": not options.value(args, "tokenizer_not_use_fast"),
         "trust_remote_code": getattr(args, "trust_remote_code", False),
-        "padding_side": options.value(args, "tokenizer_padding_side"),
     }
+    if side := getattr(args, "tokenizer_padding_side", None):
+        settings["padding_side"] = side
     if length := getattr(args, "seq_length", None):
         settings["model_max_length"] = length
     loader = require("transformers").AutoTokenizer
@@ -34,8 +35,6 @@ def load_tokenizer(args: Any) -> Any:
         raise OptionError(f"{name} holds no tokenizer's vocabulary. Add its tokenizer.json.")
     extra = range(getattr(args, "vocab_extra_ids", 0) or 0)
     tokenizer.add_tokens([f"<extra_id_{i}>" for i in extra], special_tokens=True)
-    if tokenizer.pad_token is None:
-        tokenizer.pad_token = tokenizer.eos_token
     return tokenizer
 
 

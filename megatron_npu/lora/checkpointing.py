@@ -14,7 +14,7 @@ from megatron_npu.errors import CheckpointError, OptionError, UnsupportedError
 from megatron_npu.lora.models import is_adapter
 from megatron_npu.patching import Patcher, shadowing
 from megatron_npu.stored.adapter import Adapter, read_adapter
-from megatron_npu.stored.torch_dist import TRACKER, is_checkpoint, latest
+from megatron_npu.stored.torch_dist import TRACKER, Reader, is_checkpoint, latest
 
 
 def check_lora_flags(args: Any) -> None:
@@ -38,16 +38,28 @@ def check_lora_flags(args: Any) -> None:
         return
     holds_base = load and is_checkpoint(Path(load)) and not read_adapter(load)
     base = load if holds_base else args.pretrained_checkpoint or (adapter and adapter.base)
-    if base is None and (args.save or load):
-        raise OptionError("LoRA needs a base model: name its checkpoint with --load.")
-    args.lora_base = base and str(Path(base).resolve())
     args.load, args.pretrained_checkpoint = named or (None if holds_base else load), None
     if base:
-        latest(Path(base))
-    if args.save and Path(args.save, TRACKER).exists():
-        saved = read_adapter(args.save)
-        if saved is None or saved.settings != _adapter_of(args).settings:
-            raise OptionError(f"--save {args.save} holds another model. Name a new folder.")
+        _take_base(args, Path(base), adapter if args.load else None)
+    elif args.save or load:
+        raise OptionError("LoRA needs a base model: name its checkpoint with --load.")
+    is_taken = args.save and Path(args.save, TRACKER).exists()
+    if is_taken and not (adapter and Path(args.save).resolve() == Path(args.load).resolve()):
+        raise OptionError(
+            f"--save {args.save} holds another model. Name a new folder, or resume it with --load."
+        )
+
+
+def _take_base(args: Any, path: Path, resumed: Adapter | None) -> None:
+    if read_adapter(path):
+        raise OptionError(f"{path} is an adapter, and no base. Merge it: convert --merge.")
+    step = None
+    if args.load is None:  # then the step is the base's
+        step, args.ckpt_step = args.ckpt_step, None
+    base = Reader(latest(path, step))
+    if resumed and is_checkpoint(Path(args.load)):
+        resumed.check_base(base)
+    args.lora_base, args.lora_base_fingerprint = str(base.folder.resolve()), base.fingerprint()
 
 
 def _adopt(args: Any, adapter: Adapter, folder: Any) -> None:
@@ -64,17 +76,14 @@ def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _adapter_of(args: Any) -> Adapter:
-    return Adapter(args.lora_base, *(getattr(args, name) for name in Adapter._fields[1:]))
-
-
 def setup_model_and_optimizer(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Frozen weights have no copies in the optimizer, so they may come last."""
     result, flags = original(*args, **kwargs), options.parsed_arguments()
     if getattr(flags, "lora_base", None):
-        load_weights(result[0], latest(Path(flags.lora_base)), lambda key: not is_adapter(key))
+        load_weights(result[0], Path(flags.lora_base), lambda key: not is_adapter(key))
         if flags.save and dist.get_rank() == 0:
-            _adapter_of(flags).write(Path(flags.save))
+            settings = (getattr(flags, name) for name in Adapter._fields[2:])
+            Adapter(flags.lora_base, flags.lora_base_fingerprint, *settings).write(Path(flags.save))
     return result
 
 

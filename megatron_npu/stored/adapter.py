@@ -6,19 +6,28 @@ from typing import Any, NamedTuple
 
 from megatron_npu.errors import CheckpointError
 from megatron_npu.files import atomic_write
+from megatron_npu.stored.torch_dist import Reader
 
 NAME, _VERSION = "adapter.json", 1
 
 
 class Adapter(NamedTuple):
-    base: str
+    base: str  # one iteration's folder
+    base_fingerprint: str
     lora_target_modules: list[str]
     lora_r: int
     lora_alpha: float
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {name: value for name, value in self._asdict().items() if name != "base"}
+        return {name: value for name, value in self._asdict().items() if "lora" in name}
+
+    def check_base(self, base: Reader) -> None:
+        if base.fingerprint() != self.base_fingerprint:
+            raise CheckpointError(
+                f"The adapter was trained on other weights than those in {base.folder}. Give it "
+                f"the checkpoint that was in {self.base}."
+            )
 
     def write(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)

@@ -94,6 +94,8 @@ def computed_by(given: Architecture) -> Architecture:
     if not model.pop("group_query_attention"):
         model["num_query_groups"] = model["num_attention_heads"]
     is_fused = model.pop("bias_gelu_fusion") and model["add_bias_linear"] and not model["geglu"]
+    if model["num_experts"]:  # the fusion is for dense layers only
+        model["bias_gelu_fusion"], is_fused = is_fused and not model["swiglu"], False
     model["gelu_tanh"] = (model["gelu_tanh"] or is_fused) and not model["swiglu"]
     model["apply_layernorm_1p"] |= model.pop("add_rmsnorm_offset")
     for bias in ("add_qkv_bias", "add_dense_bias"):
@@ -103,7 +105,8 @@ def computed_by(given: Architecture) -> Architecture:
         model["sliding_window"], model["window_size"] = model["window_size"][0], None
     if model["num_experts"]:
         model["moe_ffn_hidden_size"] = model["moe_ffn_hidden_size"] or model["ffn_hidden_size"]
-        model["sinkhorn"] = "sinkhorn" in given.get("moe_router_load_balancing_type", ())
+        for routing in ("sinkhorn", "quantile_balancing"):
+            model[routing] = routing in given.get("moe_router_load_balancing_type", ())
     if has_rope and not model["use_rope_scaling"]:
         model["rope_scaling_factor"] = None
     return model

@@ -15,6 +15,7 @@ _DATA = (
     filesystem._StorageInfo,
 )
 _ALLOWED = {(kind.__module__, kind.__name__): kind for kind in _DATA}
+_ALLOWED["megatron.core.dist_checkpointing.strategies.torch", "MCoreMetadata"] = metadata.Metadata
 
 
 class Inert:

@@ -16,6 +16,7 @@ class StoredModel:
         self.own = self.base = Reader(path)
         if self.adapter:
             self.base = Reader(Path(self.adapter.base))
+            self.adapter.check_base(self.base)
         args = self.own.args
         self.arguments = architecture.saved_in(args)
         if "num_layers" not in self.arguments or EMBEDDING not in self.base.shapes:

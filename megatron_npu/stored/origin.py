@@ -29,9 +29,11 @@ def read_record(args: Mapping[str, Any]) -> dict[str, Any]:
 
 def tokenizer_of(checkpoint: Path, args: Mapping[str, Any]) -> argparse.Namespace | None:
     """The flags that load the checkpoint's Hugging Face tokenizer, if it has one."""
+    folder = root_of(checkpoint).absolute() / TOKENIZER
     if args.get("tokenizer_type") == "HuggingFaceTokenizer":
+        is_copied = Path(args["tokenizer_model"]).name == TOKENIZER and folder.is_dir()
         kept = ("tokenizer_kwargs", "tokenizer_not_use_fast", "vocab_extra_ids")
         flags = {name: args[name] for name in kept if args.get(name)}
-        return argparse.Namespace(tokenizer_name_or_path=args["tokenizer_model"], **flags)
-    folder = root_of(checkpoint).absolute() / TOKENIZER
+        name = str(folder) if is_copied else args["tokenizer_model"]
+        return argparse.Namespace(tokenizer_name_or_path=name, **flags)
     return argparse.Namespace(tokenizer_name_or_path=str(folder)) if folder.is_dir() else None

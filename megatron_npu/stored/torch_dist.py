@@ -4,10 +4,12 @@ A tensor's key names all its layers: its first axes count the layers, and then t
 """
 
 import argparse
+import hashlib
 import io
 import itertools
 import json
 import pickle
+import re
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,7 @@ from megatron_npu.stored import inert_pickle
 
 TRACKER = "latest_checkpointed_iteration.txt"
 _DATA_FILE, _COMMON_OBJECT = "__0_0.distcp", "common_state/shard_0_1"
+_TELLING = re.compile(r"(final_layernorm|linear_proj)\.weight$")
 Index = tuple[int, ...]
 
 
@@ -28,10 +31,11 @@ def is_checkpoint(path: Path) -> bool:
     return any((path / name).exists() for name in (TRACKER, ".metadata", "mp_rank_00"))
 
 
-def latest(path: Path) -> Path:
+def latest(path: Path, step: int | None = None) -> Path:
     """The folder of the iteration that `path` tracks, unless it is such a folder itself."""
     if (path / TRACKER).is_file():
         named = (path / TRACKER).read_text(encoding="utf-8-sig", errors="replace").strip()
+        named = str(step or named)
         path = path / (f"iter_{int(named):07}" if named.isdecimal() else "release")
     if not (path / ".metadata").is_file():
         raise CheckpointError(
@@ -60,6 +64,14 @@ class Reader:
 
     def dtype(self, key: str) -> torch.dtype:
         return self._entries[key].properties.dtype
+
+    def fingerprint(self) -> str:
+        """Of a few small tensors that any training changes."""
+        digest = hashlib.sha256()
+        for key in sorted(filter(_TELLING.search, self.shapes))[:3]:
+            first_layer = (0,) * (len(self.shapes[key]) - 2)
+            digest.update(self.read(key, first_layer).view(torch.uint8).numpy().tobytes())
+        return digest.hexdigest()[:16]
 
     def read(self, key: str, index: Index = ()) -> Tensor:
         """Join the shards that the ranks saved."""

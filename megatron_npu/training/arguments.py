@@ -107,7 +107,7 @@ def _our_validation(backend: str, args: Any, *, settings: Any, parallel: Any) ->
     check_lora_flags(args)
     pad_vocabulary(settings)
     variable_lengths = options.value(args, "variable_seq_lengths")
-    with _one_printout(), _cuda_variables(backend, settings), _uneven_stages_allowed(args):
+    with _one_printout(), _cuda_variables(backend, settings), _what_we_allow(args):
         yield
         _drop_trivial_virtual_pipeline(parallel)
         if variable_lengths:  # which Megatron has reset
@@ -145,12 +145,14 @@ def _cuda_variables(backend: str, args: Any) -> AbstractContextManager[Any]:
     return _temporarily(os.environ, demanded)
 
 
-def _uneven_stages_allowed(args: Any) -> AbstractContextManager[Any]:
-    """Megatron demands equal stages unless it knows the size of the first."""
-    counts = options.value(args, "num_layer_list")
-    return _temporarily(
-        vars(args), {"decoder_first_pipeline_num_layers": counts[0]} if counts else {}
-    )
+def _what_we_allow(args: Any) -> AbstractContextManager[Any]:
+    shown = {}
+    if counts := options.value(args, "num_layer_list"):
+        # Megatron demands equal stages unless it knows the size of the first.
+        shown["decoder_first_pipeline_num_layers"] = counts[0]
+    if getattr(args, "rotary_interleaved", False) and args.position_embedding_type == "rope":
+        shown["apply_rope_fusion"] = False  # which 0.12 and 0.13 refuse beside it
+    return _temporarily(vars(args), shown)
 
 
 @contextmanager

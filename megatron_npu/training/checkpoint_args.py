@@ -2,14 +2,17 @@
 
 import argparse
 import math
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from megatron_npu import options
-from megatron_npu.log import notice
+from megatron_npu.files import atomic_folder
+from megatron_npu.log import is_first_rank, notice
 from megatron_npu.patching import Patcher
 from megatron_npu.stored import architecture, origin
+from megatron_npu.stored.torch_dist import is_checkpoint
 
 _unset: dict[str, Any] = {}
 
@@ -51,6 +54,18 @@ def _restore(args: Any, name: str, value: Any) -> None:
         notice(f"{name} is {getattr(args, name)} as given, and was {value} in the checkpoint.")
 
 
+def carry_tokenizer(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    flags = options.parsed_arguments()
+    source = Path(options.value(flags, "tokenizer_name_or_path") or "")
+    is_a_checkpoints = source.name == origin.TOKENIZER and is_checkpoint(source.parent)
+    if is_a_checkpoints and flags.save and is_first_rank():
+        destination = Path(flags.save, origin.TOKENIZER)
+        if destination.resolve() != source.resolve():
+            with atomic_folder(destination) as copy:
+                shutil.copytree(source, copy, dirs_exist_ok=True)
+    return original(*args, **kwargs)
+
+
 def pad_vocabulary(args: Any) -> None:
     """A published model's vocabulary is neither its tokenizer's size nor always a round number."""
     valid = options.value(args, "valid_vocab_size")
@@ -61,6 +76,11 @@ def pad_vocabulary(args: Any) -> None:
 
 
 def patch_checkpoint_args(patcher: Patcher) -> None:
+    patcher.wrap(
+        "megatron.training.training.setup_model_and_optimizer",
+        carry_tokenizer,
+        why="A converted model's tokenizer travels with the checkpoints that are saved from it",
+    )
     patcher.wrap(
         "megatron.training.checkpointing.load_args_from_checkpoint",
         load_args_from_checkpoint,

@@ -10,7 +10,7 @@ from megatron_npu import options
 from megatron_npu.errors import OptionError
 from megatron_npu.huggingface import require
 from megatron_npu.huggingface.tokenizer import load_tokenizer
-from megatron_npu.patching import Patcher, shadowing
+from megatron_npu.patching import Patcher
 from megatron_npu.releases import Releases
 
 OURS, MEGATRONS = "PretrainedFromHF", "HuggingFaceTokenizer"
@@ -73,18 +73,22 @@ def build_tokenizer(original: Callable[..., Any], args: Any, **kwargs: Any) -> A
         return _callable_like_transformers(original(args, **kwargs))
 
     loaded = load_tokenizer(flags)
+    if loaded.pad_token is None:
+        loaded.pad_token = loaded.eos_token
     if (padded := getattr(args, "padded_vocab_size", None)) and padded < len(loaded):
         raise OptionError(
             f"The model's vocabulary, {padded}, is smaller than the {len(loaded)} of {name}. "
             "Raise --padded-vocab-size, or leave it out."
         )
-    # Megatron passes few settings on, and 0.15 and 0.16 leave a BOS out by default.
-    auto = require("transformers").AutoTokenizer
-    with (
-        mock.patch.object(auto, "from_pretrained", return_value=loaded),
-        shadowing(args, tokenizer_hf_include_special_tokens=True),
-    ):
+    auto = require("transformers").AutoTokenizer  # to which Megatron passes few settings
+    with mock.patch.object(auto, "from_pretrained", return_value=loaded):
         tokenizer = original(args, **kwargs)
+    # 0.15 and 0.16 leave a BOS out by default.
+    library: Any = getattr(tokenizer, "_tokenizer", None)
+    if hasattr(library, "include_special_tokens"):
+        library.include_special_tokens = not getattr(
+            args, "tokenizer_hf_no_include_special_tokens", False
+        )
     tokenizer.tokenizer = loaded
     return tokenizer
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import pytest
 import torch
@@ -83,6 +84,10 @@ def test_a_model_trained_from_scratch_finds_its_family(pretrainers, tmp_path, fl
     assert_logits(our_logits(tmp_path / "a"), reference(tmp_path / "b"))
 
 
+def after_step_2(steps):
+    return *steps[3], steps[4][1]  # after a resume, 0.16 logs the mean of both losses
+
+
 def test_our_options_come_back_from_a_checkpoint(pretrainers, tmp_path):
     ours = (
         "--post-norm --embed-layernorm --embedding-multiplier-scale 2 --output-multiplier-scale 3 "
@@ -94,7 +99,7 @@ def test_our_options_come_back_from_a_checkpoint(pretrainers, tmp_path):
     )
     whole, _ = pretrainers.call_all(run_pretrain, flags)[-1]
     resumed = train(pretrainers, f"--load {tmp_path} --ckpt-step 2 --vocab-size 255")
-    assert resumed == {step: whole[step] for step in (3, 4)}
+    assert after_step_2(resumed) == after_step_2(whole)
 
 
 def with_peft(base, adapter):
@@ -106,17 +111,34 @@ def with_peft(base, adapter):
 @pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe"])
 def test_an_adapter_resumes_reshards_and_exports(pretrainers, tmp_path, family):
     base, saved = converted(family), tmp_path / "adapter"
-    flags = f"--load {base} {LORA} --save {saved} --save-interval 2 {TP}"
+    targets = "--lora-target-modules linear_qkv linear_fc1" if "moe" in family else ""
+    flags = f"--load {base} {LORA} {targets} --save {saved} --save-interval 2 {TP}"
     whole = train(pretrainers, flags)
     assert all("lora_" in key for key in Reader(saved).shapes)
     resume = f"--load {base} --lora-load {saved}" if family == "gpt2" else f"--load {saved}"
     resumed = train(pretrainers, f"{resume} --ckpt-step 2 --no-load-rng {PP}")
-    assert [*resumed.values()] == [pytest.approx(whole[step], abs=1.1e-3) for step in (3, 4)]
+    assert after_step_2(resumed) == pytest.approx(after_step_2(whole), abs=1.1e-3)
 
     logits = our_logits(saved)
     assert abs(logits - our_logits(base)).max() > 0.1
     assert_logits(logits, reference(convert(saved, tmp_path / "merged", "--merge")))
     assert_logits(logits, with_peft(published(family), convert(saved, tmp_path / "peft")))
+
+
+@pytest.mark.host
+def test_an_adapter_keeps_to_its_iteration_of_the_base_and_to_its_tokenizer(pretrainers, tmp_path):
+    first, base = shutil.copytree(converted("qwen3"), tmp_path / "first"), tmp_path / "base"
+    train(pretrainers, f"--load {first} --save {base} --save-interval 2")
+    shutil.rmtree(first)
+    flags = f"--load {base} --ckpt-step 2 {LORA} --lr 0 --save {tmp_path}/adapter --save-interval 9"
+    train(pretrainers, flags)
+    assert (our_logits(tmp_path / "adapter") == our_logits(base / "iter_0000002")).all()
+    exported = convert(tmp_path / "adapter", tmp_path / "peft")
+    config = json.loads((exported / "adapter_config.json").read_text())
+    assert (config["base_model_name_or_path"], (exported / "tokenizer.json").exists()) == (
+        None,
+        True,
+    )
 
 
 def refusals(*runs):
@@ -131,12 +153,20 @@ def refusals(*runs):
 @pytest.mark.host
 def test_runs_that_would_lose_a_model_are_refused(pretrainers, tmp_path):
     base = converted("llama")
-    settings = {"base": str(base), "lora_target_modules": ["dense"], "lora_r": 4, "lora_alpha": 1}
+    settings = {
+        "base": str(base),
+        "base_fingerprint": "other",
+        "lora_target_modules": ["dense"],
+        "lora_r": 4,
+        "lora_alpha": 1,
+    }
     (tmp_path / "adapter.json").write_text(json.dumps({"version": 1, **settings}))
+    (tmp_path / "latest_checkpointed_iteration.txt").write_text("2")
     cases = {
         f"{LORA} --load {base} --save {base}": "holds another model",
         f"{LORA} --save {tmp_path}/new": "needs a base model",
         f"--lora-load {tmp_path} --lora-r 2": "has lora_r=4, and not 2",
+        f"--lora-load {tmp_path} --load {base}": "trained on other weights",
         f"--lora-load {base}": "has no adapter.json",
         f"--save {tmp_path}": "is for an adapter",
     }

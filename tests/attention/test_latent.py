@@ -162,14 +162,10 @@ def test_mla_trains_as_on_one_rank(ranks, alone, layout, config):
         assert_trains_like(ranks(2).call(workload.train, job), expected)
 
 
-def train_without_extra_state(job):
-    """Megatron saves that of the one projection under the names of the two."""
-    load = torch.nn.Module.load_state_dict
-
-    def load_tensors(model, state):
-        return load(model, {key: x for key, x in state.items() if "_extra_state" not in key})
-
-    with mock.patch.object(torch.nn.Module, "load_state_dict", load_tensors):
+def train_after_a_loose_load(job):
+    """As Megatron's training loads: it saves the one projection under other names than it reads."""
+    loosely = functools.partialmethod(torch.nn.Module.load_state_dict, strict=False)
+    with mock.patch.object(torch.nn.Module, "load_state_dict", loosely):
         return workload.train(job)
 
 
@@ -178,7 +174,7 @@ def train_without_extra_state(job):
 def test_mla_with_one_down_projection_trains_as_on_one_rank(ranks, alone, config):
     job, expected = alone("fused mla")
     job = job.but(tp=2, config=job.config | config)
-    assert_trains_like(ranks(2).call(train_without_extra_state, job), expected)
+    assert_trains_like(ranks(2).call(train_after_a_loose_load, job), expected)
 
 
 @pytest.mark.parametrize("config", [{}, SP], ids=["tensor", "sequence"])

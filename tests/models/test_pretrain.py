@@ -85,7 +85,7 @@ def test_a_model_trained_from_scratch_finds_its_family(pretrainers, tmp_path, fl
 
 
 def after_step_2(steps):
-    return *steps[3], steps[4][1]  # after a resume, 0.16 logs the mean of both losses
+    return *steps[3], steps[4][1]  # after a resume, some releases log the mean of both losses
 
 
 def test_our_options_come_back_from_a_checkpoint(pretrainers, tmp_path):

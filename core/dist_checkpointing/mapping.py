@@ -1,6 +1,5 @@
 """Sharded tensors on NumPy 2, which has dropped `np.product`."""
 
-
 import numpy
 
 from megatron_npu.patching import ModuleOverlay, Patcher

@@ -10,12 +10,18 @@ from megatron_npu.options.parsers import CONTEXT_PARALLEL_ALGOS
 from megatron_npu.releases import Releases
 
 _COMM_TYPES = ("p2p", "a2a", "all_gather", "a2a+p2p")
+_FUSED_MLA_LACKS_TP = Releases(before="0.19")
 _MTP_LACKS_CP = Releases(before="0.14")
 
 
 def check_attention(config: Any) -> None:
     _check_window(config)
     _check_context_parallel(config)
+    is_fused = getattr(config, "mla_down_proj_fusion", False)
+    if is_fused and config.tensor_model_parallel_size > 1 and release in _FUSED_MLA_LACKS_TP:
+        raise UnsupportedError(
+            "mla_down_proj_fusion works under tensor parallelism from Megatron 0.19. Turn it off."
+        )
 
 
 def _check_window(config: Any) -> None:

@@ -174,7 +174,10 @@ def train_after_a_loose_load(job):
 def test_mla_with_one_down_projection_trains_as_on_one_rank(ranks, alone, config):
     job, expected = alone("fused mla")
     job = job.but(tp=2, config=job.config | config)
-    assert_trains_like(ranks(2).call(train_after_a_loose_load, job), expected)
+    if release_in(before="0.19"):
+        assert "from Megatron 0.19" in ranks(2).call(refusal, job)
+    else:
+        assert_trains_like(ranks(2).call(train_after_a_loose_load, job), expected)
 
 
 @pytest.mark.parametrize("config", [{}, SP], ids=["tensor", "sequence"])

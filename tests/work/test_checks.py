@@ -65,6 +65,15 @@ def test_any_number_of_checks_is_one_wait_and_others_run_at_once(mode):
     assert seen[-2:] == [7, 7]
 
 
+def test_one_nan_among_finite_results_stops_the_step():
+    machine = rerun.RerunStateMachine(mode=rerun.RerunMode.DISABLED)
+    assert machine.should_run_forward_backward(None)
+    for i, loss in enumerate((1.0, math.nan, 1.0)):
+        machine.validate_result(torch.tensor(loss).cuda(), torch.isnan, f"batch {i}", fatal=True)
+    with pytest.raises(RuntimeError, match="batch 1"):
+        machine.should_run_forward_backward(None)
+
+
 def test_a_later_spike_does_not_hide_a_nan():
     machine, exits = rerun.RerunStateMachine(mode=rerun.RerunMode.VALIDATE_RESULTS), []
     for loss in (1.0, math.nan):

@@ -11,7 +11,7 @@ CHART = Path(__file__).parents[1] / "docs" / "measurements.png"
 
 
 def draw(panels):
-    figure = Figure(figsize=(10, 4), layout="constrained")
+    figure = Figure(figsize=(12, 4), layout="constrained")
     for axes, (title, values) in zip(figure.subplots(2, 3).flat, panels.items(), strict=False):
         colours = ["#c7000b" if name == OURS else "#9aa0a6" for name in values]
         bars = axes.barh(list(values), list(values.values()), color=colours)
@@ -22,7 +22,7 @@ def draw(panels):
         axes.invert_yaxis()
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     figure.axes[-1].axis("off")
-    figure.axes[-1].text(0, 0.5, "Less is better.\nNothing here ran on an NPU.", va="center")
+    figure.axes[-1].text(-0.3, 0.5, "Less is better.\nNothing here ran on an NPU.", va="center")
     figure.savefig(CHART, dpi=90)
 
 
@@ -33,7 +33,7 @@ def main():
         {
             "Operations (emulator)": {name: row[0] for name, row in counts.items()},
             "Host waits (emulator)": {name: row[1] for name, row in counts.items()},
-            "Output layer and loss, MiB (CPU)": head,
+            "Loss, MiB (CPU)": head,
             "Step, seconds (CPU)": {name: row.seconds for name, row in times.items()},
             "Peak memory, MB (CPU)": {name: row.megabytes for name, row in times.items()},
         }

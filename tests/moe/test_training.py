@@ -131,7 +131,9 @@ def test_bf16(oracle, impl):
     ids=["plain", "distributed", "bf16"],
 )
 def test_a_checkpoint_resumes_under_another_expert_layout(ranks, tmp_path, job, saved, resumed):
-    before, after = (job.but(config=FUSED | A2A | layout) for layout in (saved, resumed))
+    # A router in bf16 has near ties, which the last bit of a sum can tip.
+    config = FUSED | A2A | {"moe_router_dtype": "fp32"}
+    before, after = (job.but(config=config | layout) for layout in (saved, resumed))
     expected, weights = ranks(2).call(save_half_way, before, str(tmp_path), BY_NAME)
     steps, final_weights = ranks(2).call(resume, after, str(tmp_path), BY_NAME, False)
     limit = 1e-5 if job.dtype == "float32" else 5e-3

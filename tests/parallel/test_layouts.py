@@ -158,5 +158,6 @@ def exchange_both_ways():
     return from_prev.item(), from_next.item()
 
 
+@pytest.mark.host  # only virtual stages send both ways at once, and on an NPU not in a batch
 def test_messages_pair_up_when_both_neighbours_are_one_rank(ranks):
     assert ranks(2).call_all(exchange_both_ways) == [(11, 21), (10, 20)]

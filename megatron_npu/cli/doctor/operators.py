@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megatron_npu.cli.doctor.accuracy import compare, error_of, in_each_dtype
 from megatron_npu.cli.doctor.attention import attention_errors, decoding_errors
-from megatron_npu.ops import usage
+from megatron_npu.ops import main_grad, usage
 from megatron_npu.ops.adamw import adamw_
 from megatron_npu.ops.gelu import exact_gelu
 from megatron_npu.ops.grouped_matmul import grouped_linear
@@ -30,11 +30,19 @@ def _random(dtype: torch.dtype, *shapes: tuple[int, ...]) -> list[Tensor]:
 
 
 def _rms_norm(dtype: torch.dtype) -> Iterator[float]:
-    yield compare(
-        partial(rms_norm, eps=EPS),
-        lambda x, w: w * x / (x.square().mean(-1, keepdim=True) + EPS).sqrt(),
-        *_random(dtype, (LENGTH, BATCH, HIDDEN), (HIDDEN,)),
+    def formula(x: Tensor, weight: Tensor) -> Tensor:
+        return weight * x / (x.square().mean(-1, keepdim=True) + EPS).sqrt()
+
+    x, weight, upstream = _random(
+        dtype, (LENGTH, BATCH, HIDDEN), (HIDDEN,), (LENGTH, BATCH, HIDDEN)
     )
+    yield compare(partial(rms_norm, eps=EPS), formula, x, weight)
+    if (trained := weight.cuda().requires_grad_()).device.type == "npu":  # as under DDP
+        total = torch.zeros_like(trained, dtype=torch.float32)
+        vars(trained).update({"main_grad": total, main_grad.MARK: True})
+        rms_norm(x.cuda(), trained, EPS).backward(upstream.cuda())
+        expected = (formula(x.double(), torch.ones(())) * upstream).sum((0, 1))
+        yield error_of("the gradient in main_grad", total, expected, dtype)
 
 
 def _layer_norm(dtype: torch.dtype) -> Iterator[float]:

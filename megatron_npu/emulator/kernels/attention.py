@@ -165,7 +165,7 @@ def npu_fusion_attention_grad(
         ("softmax_sum", softmax_sum, total),
     ):
         require_like(name, lanes, torch.empty(*order.shape, _LANES, device="meta"))
-        read.put_(order, lanes.mean(-1))
+        read.view(-1).index_copy_(0, order.flatten(), lanes.mean(-1).flatten())
 
     q, k, v, d_out = operands.q, operands.k, operands.v, operands.split(dy)
     d_q, d_k, d_v = map(torch.zeros_like, (q, k, v))

@@ -3,8 +3,8 @@
 import pytest
 
 from tests.harness.pretraining import run_pretrain
-from tests.support import needs_training, release_in
-from tests.training.scripts import STYLES, data_flags
+from tests.support import CHECKOUT, needs_checkout, needs_training, release_in
+from tests.training.scripts import STYLES, data_flags, logged, pretrain
 
 pytestmark = needs_training
 EXACT = "--hidden-dropout 0 --attention-dropout 0 --init-method-std 0.1 --eval-iters 0"
@@ -18,9 +18,9 @@ DEEPSEEK = (
 @pytest.fixture
 def steps(pretrainers):
     def run(flags):
-        logged, _ = pretrainers.call_all(run_pretrain, f"{data_flags()} {EXACT} {flags}")[-1]
-        assert list(logged) == [1, 2, 3, 4]
-        return [value for step in logged.values() for value in step]
+        history, _ = pretrainers.call_all(run_pretrain, f"{data_flags()} {EXACT} {flags}")[-1]
+        assert list(history) == [1, 2, 3, 4]
+        return [value for step in history.values() for value in step]
 
     return run
 
@@ -37,6 +37,14 @@ def steps(pretrainers):
 def test_context_parallelism_trains_as_data_parallelism(steps, flags):
     flags = f"{STYLES['llama']} {flags}"
     assert steps(f"{flags} --context-parallel-size 2") == pytest.approx(steps(flags), abs=1.1e-3)
+
+
+@needs_checkout
+def test_nvidias_script_trains_under_context_parallelism(steps):
+    script, flags = ("-m", "megatron_npu.run", f"{CHECKOUT}/pretrain_gpt.py"), STYLES["llama"]
+    theirs = logged(pretrain(f"{EXACT} {flags} --context-parallel-size 2", script, ranks=2))
+    values = [value for step in theirs.values() for value in step]
+    assert values == pytest.approx(steps(flags), abs=1.1e-3)
 
 
 def test_the_originals_flags_are_megatrons_settings(steps):

@@ -4,7 +4,18 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks import attention, convert, count, dense, growth, loss, moe, preprocess, start_up
+from benchmarks import (
+    attention,
+    convert,
+    count,
+    dense,
+    growth,
+    loss,
+    moe,
+    preprocess,
+    sharding,
+    start_up,
+)
 from benchmarks.sides import OURS, parse_runs
 
 CHART = Path(__file__).parents[1] / "docs" / "measurements.png"
@@ -42,6 +53,7 @@ def main():
     growth.measure()
     moe.measure(runs)
     attention.measure()
+    sharding.measure()
     preprocess.measure()
     convert.measure()
 

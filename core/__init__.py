@@ -4,6 +4,7 @@ from megatron_npu.core.activation_policy.recompute import patch_recomputation
 from megatron_npu.core.datasets import patch_datasets
 from megatron_npu.core.dist_checkpointing import patch_dist_checkpointing
 from megatron_npu.core.distributed.distributed_data_parallel import patch_distributed
+from megatron_npu.core.distributed.torch_fully_sharded_data_parallel import patch_fsdp
 from megatron_npu.core.extensions.transformer_engine import patch_transformer_engine
 from megatron_npu.core.fusions import patch_fusions
 from megatron_npu.core.jit import patch_jit
@@ -24,6 +25,7 @@ __all__ = [
     "patch_datasets",
     "patch_dist_checkpointing",
     "patch_distributed",
+    "patch_fsdp",
     "patch_fusions",
     "patch_jit",
     "patch_models",

@@ -67,7 +67,7 @@ def exec_adaptation(
             `config`; a command-line flag or a field of a TransformerConfig wins over them.
     """
     global _active
-    values = options.checked({**read_options(config), **option_values})
+    values = {**read_options(config), **options.checked(option_values)}
     for name in options.OPTIONS:
         options.default(name)  # refuses a bad environment variable
     with _lock:

@@ -23,6 +23,7 @@ def patch_megatron(patcher: Patcher) -> None:
     core.patch_moe(patcher)
     core.patch_recomputation(patcher)
     core.patch_distributed(patcher)
+    core.patch_fsdp(patcher)
     core.patch_optimizer(patcher)
     core.patch_rerun_state_machine(patcher)
     core.patch_timers(patcher)
@@ -33,7 +34,9 @@ def patch_megatron(patcher: Patcher) -> None:
 
     training.patch_arguments(patcher)
     training.patch_initialize(patcher)
+    training.patch_model_building(patcher)
     training.patch_checkpointing(patcher)
+    training.patch_torch_dcp(patcher)
     training.patch_checkpoint_args(patcher)
     training.patch_tokenizer(patcher)
     training.patch_data_loaders(patcher)

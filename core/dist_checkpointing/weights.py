@@ -9,7 +9,7 @@ from megatron.core import dist_checkpointing, parallel_state
 
 def load_weights(chunks: Sequence[Any], folder: Path, is_wanted: Callable[[str], bool]) -> None:
     metadata = {"dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}
-    modules, wanted = [_innermost(chunk) for chunk in chunks], {}
+    modules, wanted = [innermost(chunk) for chunk in chunks], {}
     for index, module in enumerate(modules):
         if len(modules) > 1:
             parallel_state.set_virtual_pipeline_model_parallel_rank(index)
@@ -20,5 +20,5 @@ def load_weights(chunks: Sequence[Any], folder: Path, is_wanted: Callable[[str],
         module.load_state_dict(loaded.get(f"chunk{index}", {}), strict=False)
 
 
-def _innermost(chunk: Any) -> Any:
-    return _innermost(chunk.module) if hasattr(chunk, "module") else chunk
+def innermost(chunk: Any) -> Any:
+    return innermost(chunk.module) if hasattr(chunk, "module") else chunk

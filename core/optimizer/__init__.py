@@ -7,7 +7,10 @@ from typing import Any
 from megatron.core.utils import get_model_config
 
 from megatron_npu import options
-from megatron_npu.core.optimizer import distrib_optimizer, optimizer
+from megatron_npu.core.distributed.torch_fully_sharded_data_parallel import (
+    TorchFullyShardedDataParallel,
+)
+from megatron_npu.core.optimizer import clip_grads, distrib_optimizer, optimizer, sharded
 from megatron_npu.errors import UnsupportedError
 from megatron_npu.ops import usage
 from megatron_npu.patching import Patcher
@@ -22,7 +25,11 @@ def get_megatron_optimizer(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    result = original(config, model_chunks, *args, **kwargs)
+    if isinstance(model_chunks[0], TorchFullyShardedDataParallel):
+        result = sharded.build(original, config, model_chunks[0], *args, **kwargs)
+    else:
+        result = original(config, model_chunks, *args, **kwargs)
+    clip_grads.choose_clipping(result, get_model_config(model_chunks[0]))
     for member in getattr(result, "chained_optimizers", [result]):
         if isinstance(inner := getattr(member, "optimizer", None), FusedAdam):
             inner.use_fused_kernel = options.fuses(get_model_config(model_chunks[0]), "adamw")
@@ -51,10 +58,11 @@ def patch_optimizer(patcher: Patcher) -> None:
     )
     optimizer.patch(patcher)
     distrib_optimizer.patch(patcher)
+    clip_grads.patch(patcher)
     patcher.wrap(
         f"{package}.get_megatron_optimizer",
         get_megatron_optimizer,
-        why="Adam follows the model's optimization level",
+        why="The optimizer follows the model's options, and takes FSDP's shards",
     )
     patcher.replace(
         "megatron.core.utils.local_multi_tensor_l2_norm",

@@ -16,7 +16,7 @@ from megatron_npu.core.transformer.attention_settings import check_attention
 from megatron_npu.core.transformer.moe.settings import check_moe
 from megatron_npu.core.transformer.transformer_block import check_num_layer_list
 from megatron_npu.errors import OptionError
-from megatron_npu.patching import Patcher
+from megatron_npu.patching import Patcher, overriding
 
 _ALTERED_SWIGLU = (
     "glu_linear_offset",
@@ -100,7 +100,22 @@ def module_init(original: Callable[..., None], self: Any, config: Any) -> None:
     original(self, config)
 
 
+def float16_init(original: Callable[..., None], self: Any, config: Any, module: Any) -> None:
+    if not (options.value(config, "ae_float32") and module._modules.get("ae")):
+        original(self, config, module)
+        return
+    with overriding(module._modules, {"ae": None}):
+        original(self, config, module)
+    module.ae.float()
+    self.float16_convertor = lambda inputs: inputs
+
+
 def patch(patcher: Patcher) -> None:
+    patcher.wrap(
+        "megatron.core.transformer.module.Float16Module.__init__",
+        float16_init,
+        why="ae_float32 keeps an autoencoder and its inputs in fp32",
+    )
     patcher.wrap(
         "megatron.core.transformer.module.MegatronModule.__init__",
         module_init,

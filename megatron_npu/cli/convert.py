@@ -23,10 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     hide_torch_npu()  # so that this also runs where CANN is not set up
-    from megatron_npu.huggingface.exporting import export_model
-    from megatron_npu.huggingface.importing import import_model
     from megatron_npu.stored.adapter import read_adapter
-    from megatron_npu.stored.torch_dist import is_checkpoint
 
     source, adapter = Path(args.source), read_adapter(args.source)
     _check_destination(args, [source, *([Path(adapter.base)] if adapter else [])])
@@ -35,18 +32,31 @@ def run(args: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # to remove the partial folder
     try:
         with atomic_folder(args.destination) as folder:
-            if adapter or is_checkpoint(source):
-                export_model(source, folder, args)
-                advice = (
-                    "PEFT loads it." if adapter and not args.merge else "Transformers loads it."
-                )
-            else:
-                import_model(args.source, folder, args)
-                advice = f"Train with --load {args.destination} --use-checkpoint-args"
+            advice = _convert(args, folder, is_adapter=bool(adapter))
     except OSError as error:
         raise CheckpointError(f"Nothing was written to {args.destination}: {error}") from None
     print(f"Wrote {args.destination}. {advice}")
     return 0
+
+
+def _convert(args: argparse.Namespace, folder: Path, is_adapter: bool) -> str:
+    """Return what the user can do next."""
+    from megatron_npu.stored.repacking import repack_torch_dcp
+    from megatron_npu.stored.torch_dist import Reader, is_checkpoint
+
+    source = Path(args.source)
+    if not (is_adapter or is_checkpoint(source)):
+        from megatron_npu.huggingface.importing import import_model
+
+        import_model(args.source, folder, args)
+    elif (reader := Reader(source)).is_torch_dcp:
+        repack_torch_dcp(reader, folder)
+    else:
+        from megatron_npu.huggingface.exporting import export_model
+
+        export_model(source, folder, args)
+        return "PEFT loads it." if is_adapter and not args.merge else "Transformers loads it."
+    return f"Train with --load {args.destination} --use-checkpoint-args"
 
 
 def _check_destination(args: argparse.Namespace, inputs: list[Path]) -> None:

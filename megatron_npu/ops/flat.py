@@ -1,12 +1,18 @@
 """Many small tensors as one, since an NPU spends longer on a launch than on a small tensor."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 # In elements. Joining a tensor below SMALL moves fewer bytes than a launch is worth.
 SMALL, MOST_JOINED = 2**20, 2**24
+
+
+def local(tensor: Any) -> Tensor:
+    """This rank's shard of a DTensor, or a plain tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
 
 
 def batches(tensors: Sequence[Tensor], eligible: Sequence[bool]) -> Iterator[list[int]]:
@@ -73,3 +79,10 @@ def parts(flat: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
     """Views of `flat` in the shapes of the tensors."""
     pieces = flat.split([tensor.numel() for tensor in tensors])
     return [piece.view(tensor.shape) for piece, tensor in zip(pieces, tensors, strict=True)]
+
+
+def scale_(tensors: Sequence[Tensor], factor: Tensor | float) -> None:
+    """A factor on the device stays there, unless FSDP has offloaded a tensor."""
+    for device in {tensor.device for tensor in tensors}:
+        here: Any = factor.reshape(()).to(device) if isinstance(factor, Tensor) else factor
+        torch._foreach_mul_([tensor for tensor in tensors if tensor.device == device], here)

@@ -1,6 +1,5 @@
 """The overlay's options: their defaults in this process, and their values in a config."""
 
-import difflib
 import os
 import sys
 from collections.abc import Mapping
@@ -8,6 +7,7 @@ from typing import Any
 
 from megatron_npu.errors import OptionError
 from megatron_npu.options.declarations import OPTIONS
+from megatron_npu.options.sections import suggestion
 
 CONFIG_OPTIONS = {name: option for name, option in OPTIONS.items() if option.in_config}
 
@@ -18,6 +18,7 @@ _SWITCHES = {
     "rms_norm": "use_fused_rmsnorm",
     "swiglu": "use_fused_swiglu",
     "rotary": "use_fused_rotary_pos_emb",
+    "decoding": "infer_fa",
     "cross_entropy": "use_fused_cross_entropy",
 }
 
@@ -25,9 +26,7 @@ _SWITCHES = {
 def checked(values: Mapping[str, Any]) -> dict[str, Any]:
     for name in values:
         if name not in OPTIONS:
-            close = difflib.get_close_matches(str(name), OPTIONS, n=1)
-            hint = f"Did you mean {close[0]}?" if close else f"There are: {', '.join(OPTIONS)}."
-            raise OptionError(f"Unknown option {name!r}. {hint}")
+            raise OptionError(f"Unknown option {name!r}. {suggestion(name, OPTIONS)}")
     return {name: OPTIONS[name].check(given) for name, given in values.items()}
 
 

@@ -4,9 +4,13 @@ from megatron_npu.ops.usage import KERNELS
 from megatron_npu.options.option import Option
 from megatron_npu.options.parsers import (
     CONTEXT_PARALLEL_ALGOS,
+    clipping_decay,
     context_parallel_algo,
+    file_path,
     folder_path,
+    fsdp1_settings,
     layer_counts,
+    module_layouts,
     module_names,
     name_or_path,
     operator_names,
@@ -27,7 +31,7 @@ def _multiplier(name: str, what: str) -> Option:
     )
 
 
-def _data_switch(name: str, help: str) -> Option:
+def _run_switch(name: str, help: str) -> Option:
     return Option(name, bool, default=False, in_config=False, help=help)
 
 
@@ -241,6 +245,51 @@ OPTIONS = {
             help="Accepted. LoRA works with recomputation as it is.",
         ),
         Option(
+            "fsdp2_config_path",
+            str,
+            default=None,
+            parse=file_path,
+            help="With --use-torch-fsdp2, a YAML file that says how to shard.",
+        ),
+        Option(
+            "use_fsdp1",
+            dict,
+            default=None,
+            parse=fsdp1_settings,
+            word_is_optional=True,
+            help="Shard with PyTorch's FSDP1. Takes settings such as param_dtype=fp32.",
+        ),
+        Option(
+            "scale_grad",
+            bool,
+            default=True,
+            help="Under FSDP, divide gradients by the tokens, as --calculate-per-token-loss asks.",
+        ),
+        _run_switch(
+            "get_dist_model_load_from_pt",
+            "Start from the weights of the torch-format checkpoint in --load, whatever we save.",
+        ),
+        Option(
+            "adaptive_clip_grad_norm",
+            float,
+            default=None,
+            parse=clipping_decay,
+            word_is_optional=True,
+            help="Clip gradients by running statistics of their norm. Takes the decay, 0.99.",
+        ),
+        _model_switch("clip_grad_async", "Clip gradients without waiting for their norm."),
+        _model_switch("ae_float32", "Keep a 16-bit model's child `ae`, and its inputs, in fp32."),
+        Option("infer_fa", bool, default=True, help="Use the fused attention for decoding."),
+        _model_switch("hetero_parallel", "Give each encoder its layout from module_layouts."),
+        _model_switch("hetero_parallel_cp", "The same, with an encoder's CP by all-to-all."),
+        Option(
+            "module_layouts",
+            dict,
+            default=None,
+            parse=module_layouts,
+            help='Each module\'s layout, as JSON: {"image_encoder": {"tp": 1, "cp": 2}}.',
+        ),
+        Option(
             "tokenizer_name_or_path",
             str,
             default=None,
@@ -257,7 +306,7 @@ OPTIONS = {
             takes_words=True,
             help="Keys and values in turn, for AutoTokenizer.from_pretrained.",
         ),
-        _data_switch("tokenizer_not_use_fast", "Ask Transformers for the tokenizer in Python."),
+        _run_switch("tokenizer_not_use_fast", "Ask Transformers for the tokenizer in Python."),
         Option(
             "tokenizer_padding_side",
             str,
@@ -266,12 +315,12 @@ OPTIONS = {
             in_config=False,
             help="The side on which instruction data is padded.",
         ),
-        _data_switch("is_instruction_dataset", "Train on conversations, and not on their prompts."),
-        _data_switch(
+        _run_switch("is_instruction_dataset", "Train on conversations, and not on their prompts."),
+        _run_switch(
             "variable_seq_lengths",
             "Pad instruction data to a multiple of 32, and have pipeline stages exchange shapes.",
         ),
-        _data_switch("no_shared_storage", "Build the datasets' indices on each node."),
+        _run_switch("no_shared_storage", "Build the datasets' indices on each node."),
         Option(
             "peak_tflops",
             float,

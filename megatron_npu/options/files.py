@@ -8,27 +8,62 @@ from typing import Any
 
 import yaml
 
+from megatron_npu import options
 from megatron_npu.errors import OptionError
+from megatron_npu.log import notice
+from megatron_npu.options.parsers import LAYOUT_KEYS
 
 MAX_BYTES = 1 << 20
+_HALVES = ("bf16", "bfloat16", "fp16", "float16")
+# Keys of MindSpeed-MM's that we have only in their off position.
+_ONLY_OFF = {
+    "bridge_patch": "loads Hugging Face weights at start-up. Run `megatron-npu convert` instead",
+    "muon_optimizer": "trains with Muon. Use Adam",
+}
 
 
 def read_options(source: str | os.PathLike[str] | Mapping[str, Any] | None) -> Mapping[str, Any]:
+    """The checked options. Errors name the file."""
     if source is None:
         return {}
     if isinstance(source, Mapping):
         document, origin = source, "The config"
     else:
-        document, origin = _parse(Path(source)), str(source)
-    patch = document.get("patch") if isinstance(document, Mapping) else None
+        document, origin = read_document(Path(source)), str(source)
+    patch = None
+    if isinstance(document, Mapping):  # MindSpeed-MM's model files may go without
+        patch = document.get("patch", {} if "model_id" in document else None)
     if not isinstance(patch, Mapping):
         raise OptionError(
             f'{origin} has no "patch" object. Write, say, {{"patch": {{"optimization_level": 1}}}}.'
         )
-    return patch
+    try:
+        return options.checked(_in_the_light_of(document, dict(patch)))
+    except OptionError as error:
+        raise OptionError(f"{origin}: {error}") from None
 
 
-def _parse(path: Path) -> Any:
+def _in_the_light_of(model: Mapping[str, Any], patch: dict[str, Any]) -> dict[str, Any]:
+    """Some keys depend on other sections of a MindSpeed-MM model file."""
+    for key, meaning in _ONLY_OFF.items():
+        if patch.pop(key, None):
+            raise OptionError(f"{key} {meaning}, and set it to false.")
+    sections = {name: part for name, part in model.items() if isinstance(part, Mapping)}
+    if patch.get("ae_float32") and sections.get("ae", {}).get("dtype") in _HALVES:
+        notice("ae_float32 has no effect, because the model file gives ae a 16-bit dtype.")
+        patch["ae_float32"] = False
+    if patch.get("infer_fa") and not sections.get("generation_config", {}).get("kv_cache", True):
+        raise OptionError("infer_fa decodes from a cache. Set generation_config.kv_cache to true.")
+    layouts = {
+        name: sizes
+        for name, section in sections.items()
+        if name.endswith(("_encoder", "_decoder"))
+        and (sizes := {key: section[key] for key in LAYOUT_KEYS if key in section})
+    }
+    return ({"module_layouts": layouts} if layouts else {}) | patch
+
+
+def read_document(path: Path) -> Any:
     parse = json.loads if path.suffix.lower() == ".json" else yaml.safe_load
     try:
         with path.open("rb") as file:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatron_npu.errors import OptionError
+from megatron_npu.options.sections import shown
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class Option:
     flag_turns_off: bool = False
     # The flag takes several words, which `parse` gets as a list.
     takes_words: bool = False
+    # The flag's word may be left out, which means True.
+    word_is_optional: bool = False
 
     @property
     def flag(self) -> str:
@@ -35,21 +38,34 @@ class Option:
         if self.parse is not None:
             try:
                 return None if value is None else self.parse(value)
+            except OptionError:
+                raise
             except ValueError as error:
-                raise OptionError(f"{self.name} must be {error}, not {value!r}.") from None
+                raise OptionError(f"{self.name} must be {error}, not {shown(value)}.") from None
         # Not isinstance: True would pass for an int.
         if type(value) is not self.type or (self.choices and value not in self.choices):
             expected = f"one of {self.choices}" if self.choices else f"a {self.type.__name__}"
-            raise OptionError(f"{self.name} must be {expected}, not {value!r}.")
+            raise OptionError(f"{self.name} must be {expected}, not {shown(value)}.")
         return value
 
+    def _from_flag(self, text: str) -> Any:
+        try:
+            return self.check(text)
+        except OptionError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
     def add_flag(self, group: "argparse._ActionsContainer", default: Any) -> None:
-        parsing: dict[str, Any] = {"type": self.parse or self.type, "choices": self.choices}
+        parsing: dict[str, Any] = {
+            "type": self._from_flag if self.parse else self.type,
+            "choices": self.choices,
+        }
         flags = [self.flag]
         if self.flag_turns_off:
             flags, parsing = [self.flag, f"--no-{self.flag[2:]}"], {"action": "store_false"}
         elif self.takes_words:
             parsing = {"nargs": "+"}
+        elif self.word_is_optional:
+            parsing |= {"nargs": "?", "const": self.check(True)}
         elif self.name.startswith("no_"):  # which argparse would take for a negation
             parsing = {"action": "store_true"}
         elif self.type is bool:

@@ -2,6 +2,6 @@
 
 from megatron_npu.patching.patcher import Patcher
 from megatron_npu.patching.record import Patch
-from megatron_npu.patching.shadow import ModuleOverlay, shadowing
+from megatron_npu.patching.shadow import ModuleOverlay, overriding, shadowing
 
-__all__ = ["ModuleOverlay", "Patch", "Patcher", "shadowing"]
+__all__ = ["ModuleOverlay", "Patch", "Patcher", "overriding", "shadowing"]

@@ -1,7 +1,7 @@
 """Change what one caller sees of an object, and leave it as it is for the rest."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, MutableMapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 
@@ -16,13 +16,16 @@ class ModuleOverlay:
 
 
 @contextmanager
-def shadowing(instance: object, **attributes: Any) -> Iterator[None]:
-    namespace = vars(instance)
-    earlier = {name: namespace[name] for name in attributes if name in namespace}
-    namespace.update(attributes)
+def overriding(mapping: MutableMapping[str, Any], values: Mapping[str, Any]) -> Iterator[None]:
+    earlier = {name: mapping[name] for name in values if name in mapping}
+    mapping.update(values)
     try:
         yield
     finally:
-        for name in attributes:
-            del namespace[name]
-        namespace.update(earlier)
+        for name in values.keys() - earlier.keys():
+            del mapping[name]
+        mapping.update(earlier)
+
+
+def shadowing(instance: object, **attributes: Any) -> AbstractContextManager[None]:
+    return overriding(vars(instance), attributes)

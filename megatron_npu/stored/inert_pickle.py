@@ -12,7 +12,7 @@ _DATA = (
     *(argparse.Namespace, collections.OrderedDict, torch.Size, torch.serialization._get_layout),
     *(metadata.Metadata, metadata.MetadataIndex, metadata.ChunkStorageMetadata),
     *(metadata.TensorStorageMetadata, metadata.TensorProperties, metadata._MEM_FORMAT_ENCODING),
-    filesystem._StorageInfo,
+    *(filesystem._StorageInfo, torch._utils._rebuild_tensor_v2),
 )
 _ALLOWED = {(kind.__module__, kind.__name__): kind for kind in _DATA}
 _ALLOWED["megatron.core.dist_checkpointing.strategies.torch", "MCoreMetadata"] = metadata.Metadata

@@ -31,13 +31,25 @@ def is_checkpoint(path: Path) -> bool:
     return any((path / name).exists() for name in (TRACKER, ".metadata", "mp_rank_00"))
 
 
-def latest(path: Path, step: int | None = None) -> Path:
+def tracked(path: Path, step: int | None = None) -> Path:
     """The folder of the iteration that `path` tracks, unless it is such a folder itself."""
     if (path / TRACKER).is_file():
         named = (path / TRACKER).read_text(encoding="utf-8-sig", errors="replace").strip()
         named = str(step or named)
         path = path / (f"iter_{int(named):07}" if named.isdecimal() else "release")
-    if not (path / ".metadata").is_file():
+    return path
+
+
+def read_metadata(folder: Path) -> Any:
+    try:
+        with (folder / ".metadata").open("rb") as file:
+            return inert_pickle.load(file)
+    except Exception as error:  # unpickling raises anything
+        raise CheckpointError(f"{folder} is damaged or incomplete: {error!r}") from None
+
+
+def latest(path: Path, step: int | None = None) -> Path:
+    if not ((path := tracked(path, step)) / ".metadata").is_file():
         raise CheckpointError(
             f"{path} is no torch_dist checkpoint. Make one with `megatron-npu convert`, or by "
             "training with --ckpt-format torch_dist."
@@ -45,12 +57,15 @@ def latest(path: Path, step: int | None = None) -> Path:
     return path
 
 
+def _unpickled(source: Any) -> Any:
+    return torch.load(source, "cpu", pickle_module=inert_pickle, weights_only=False)
+
+
 class Reader:
     def __init__(self, path: Path) -> None:
         self.folder = latest(path)
+        described = read_metadata(self.folder)
         try:
-            with (self.folder / ".metadata").open("rb") as file:
-                described = inert_pickle.load(file)
             self._entries, places = described.state_dict_metadata, described.storage_data
             self._places = {(at.fqn, tuple(at.offset or ())): info for at, info in places.items()}
             self.args: dict[str, Any] = vars(self._common().get("args") or argparse.Namespace())
@@ -61,6 +76,11 @@ class Reader:
             for key, entry in self._entries.items()
             if isinstance(entry, dcp.TensorStorageMetadata) and "optimizer." not in key
         }
+
+    @property
+    def is_torch_dcp(self) -> bool:
+        """FSDP's format, with the same files and the modules' own names."""
+        return "args" in self._entries
 
     def dtype(self, key: str) -> torch.dtype:
         return self._entries[key].properties.dtype
@@ -104,9 +124,11 @@ class Reader:
             ) from None
 
     def _common(self) -> dict[str, Any]:
+        if self.is_torch_dcp:
+            return {"args": _unpickled(self._bytes("args", ()))}
         is_apart = _COMMON_OBJECT not in self._entries  # as older releases save it
         source = self.folder / "common.pt" if is_apart else self._bytes(_COMMON_OBJECT, ())
-        state = torch.load(source, "cpu", pickle_module=inert_pickle, weights_only=False)
+        state = _unpickled(source)
         return state if is_apart else state[0]
 
 

@@ -60,18 +60,23 @@ class FusedAdam(torch.optim.Optimizer):
                 self._update(params, group)
         return loss
 
-    def _update(self, params: list[Tensor], group: dict[str, Any]) -> None:
+    def create_state(self, params: Iterable[Tensor]) -> None:
         for param in params:
             if not self.state[param]:
                 self.state[param] = {name: torch.zeros_like(param) for name in _MOMENTS}
-        params = [param for param in params if param.numel()]
+
+    def _update(self, params: list[Tensor], group: dict[str, Any]) -> None:
+        self.create_state(params)
+        params = [param for param in params if flat.local(param).numel()]
         if not params:
             return
-        grads: list[Any] = [param.grad for param in params]
+        grads = [flat.local(param.grad) for param in params]
+        moments = [[flat.local(self.state[p][name]) for p in params] for name in _MOMENTS]
+        params = [flat.local(param) for param in params]
         weight_decay = group["weight_decay"]
         if weight_decay and not self.adam_w_mode:
             grads, weight_decay = list(torch._foreach_add(grads, params, alpha=weight_decay)), 0.0
-        params, grads, exp_avgs, exp_avg_sqs = self._operands(params, grads)
+        params, grads, exp_avgs, exp_avg_sqs = self._operands(params, grads, *moments)
         adamw_(
             params,
             grads,
@@ -85,10 +90,9 @@ class FusedAdam(torch.optim.Optimizer):
             fused=self.use_fused_kernel,
         )
 
-    def _operands(self, params: list[Tensor], grads: list[Tensor]) -> tuple[list[Tensor], ...]:
+    def _operands(self, *operands: list[Tensor]) -> tuple[list[Tensor], ...]:
         """Parameters, gradients and moments. An NPU launches once per tensor, so join the small."""
-        moments = [[self.state[param][name] for param in params] for name in _MOMENTS]
-        operands = (params, grads, *moments)
+        params = operands[0]
         if not (self.use_fused_kernel and params[0].device.type == "npu"):
             return operands
         batches = list(flat.batches(params, [MAIN_COPY in vars(param) for param in params]))

@@ -17,7 +17,8 @@ def multi_tensor_l2norm(
     tensors = [tensor for tensor_list in tensor_lists for tensor in tensor_list]
     if not tensors:
         return torch.zeros(1, device=noop_flag.device), None
-    norms = torch.stack(torch._foreach_norm(tensors, 2, dtype=torch.float32))
+    each = torch._foreach_norm(tensors, 2, dtype=torch.float32)
+    norms = torch.stack([norm.to(noop_flag.device) for norm in each])  # FSDP may offload some
     return torch.linalg.vector_norm(norms).reshape(1), norms if per_tensor else None
 
 

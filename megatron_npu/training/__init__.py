@@ -7,9 +7,11 @@ from megatron_npu.training.data_samplers import patch_data_loaders
 from megatron_npu.training.devices import patch_devices
 from megatron_npu.training.initialize import patch_initialize
 from megatron_npu.training.log_handler import patch_logging
+from megatron_npu.training.model_building import patch_model_building
 from megatron_npu.training.profiling import patch_profiling
 from megatron_npu.training.throughput import patch_throughput
 from megatron_npu.training.tokenizer import patch_tokenizer
+from megatron_npu.training.torch_dcp import patch_torch_dcp
 from megatron_npu.training.utils import patch_step_statistics
 
 __all__ = [
@@ -20,8 +22,10 @@ __all__ = [
     "patch_devices",
     "patch_initialize",
     "patch_logging",
+    "patch_model_building",
     "patch_profiling",
     "patch_step_statistics",
     "patch_throughput",
     "patch_tokenizer",
+    "patch_torch_dcp",
 ]

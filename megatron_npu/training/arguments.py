@@ -3,7 +3,7 @@
 import argparse
 import functools
 import os
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
@@ -16,20 +16,22 @@ from megatron_npu.core.transformer.transformer_block import check_num_layer_list
 from megatron_npu.errors import OptionError
 from megatron_npu.legacy import refuse_legacy_models
 from megatron_npu.lora.checkpointing import check_lora_flags
-from megatron_npu.patching import Patcher
+from megatron_npu.options.files import read_options
+from megatron_npu.patching import Patcher, overriding
 from megatron_npu.training.attention_flags import check_attention_flags
 from megatron_npu.training.checkpoint_args import note_defaults, pad_vocabulary
 from megatron_npu.training.data_flags import check_data_flags
 from megatron_npu.training.profiling import take_over_profiling
+from megatron_npu.training.sharding_flags import check_sharding_flags
 from megatron_npu.training.tokenizer import GROUP, add_later_flags, name_megatrons_tokenizer
 
 Provider = Callable[[argparse.ArgumentParser], argparse.ArgumentParser]
 
 _FURTHER_CHOICES = {
-    "--distributed-backend": "hccl",
-    "--position-embedding-type": "alibi",
-    "--moe-router-load-balancing-type": "softmax_topk",
-    "--moe-token-dispatcher-type": "alltoall_seq",  # to be refused with the name of its successor
+    "--distributed-backend": ("hccl", "npu:hccl,cpu:gloo"),
+    "--position-embedding-type": ("alibi",),
+    "--moe-router-load-balancing-type": ("softmax_topk",),
+    "--moe-token-dispatcher-type": ("alltoall_seq",),  # to be refused with its successor's name
 }
 _postponed_printouts: ContextVar[list[Callable[[], None]]] = ContextVar("postponed_printouts")
 
@@ -39,16 +41,29 @@ def number(text: str) -> int | float:
     return int(value) if value.is_integer() else value
 
 
+def _add_patch_config(parser: "argparse._ActionsContainer") -> None:
+    help = "A JSON or YAML file whose `patch` object holds options. Flags win over it."
+    parser.add_argument("--patch-config", metavar="PATH", help=help)
+
+
+def _read_patch_config() -> None:
+    """Before the other flags are declared, whose defaults it changes."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    _add_patch_config(parser)
+    options.set_defaults(read_options(parser.parse_known_args()[0].patch_config))
+
+
 def add_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     group = parser.add_argument_group(GROUP, conflict_handler="resolve")
     for option in options.OPTIONS.values():
         option.add_flag(group, options.default(option.name))
+    _add_patch_config(group)
     stock = parser._option_string_actions
     add_later_flags(parser, group)
     stock["--rotary-base"].type = number  # published configs write 1e6 and 500000.0
-    for flag, choice in _FURTHER_CHOICES.items():
-        if choice not in (choices := stock[flag].choices or [choice]):
-            stock[flag].choices = [*choices, choice]
+    for flag, further in _FURTHER_CHOICES.items():
+        if choices := stock[flag].choices:
+            stock[flag].choices = list(dict.fromkeys([*choices, *further]))
     note_defaults(parser)
     return parser
 
@@ -69,6 +84,7 @@ def parse_args(
                     del parser._option_string_actions[flag]
         return add_flags(extra_args_provider(parser) if extra_args_provider else parser)
 
+    _read_patch_config()
     return original(provider, *args, **kwargs)
 
 
@@ -104,10 +120,11 @@ def _our_validation(backend: str, args: Any, *, settings: Any, parallel: Any) ->
     check_moe(settings)
     check_attention_flags(args)
     name_megatrons_tokenizer(args)
+    check_sharding_flags(args)
     check_lora_flags(args)
     pad_vocabulary(settings)
     variable_lengths = options.value(args, "variable_seq_lengths")
-    with _one_printout(), _cuda_variables(backend, settings), _what_we_allow(args):
+    with _one_printout(), _cuda_variables(backend, args), _what_we_allow(args):
         yield
         _drop_trivial_virtual_pipeline(parallel)
         if variable_lengths:  # which Megatron has reset
@@ -142,7 +159,7 @@ def _cuda_variables(backend: str, args: Any) -> AbstractContextManager[Any]:
     fsdp_flags = ("use_torch_fsdp2", "use_custom_fsdp", "use_megatron_fsdp")
     uses_fsdp = any(getattr(args, flag, False) for flag in fsdp_flags)
     demanded = {"CUDA_DEVICE_MAX_CONNECTIONS": "8" if uses_fsdp else "1", "NCCL_ALGO": "Ring"}
-    return _temporarily(os.environ, demanded)
+    return overriding(os.environ, demanded)
 
 
 def _what_we_allow(args: Any) -> AbstractContextManager[Any]:
@@ -152,19 +169,9 @@ def _what_we_allow(args: Any) -> AbstractContextManager[Any]:
         shown["decoder_first_pipeline_num_layers"] = counts[0]
     if getattr(args, "rotary_interleaved", False) and args.position_embedding_type == "rope":
         shown["apply_rope_fusion"] = False  # which 0.12 and 0.13 refuse beside it
-    return _temporarily(vars(args), shown)
-
-
-@contextmanager
-def _temporarily(mapping: MutableMapping[str, Any], values: Mapping[str, Any]) -> Iterator[None]:
-    previous = {name: mapping[name] for name in values if name in mapping}
-    mapping.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            del mapping[name]
-        mapping.update(previous)
+    if getattr(args, "use_torch_fsdp2", False):  # we keep a tied embedding in the root's unit
+        shown["untie_embeddings_and_output_weights"] = True
+    return overriding(vars(args), shown)
 
 
 @contextmanager

@@ -29,6 +29,7 @@ class Job:
     cp: int = 1
     vpp: int | None = None
     distributed_optimizer: bool = False
+    fsdp: bool = False
     frozen: str | None = None  # parameters whose name holds this are not trained
     positions: str | None = None  # a position_embedding_type other than the style's
     # Each sample is made of documents of these lengths, which a mask or packing keeps apart.

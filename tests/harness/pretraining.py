@@ -11,7 +11,9 @@ from unittest import mock
 
 import torch
 
+from megatron_npu import options
 from megatron_npu.errors import CheckpointError
+from megatron_npu.ops import flat
 from tests.harness.groups import reuse_groups
 from tests.training.scripts import SMALL, logged
 
@@ -53,7 +55,12 @@ def printed_and_weights(flags, die_in_save=None, small=SMALL):
             pretrain_gpt()
     finally:
         training.destroy_global_state()
-    weights = [p.detach().float().cpu().numpy().tobytes() for m in models for p in m.parameters()]
+        options.reset_defaults()  # those of a --patch-config
+    weights = [
+        flat.local(p).detach().float().cpu().numpy().tobytes()
+        for m in models
+        for p in m.parameters()
+    ]
     return out.getvalue(), weights
 
 

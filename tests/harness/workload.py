@@ -9,7 +9,7 @@ import time
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
+from megatron.core import dist_checkpointing, distributed, parallel_state, tensor_parallel
 from megatron.core.dist_checkpointing.strategies import torch as torch_dist  # noqa: F401
 from megatron.core.distributed import (
     DistributedDataParallel,
@@ -155,7 +155,8 @@ class Trainer:
         halves = [Float16Module(self.config, m) if is_half else m for m in self.models]
         shared = {"use_distributed_optimizer": job.distributed_optimizer}
         ddp = DistributedDataParallelConfig(grad_reduce_in_fp32=True, **shared, **job.ddp)
-        self.wrapped = [DistributedDataParallel(self.config, ddp, model) for model in halves]
+        wrapper = distributed.TorchFullyShardedDataParallel if job.fsdp else DistributedDataParallel
+        self.wrapped = [wrapper(self.config, ddp, model) for model in halves]
         settings = {"lr": job.lr, "weight_decay": 0.1, "clip_grad": 1.0, **job.optimizer}
         optimizer_config = OptimizerConfig(**settings, **shared, **precision(job))
         self.optimizer = get_megatron_optimizer(optimizer_config, self.wrapped)

@@ -28,6 +28,8 @@ _METHODS_ON_THE_WAY = (
     "vocab_parallel_cross_entropy",
 )
 
+_PLAIN_WEIGHTS = (torch.nn.Parameter, Tensor)  # FSDP1 shows views of its flat parameter
+
 _signature = functools.cache(inspect.signature)
 
 
@@ -95,10 +97,10 @@ def _is_megatrons(module: Any, name: str) -> bool:
 
 def _has_a_plain_output_layer(model: Any) -> bool:
     layer, is_tied = model.output_layer, model.share_embeddings_and_output_weights
-    weight = (
+    weight: Any = (
         model.shared_embedding_or_output_weight() if is_tied else getattr(layer, "weight", None)
     )
-    if type(layer) is not ColumnParallelLinear or type(weight) is not torch.nn.Parameter:
+    if type(layer) is not ColumnParallelLinear or type(weight) not in _PLAIN_WEIGHTS:
         return False
     # Outside Megatron's DDP, the layer's own way to `main_grad` is the only one.
     needs_megatron = layer.gradient_accumulation_fusion and main_grad_of(weight) is None

@@ -1,0 +1,1 @@
+"""PyTorch's two FSDPs, as the parts of `TorchFullyShardedDataParallel`."""

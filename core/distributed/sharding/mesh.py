@@ -1,0 +1,27 @@
+"""The ranks that share a model's shards, and the replicas of those."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from megatron_npu import backends
+from megatron_npu.errors import UnsupportedError
+
+
+def device_mesh(group: Any, sharding_size: int | None = None) -> DeviceMesh:
+    """With a size, two dimensions: consecutive ranks shard, and such runs replicate."""
+    device = backends.activate().name
+    if sharding_size is None:
+        return DeviceMesh.from_group(group, device, mesh_dim_names=("Shard",))
+    if group.size() != dist.get_world_size():
+        raise UnsupportedError("Replicated shards exclude model parallelism. Shard over all ranks.")
+    ranks = torch.arange(group.size()).view(-1, sharding_size)
+    return DeviceMesh(device, ranks, mesh_dim_names=("Replicate", "Shard"))
+
+
+def shard_group(mesh: DeviceMesh) -> Any:
+    if mesh.ndim > 2:
+        raise UnsupportedError(f"FSDP's mesh has one or two dimensions, not {mesh.ndim}.")
+    return mesh.get_group(mesh.ndim - 1)

@@ -1,0 +1,52 @@
+"""Where weights wait before they are sharded, so that no device ever holds them all."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from megatron_npu.errors import SetupError
+
+
+def _move(param: Tensor, value: Tensor) -> None:
+    """Keeps the parameter's identity and attributes, even to and from the meta device."""
+    moved = nn.Parameter(value, param.requires_grad)
+    vars(moved).update(vars(param))
+    torch.utils.swap_tensors(param, moved)
+
+
+@contextmanager
+def parameters_off_the_device(is_first_rank: bool) -> Iterator[None]:
+    """Initialise each module as usual; then the first rank's host keeps it, and the rest drop it.
+
+    So weights, buffers and random states are an eager build's, which Megatron's build on the meta
+    device leaves empty.
+    """
+    place = "cpu" if is_first_rank else "meta"
+
+    def on_attaching(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        for param in child.parameters() if child is not None else ():
+            if param.device.type not in (place, "meta"):
+                _move(param, param.detach().to(place))
+
+    with (
+        torch.device("cpu"),
+        nn.modules.module.register_module_module_registration_hook(on_attaching),
+    ):
+        yield
+
+
+def materialize(params: Iterable[Tensor], group: Any, dtype: torch.dtype | None = None) -> None:
+    """Give every rank the first one's values, on its device."""
+    for param in params:
+        if param.is_meta and group.rank() == 0:
+            raise SetupError(
+                "The first rank's weights are on the meta device, so there are none to shard. "
+                "Build them on its host, as --init-model-with-meta-device does."
+            )
+        value = torch.empty_like(param, device="cuda") if param.is_meta else param.detach().cuda()
+        dist.broadcast(value, dist.get_global_rank(group, 0), group)
+        _move(param, value.to(dtype or value.dtype))

@@ -1,0 +1,203 @@
+"""An encoder with a parallel layout of its own, on the ranks of Megatron's model.
+
+The two layouts meet within the shortest runs of consecutive ranks that hold whole replicas of both,
+so what a rank exchanges does not grow with the cluster.
+"""
+
+import copy
+import functools
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import optimizer, parallel_state, tensor_parallel
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.package_info import __version__ as release
+from megatron.core.tensor_parallel import mappings
+from megatron.core.transformer.transformer_block import TransformerBlock
+from torch import Tensor, nn
+
+from megatron_npu.core.optimizer.clip_grads import choose_clipping
+from megatron_npu.core.packed_seq_params import read_unpacked
+from megatron_npu.core.process_groups_config import Grid
+from megatron_npu.errors import OptionError, UnsupportedError
+from megatron_npu.ops.packing import held_rows
+from megatron_npu.options.sections import suggestion
+from megatron_npu.releases import Releases
+
+
+class Encoder(nn.Module):
+    """Takes and returns [positions, batch, ...] as the decoder's rank holds them: all positions.
+
+    `build(config, groups)` makes the module from a copy of `config` with the encoder's layout, and
+    the keyword that gives Megatron's modules its process groups. Keep an Encoder out of the
+    decoder's data-parallel wrapper.
+    """
+
+    def __init__(
+        self, name: str, config: Any, build: Callable[[Any, Any], nn.Module], seed: int = 1234
+    ) -> None:
+        super().__init__()
+        outer = parallel_state.get_tensor_model_parallel_world_size(), _context_ranks()
+        self.config, sizes = _with_layout(name, config, *outer)
+        run = math.lcm(math.prod(outer), math.prod(sizes))
+        self._outer, self._own = Grid(*outer, run), Grid(*sizes, run)
+        self.groups = self._own.model_groups()
+        groups = self._own.arguments_for(TransformerBlock)
+        self._random_states = _seeded(seed, self.groups.tp.rank())
+        with self._own_random_numbers():
+            module = build(self.config, groups).cuda()
+        for param in module.parameters():
+            tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(param)
+            # These would choose the rank that counts it in the norm by the decoder's layout.
+            if release in Releases(before="0.16") and not param.tensor_model_parallel:
+                param.tensor_model_parallel, param.shared = True, self.groups.tp.rank() > 0
+        self.module = module.to(self.config.params_dtype)
+        self._parallel: list[Any] = []
+
+    def train_with(self, model: Any, model_optimizer: Any) -> Any:
+        """Join the training of the decoder `model`, and return the optimizer of both."""
+        ddp_config = DistributedDataParallelConfig(
+            grad_reduce_in_fp32=model.ddp_config.grad_reduce_in_fp32,
+            use_distributed_optimizer=model.ddp_config.use_distributed_optimizer,
+        )
+        self.config.calculate_per_token_loss = model.config.calculate_per_token_loss
+        how = self._own.arguments_for
+        ddp = DistributedDataParallel(
+            self.config, ddp_config, self.module, **how(DistributedDataParallel)
+        )
+        self._parallel = [ddp]
+        self._finalizing = how(finalize_model_grads)
+        finalize = model.config.finalize_model_grads_func or finalize_model_grads
+        model.config.finalize_model_grads_func = functools.partial(self._finalize, finalize)
+        build = optimizer.get_megatron_optimizer
+        own = build(model_optimizer.config, [ddp], use_gloo_process_groups=False, **how(build))
+        both = optimizer.ChainedOptimizer(
+            model_optimizer.chained_optimizers + own.chained_optimizers
+        )
+        choose_clipping(both, model.config)
+        return both
+
+    def zero_grad_buffer(self) -> None:
+        for ddp in self._parallel:
+            ddp.zero_grad_buffer()
+
+    def _finalize(
+        self, finalize: Callable[..., None], model: Any, num_tokens: Any = None, **kwargs: Any
+    ) -> None:
+        finalize(model, num_tokens, **kwargs)  # which sums the tokens over the ranks, in place
+        finalize_model_grads(self._parallel, **self._finalizing)
+        if num_tokens is not None:
+            self._parallel[0].scale_gradients(1.0 / num_tokens.clamp(min=1))
+
+    def forward(self, x: Tensor, **kwargs: Any) -> Tensor:
+        outer, own = self._outer, self._own
+        samples = x.shape[1] * outer.replicas.size()
+        if samples % own.replicas.size():
+            raise OptionError(
+                f"{own.replicas.size()} replicas of the encoder cannot share {samples} samples. "
+                "Raise the micro-batch size."
+            )
+        # Without per-token loss each data-parallel wrapper averages over its own ranks.
+        ratio = (
+            1 if self.config.calculate_per_token_loss else own.holders.size() / outer.holders.size()
+        )
+        x = _scaling_gradient(x, 1 / (ratio * outer.cp))
+        x = _exchanged(_padded(x, outer), outer.replicas, own.holders)
+        x = _own_samples(x, own).index_select(0, _positions(len(x), own, x.device))
+        with self._own_random_numbers():
+            y = self.module(x, **kwargs)
+        y = _padded(_scaling_gradient(y, ratio), own)
+        whole = y.new_zeros(len(y) * own.cp, *y.shape[1:])
+        whole = whole.index_copy(0, _positions(len(whole), own, y.device), y)
+        return _own_samples(_exchanged(whole, own.holders, outer.holders), outer).contiguous()
+
+    @contextmanager
+    def _own_random_numbers(self) -> Iterator[None]:
+        """Megatron's streams differ between the decoder's tensor ranks, and not between ours."""
+        tracker = tensor_parallel.get_cuda_rng_tracker()
+        theirs = tracker.get_states()
+        tracker.set_states(theirs | self._random_states)
+        try:
+            yield
+        finally:
+            self._random_states = {name: tracker.get_states()[name] for name in self._random_states}
+            tracker.set_states(theirs)
+
+
+def _context_ranks() -> int:
+    return parallel_state.get_context_parallel_world_size()
+
+
+def _with_layout(name: str, config: Any, tp: int, cp: int) -> tuple[Any, tuple[int, int]]:
+    if release in Releases(before="0.14"):
+        raise UnsupportedError(
+            f"Megatron {release} has no process groups per module. Mixed layouts need 0.14 or up."
+        )
+    config = copy.copy(config)
+    layouts = config.module_layouts or {}
+    if not (config.hetero_parallel or config.hetero_parallel_cp):
+        layouts = {name: {"tp": tp, "cp": cp}}
+    if name not in layouts:
+        raise OptionError(f"module_layouts lacks {name!r}. {suggestion(name, layouts)}")
+    stages = [layout.get("pp", 1) for layout in layouts.values()]
+    if max(*stages, parallel_state.get_pipeline_model_parallel_world_size()) > 1:
+        raise UnsupportedError("Mixed layouts have no pipeline stages. Set every pp to 1.")
+    decoder = layouts.get("text_decoder", {})
+    if (decoder.get("tp", tp), decoder.get("cp", cp)) != (tp, cp):
+        raise OptionError(
+            f"text_decoder has the layout {decoder}, but Megatron's is tp={tp}, cp={cp}. Make "
+            "them agree."
+        )
+    tp, cp = layouts[name].get("tp", 1), layouts[name].get("cp", 1)
+    if dist.get_world_size() % (tp * cp):
+        raise OptionError(
+            f"{name} has tp={tp} and cp={cp}, whose product does not divide the "
+            f"{dist.get_world_size()} ranks. Choose smaller ones."
+        )
+    config.tensor_model_parallel_size = config.expert_tensor_parallel_size = tp
+    config.context_parallel_size, config.sequence_parallel = cp, False
+    if config.hetero_parallel_cp:
+        config.cp_comm_type, config.context_parallel_algo = "a2a", None
+    return config, (tp, cp)
+
+
+def _seeded(seed: int, tensor_rank: int) -> dict[str, Tensor]:
+    tracker = tensor_parallel.random.CudaRNGStatesTracker()
+    tracker.add(tensor_parallel.random._MODEL_PARALLEL_RNG_TRACKER_NAME, seed + tensor_rank)
+    return tracker.get_states()
+
+
+def _positions(length: int, grid: Grid, device: torch.device) -> Tensor:
+    if grid.cp == 1:
+        return torch.arange(length, device=device)
+    return held_rows(read_unpacked(length, grid.cp), grid.cp, grid.context_rank).index(device)
+
+
+def _own_samples(x: Tensor, grid: Grid) -> Tensor:
+    return x.chunk(grid.replicas.size(), 1)[grid.replicas.rank()]
+
+
+def _padded(x: Tensor, grid: Grid) -> Tensor:
+    """With zeros in the places of the other replicas' samples."""
+    ranks, rank = grid.replicas.size(), grid.replicas.rank()
+    return torch.cat([x if i == rank else torch.zeros_like(x) for i in range(ranks)], 1)
+
+
+def _exchanged(x: Tensor, senders: Any, receivers: Any) -> Tensor:
+    """Sum over the senders; in backward, over the receivers."""
+    x = mappings.reduce_from_tensor_model_parallel_region(x, group=senders)
+    return mappings.copy_to_tensor_model_parallel_region(x, group=receivers)
+
+
+def _scaling_gradient(x: Tensor, factor: float) -> Tensor:
+    if x.requires_grad and factor != 1:
+        (x := x.view_as(x)).register_hook(lambda grad: grad * factor)
+    return x

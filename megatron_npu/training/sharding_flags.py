@@ -1,0 +1,73 @@
+"""The flags of FSDP, and where a run that cannot resume a checkpoint takes its weights from."""
+
+from pathlib import Path
+from typing import Any
+
+from megatron_npu import options
+from megatron_npu.core.distributed.sharding.settings import Settings
+from megatron_npu.core.distributed.torch_fully_sharded_data_parallel import (
+    refuse_beside_fsdp,
+    stop_accumulation_fusion,
+)
+from megatron_npu.errors import CheckpointError, OptionError, UnsupportedError
+from megatron_npu.log import notice
+from megatron_npu.stored.torch_dist import TRACKER, tracked
+from megatron_npu.stored.torch_file import holds_files
+
+
+def check_sharding_flags(args: Any) -> None:
+    """Afterwards `use_torch_fsdp2` means either FSDP, and `initial_weights` may name a folder."""
+    asks_for_fsdp2 = getattr(args, "use_torch_fsdp2", False)
+    path = options.value(args, "fsdp2_config_path")
+    if path and not asks_for_fsdp2:
+        raise OptionError("--fsdp2-config-path is for FSDP2. Add --use-torch-fsdp2.")
+    if options.value(args, "use_fsdp1"):
+        if asks_for_fsdp2:
+            raise OptionError("use_fsdp1 and --use-torch-fsdp2 exclude each other. Drop one.")
+        args.use_torch_fsdp2 = True  # Megatron's way to our wrapper
+    if is_sharded := getattr(args, "use_torch_fsdp2", False):
+        refuse_beside_fsdp(args)
+        Settings.read(path, args.world_size)
+        stop_accumulation_fusion(args)
+        _save_as_torch_dcp(args)
+    elif getattr(args, "init_model_with_meta_device", False) and not _uses_megatrons_fsdp(args):
+        notice("Without FSDP a rank holds all its weights, so they are built on its device.")
+        args.init_model_with_meta_device = False
+    if is_sharded or options.value(args, "get_dist_model_load_from_pt"):
+        _find_initial_weights(args, is_sharded)
+
+
+def _uses_megatrons_fsdp(args: Any) -> bool:
+    return any(getattr(args, flag, False) for flag in ("use_custom_fsdp", "use_megatron_fsdp"))
+
+
+def _save_as_torch_dcp(args: Any) -> None:
+    if args.async_save:
+        raise UnsupportedError("FSDP's checkpoints are saved in step. Drop --async-save.")
+    if args.ckpt_format != "torch_dcp" and args.save:
+        notice("FSDP saves --ckpt-format torch_dcp, which `megatron-npu convert` reads.")
+    args.ckpt_format = "torch_dcp"
+
+
+def _find_initial_weights(args: Any, is_sharded: bool) -> None:
+    resumes = args.load and Path(args.load, TRACKER).exists()
+    source = args.load if resumes else args.pretrained_checkpoint
+    if not source or args.ckpt_format == "torch":
+        return
+    folder = tracked(Path(source), args.ckpt_step)
+    is_torch_dist = (folder / "metadata.json").exists()
+    if not (holds_files(folder) or (is_torch_dist and is_sharded)):
+        return
+    if options.value(args, "lora_target_modules"):
+        raise UnsupportedError(
+            "LoRA needs a torch_dist base. Make one with `megatron-npu convert`."
+        )
+    wants_only_weights = args.finetune or not resumes or folder.name == "release"
+    if not (wants_only_weights or options.value(args, "get_dist_model_load_from_pt")):
+        raise CheckpointError(
+            f"FSDP resumes only torch_dcp checkpoints, and {folder} is none. Pass --finetune to "
+            "start from its weights."
+        )
+    args.initial_weights = str(folder)
+    args.load = args.pretrained_checkpoint = args.ckpt_step = None
+    args.exit_on_missing_checkpoint = args.finetune = False

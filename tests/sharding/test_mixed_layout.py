@@ -1,0 +1,86 @@
+"""The example's encoder and decoder in different layouts, against both on one rank."""
+
+import functools
+from unittest import mock
+
+import pytest
+import torch
+
+from examples import image_and_text as example
+from megatron_npu.errors import MegatronNpuError, UnsupportedError
+from tests.harness import workload
+from tests.support import release_in
+
+has_groups = pytest.mark.skipif(release_in(before="0.14"), reason="no process groups per module")
+
+
+def mean_forward_step(forward_step, *args):
+    """The same loss as a mean, which is Megatron's other way to scale gradients."""
+    losses, loss = forward_step(*args)
+
+    def mean(losses):
+        total, _, report = loss(losses)
+        replicas = example.parallel_state.get_data_parallel_world_size()
+        return total * replicas / (example.BATCH * example.WORDS), report
+
+    return losses, mean
+
+
+def train(decoder, encoder, per_token=True):
+    """Return each step's loss and norm, and the first gradient of the encoder's first layer."""
+    forward_step = example.forward_step
+    forward_step = forward_step if per_token else functools.partial(mean_forward_step, forward_step)
+    with (
+        workload.model_parallel(**decoder),
+        mock.patch.object(example, "forward_step", forward_step),
+    ):
+        layouts = {"image_encoder": encoder}
+        parts = example.build(hetero_parallel_cp=True, module_layouts=layouts, per_token=per_token)
+        history = [example.train_step(*parts, 0)]
+        vision = parts[0].module
+        grad = vision.projection.weight.main_grad.cpu().clone()
+        history += [example.train_step(*parts, step) for step in (1, 2)]
+        return history, grad.numpy(), vision.blocks.layers[0].mlp.linear_fc1.weight.shape[0]
+
+
+@has_groups
+@pytest.mark.parametrize("per_token", [True, False])
+@pytest.mark.parametrize(
+    ("size", "decoder", "encoder"),
+    [
+        (2, {"tp": 2}, {}),
+        (2, {}, {"tp": 2}),
+        (2, {"tp": 2}, {"cp": 2}),
+        (2, {"cp": 2}, {}),
+        (4, {"tp": 2}, {"cp": 2}),
+    ],
+    ids=str,
+)
+def test_a_mixed_layout_equals_one_rank(ranks, size, decoder, encoder, per_token):
+    expected, expected_grad, width = train({}, {})
+    assert abs(expected_grad).max() > 1e-4
+    for history, grad, own in ranks(size).call_all(train, decoder, encoder, per_token):
+        torch.testing.assert_close(torch.tensor(history), torch.tensor(expected), atol=0, rtol=2e-5)
+        assert grad == pytest.approx(expected_grad, abs=1e-6)
+        assert own == width // encoder.get("tp", 1)
+
+
+@has_groups
+@pytest.mark.parametrize(
+    ("layouts", "message"),
+    [
+        ({"image_encodr": {}}, "Did you mean image_encodr"),
+        ({"image_encoder": {"tp": 2}}, "does not divide"),
+        ({"image_encoder": {"pp": 2}}, "no pipeline stages"),
+        ({"image_encoder": {}, "text_decoder": {"tp": 2}}, "Make them agree"),
+    ],
+)
+def test_bad_layouts(model_parallel, layouts, message):
+    with pytest.raises(MegatronNpuError, match=message):
+        example.build(hetero_parallel=True, module_layouts=layouts)
+
+
+@pytest.mark.skipif(release_in(since="0.14"), reason="has process groups per module")
+def test_old_releases_are_refused(model_parallel):
+    with pytest.raises(UnsupportedError, match=r"need 0\.14"):
+        example.build(hetero_parallel_cp=True)

@@ -1,11 +1,15 @@
-"""Mirrors megatron.legacy, which Megatron-LM's source has up to 0.17 and no wheel has."""
+"""Mirrors megatron.legacy, which Megatron-LM's source has up to 0.17 and no wheel has.
 
-from megatron_npu.errors import UnsupportedError
+Nothing here imports it: the replacements stand on the core overlay.
+"""
+
+from megatron_npu.legacy.model import attention, fusions, gpt_model, language_model, transformer
+from megatron_npu.patching import Patcher
 
 
-def refuse_legacy_models(args: object) -> None:
-    """Its layers call apex and flash-attn directly, and nothing here replaces them."""
-    if getattr(args, "use_legacy_models", False):
-        raise UnsupportedError(
-            "--use-legacy-models is not supported. Drop it to train a core model."
-        )
+def patch_legacy(patcher: Patcher) -> None:
+    fusions.patch(patcher)
+    attention.patch(patcher)
+    transformer.patch(patcher)
+    language_model.patch(patcher)
+    gpt_model.patch(patcher)

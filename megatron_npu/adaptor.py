@@ -8,7 +8,7 @@ def patch_megatron(patcher: Patcher) -> None:
     import_megatron(patcher)
 
     # The mirrors subclass Megatron, so they can be imported only now.
-    from megatron_npu import core, lora, training
+    from megatron_npu import availability, core, legacy, lora, training
 
     core.patch_jit(patcher)
     core.patch_transformer_engine(patcher)
@@ -31,6 +31,7 @@ def patch_megatron(patcher: Patcher) -> None:
     core.patch_datasets(patcher)
 
     lora.patch_lora(patcher)
+    legacy.patch_legacy(patcher)
 
     training.patch_arguments(patcher)
     training.patch_initialize(patcher)
@@ -45,3 +46,5 @@ def patch_megatron(patcher: Patcher) -> None:
     training.patch_profiling(patcher)
     training.patch_throughput(patcher)
     training.patch_step_statistics(patcher)
+
+    availability.patch_availability(patcher)

@@ -16,7 +16,8 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
             yield file
         partial.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        if partial.exists():
+            partial.unlink()
 
 
 @contextmanager

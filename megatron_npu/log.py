@@ -15,6 +15,11 @@ def is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
+def from_this_rank(message: str) -> None:
+    """Past Megatron's log handler, which shows the first rank alone."""
+    print(f"megatron_npu: {message}", file=sys.stderr, flush=True)
+
+
 @functools.cache
 def notice(message: str) -> None:
     # A warning, because that is the lowest level that shows when logging is not configured.

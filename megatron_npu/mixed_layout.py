@@ -57,13 +57,15 @@ class Encoder(nn.Module):
         for param in module.parameters():
             tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(param)
             # These would choose the rank that counts it in the norm by the decoder's layout.
-            if release in Releases(before="0.16") and not param.tensor_model_parallel:
-                param.tensor_model_parallel, param.shared = True, self.groups.tp.rank() > 0
+            if release in Releases(before="0.16") and not vars(param)["tensor_model_parallel"]:
+                vars(param).update(tensor_model_parallel=True, shared=self.groups.tp.rank() > 0)
         self.module = module.to(self.config.params_dtype)
         self._parallel: list[Any] = []
 
     def train_with(self, model: Any, model_optimizer: Any) -> Any:
         """Join the training of the decoder `model`, and return the optimizer of both."""
+        if not isinstance(model, DistributedDataParallel):
+            raise UnsupportedError("An Encoder trains beside Megatron's DDP, and not beside FSDP.")
         ddp_config = DistributedDataParallelConfig(
             grad_reduce_in_fp32=model.ddp_config.grad_reduce_in_fp32,
             use_distributed_optimizer=model.ddp_config.use_distributed_optimizer,
@@ -97,7 +99,13 @@ class Encoder(nn.Module):
         if num_tokens is not None:
             self._parallel[0].scale_gradients(1.0 / num_tokens.clamp(min=1))
 
-    def forward(self, x: Tensor, **kwargs: Any) -> Tensor:
+    def get_extra_state(self) -> dict[str, Tensor]:
+        return self._random_states
+
+    def set_extra_state(self, state: dict[str, Tensor]) -> None:
+        self._random_states = state
+
+    def forward(self, x: Tensor) -> Tensor:
         outer, own = self._outer, self._own
         samples = x.shape[1] * outer.replicas.size()
         if samples % own.replicas.size():
@@ -113,7 +121,7 @@ class Encoder(nn.Module):
         x = _exchanged(_padded(x, outer), outer.replicas, own.holders)
         x = _own_samples(x, own).index_select(0, _positions(len(x), own, x.device))
         with self._own_random_numbers():
-            y = self.module(x, **kwargs)
+            y = self.module(x)
         y = _padded(_scaling_gradient(y, ratio), own)
         whole = y.new_zeros(len(y) * own.cp, *y.shape[1:])
         whole = whole.index_copy(0, _positions(len(whole), own, y.device), y)

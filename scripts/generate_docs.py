@@ -7,7 +7,7 @@ from pathlib import Path
 
 from megatron_npu import exec_adaptation
 from megatron_npu.options import OPTIONS
-from megatron_npu.releases import NEWEST, OLDEST
+from megatron_npu.releases import NEWEST, OLDEST, Releases
 
 DOCS = Path(__file__).parents[1] / "docs"
 _BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -32,12 +32,17 @@ def releases() -> str:
     """A row for each thing that the patches do, whichever release is installed."""
     first, last = (int(version.split(".")[1]) for version in (OLDEST, NEWEST))
     versions = [f"0.{minor}" for minor in range(first, last + 1)]
+
+    def mark(part: str, spans: list[Releases], version: str) -> str:
+        exists = part != "legacy" or version in Releases(before="0.18")
+        return "x" if exists and any(version in span for span in spans) else ""
+
     features = collections.defaultdict(list)
     for patch in exec_adaptation().patches:
-        reason = patch.reason.removesuffix(" (megatron.training is not installed)")
+        reason = re.sub(r" \(megatron\S+ is not installed\)$", "", patch.reason)
         features[patch.target.split(".")[1], reason].append(patch.releases)
     rows = [
-        (part, reason, *("x" if any(v in span for span in spans) else "" for v in versions))
+        (part, reason, *(mark(part, spans, version) for version in versions))
         for (part, reason), spans in features.items()
     ]
     return _table(("Part", "Why it is patched", *versions), rows)

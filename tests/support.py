@@ -101,8 +101,15 @@ def run(*command, check=True, cwd=ROOT, timeout=600, **environment):
     process = subprocess.Popen(list(map(str, command)), cwd=cwd, env=variables, **pipes)
     try:
         result = subprocess.CompletedProcess(command, None, *process.communicate(timeout=timeout))
-    except BaseException:
+    except BaseException as error:
         end(process)
+        print(
+            *(
+                output[-4000:]
+                for output in (getattr(error, "stdout", None), getattr(error, "stderr", None))
+                if output
+            )
+        )
         raise
     result.returncode = process.returncode
     assert not (check and result.returncode), f"{result.stdout[-2000:]}\n{result.stderr[-6000:]}"

@@ -17,7 +17,9 @@ from torch.distributed.tensor import DTensor
 
 from megatron_npu import options
 from megatron_npu.core.distributed.sharding.mesh import shard_group
+from megatron_npu.core.distributed.sharding.placement import materialize, share_buffers
 from megatron_npu.core.distributed.sharding.settings import Settings
+from megatron_npu.core.distributed.sharding.units import lacks_main_copy
 from megatron_npu.errors import UnsupportedError
 from megatron_npu.log import notice
 from megatron_npu.ops import flat
@@ -68,7 +70,7 @@ class TorchFullyShardedDataParallel(distributed.TorchFullyShardedDataParallel):
         if config.use_fsdp1:
             return fsdp1.shard(model, config, group)
         path = getattr(self.ddp_config, "fsdp2_config_path", None) or config.fsdp2_config_path
-        if hasattr(model, "fully_shard") and model.fully_shard(group, path):
+        if hasattr(model, "fully_shard") and _shards_itself(model, group, path):
             mesh = next(p.device_mesh for p in model.parameters() if isinstance(p, DTensor))
             return model, mesh, [p for p in model.parameters() if not isinstance(p, DTensor)]
         settings = Settings.read(path, group.size())
@@ -93,6 +95,17 @@ class TorchFullyShardedDataParallel(distributed.TorchFullyShardedDataParallel):
 
     def load_state_dict(self, state_dict: Any, strict: bool = True) -> None:
         self.root.load_state_dict(state_dict, strict=strict)
+
+
+def _shards_itself(model: Any, group: Any, path: str | None) -> bool:
+    """It knows nothing of where weights wait, so it gets them all, on the device."""
+    if any(map(lacks_main_copy, model.parameters())):
+        raise UnsupportedError(
+            "A model that shards itself must be in fp32, with FSDP's mixed precision. Drop --bf16."
+        )
+    materialize(model.parameters(), group)
+    share_buffers(model, group)
+    return model.fully_shard(group, path)
 
 
 def refuse_beside_fsdp(settings: Any) -> None:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor
 
 from megatron_npu.ops.masks import shared_causal_mask
@@ -45,13 +44,12 @@ def is_kernel_available(self: Any, mask: Tensor | None, b: int, np: int, sq: int
 
 def forward_fused_softmax(self: Any, input: Tensor, mask: Tensor | None) -> Tensor:
     # Stock ignores a causal layer's mask here, and with it --reset-attention-mask.
-    if mask is None and self.attn_mask_type == AttnMaskType.causal:
+    if mask is None and self.attn_mask_type.name == "causal":
         mask = _causal_mask(input)
     return scaled_masked_softmax(input, mask, 1.0 if self.scale is None else self.scale)
 
 
-def patch(patcher: Patcher) -> None:
-    module = "megatron.core.fusions.fused_softmax"
+def patch(patcher: Patcher, module: str = "megatron.core.fusions.fused_softmax") -> None:
     for function in (ScaledUpperTriangMaskedSoftmax, ScaledMaskedSoftmax, ScaledSoftmax):
         patcher.replace(f"{module}.{function.__name__}", function, why="Stock calls a CUDA kernel")
     patcher.replace(

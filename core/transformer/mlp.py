@@ -12,13 +12,17 @@ from megatron_npu.ops.gelu import exact_gelu
 from megatron_npu.patching import Patcher
 
 
+def gelu_of(config: Any) -> Callable[..., Any]:
+    if config.gelu_tanh:
+        return functools.partial(F.gelu, approximate="tanh")
+    return functools.partial(exact_gelu, fused=options.fuses(config, "gelu"))
+
+
 def mlp_init(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
     # With bias_activation_fusion Megatron means the tanh form, and tests for F.gelu by identity.
     if self.config.activation_func is F.gelu and not self.config.bias_activation_fusion:
-        gelu = functools.partial(exact_gelu, fused=options.fuses(self.config, "gelu"))
-        if self.config.gelu_tanh:
-            gelu = functools.partial(F.gelu, approximate="tanh")
+        gelu = gelu_of(self.config)
         if self.activation_func is F.gelu:
             self.activation_func = gelu
         if self.config.gated_linear_unit:  # the gate reads the config, which must stay stock

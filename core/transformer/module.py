@@ -90,13 +90,17 @@ def _choose_fusions(config: Any) -> None:
     config._fusion_choices = choices
 
 
+def settle(config: Any) -> None:
+    check_config(config)
+    _choose_fusions(config)
+    check_mc2(config)
+    if config.use_deter_comp:
+        request_deterministic_algorithms()
+
+
 def module_init(original: Callable[..., None], self: Any, config: Any) -> None:
     if isinstance(config, TransformerConfig):
-        check_config(config)
-        _choose_fusions(config)
-        check_mc2(config)
-        if config.use_deter_comp:
-            request_deterministic_algorithms()
+        settle(config)
     original(self, config)
 
 

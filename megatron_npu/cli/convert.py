@@ -1,8 +1,9 @@
-"""Convert a Hugging Face model to a torch_dist checkpoint, or a checkpoint to such a model."""
+"""Convert a torch_dist checkpoint to a Hugging Face model, and anything else to torch_dist."""
 
 import argparse
 import signal
 from pathlib import Path
+from typing import Any
 
 from megatron_npu.backends import hide_torch_npu
 from megatron_npu.errors import CheckpointError, OptionError
@@ -32,30 +33,35 @@ def run(args: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # to remove the partial folder
     try:
         with atomic_folder(args.destination) as folder:
-            advice = _convert(args, folder, is_adapter=bool(adapter))
+            advice = _convert(args, folder, adapter)
     except OSError as error:
         raise CheckpointError(f"Nothing was written to {args.destination}: {error}") from None
     print(f"Wrote {args.destination}. {advice}")
     return 0
 
 
-def _convert(args: argparse.Namespace, folder: Path, is_adapter: bool) -> str:
+def _convert(args: argparse.Namespace, folder: Path, adapter: Any) -> str:
     """Return what the user can do next."""
-    from megatron_npu.stored.repacking import repack_torch_dcp
-    from megatron_npu.stored.torch_dist import Reader, is_checkpoint
+    from megatron_npu.stored.repacking import repack_files, repack_torch_dcp
+    from megatron_npu.stored.torch_dist import Reader, is_checkpoint, tracked
+    from megatron_npu.stored.torch_file import holds_files
 
     source = Path(args.source)
-    if not (is_adapter or is_checkpoint(source)):
+    if not (adapter or is_checkpoint(source)):
         from megatron_npu.huggingface.importing import import_model
 
         import_model(args.source, folder, args)
+    elif holds_files(tracked(source)):
+        if adapter and not args.merge:
+            raise OptionError("An adapter in the torch format converts only with --merge.")
+        repack_files(tracked(source), adapter, folder)
     elif (reader := Reader(source)).is_torch_dcp:
         repack_torch_dcp(reader, folder)
     else:
         from megatron_npu.huggingface.exporting import export_model
 
         export_model(source, folder, args)
-        return "PEFT loads it." if is_adapter and not args.merge else "Transformers loads it."
+        return "PEFT loads it." if adapter and not args.merge else "Transformers loads it."
     return f"Train with --load {args.destination} --use-checkpoint-args"
 
 

@@ -5,17 +5,15 @@ import os
 import re
 import sys
 
-from megatron_npu.emulator.environment import emulator_environment
+from megatron_npu.cli.values import memory_size
+from megatron_npu.emulator.environment import MEMORY_ERROR_VARIABLE, emulator_environment
 from megatron_npu.errors import OptionError
 
 
-def memory_size(text: str) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([MGT])(i?)B", text, re.IGNORECASE)
-    if match:
-        size = float(match[1]) * (1024 if match[3] else 1000) ** ("MGT".index(match[2].upper()) + 2)
-        if 2**22 <= size <= 2**40:
-            return int(size)
-    raise argparse.ArgumentTypeError(f"give a size from 4MiB to 1TiB, such as 2GiB, not {text!r}")
+def rank_and_count(text: str) -> str:
+    if not re.fullmatch(r"(0|[1-9]\d*):[1-9]\d*", text):
+        raise argparse.ArgumentTypeError(f"give a rank and a count, such as 1:200, not {text!r}")
+    return text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +29,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="have each process end with its device operations, host waits and peak memory",
     )
+    parser.add_argument(
+        "--memory-error",
+        type=rank_and_count,
+        metavar="RANK:N",
+        help="inject an uncorrectable memory error at that rank's Nth collective",
+    )
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND")
 
 
@@ -39,6 +43,7 @@ def run(args: argparse.Namespace) -> int:
     if not command:
         raise OptionError("Name a command: megatron-npu emulate -- python train.py")
     environment = emulator_environment(args.memory, args.report)
+    environment[MEMORY_ERROR_VARIABLE] = args.memory_error or ""
     print(
         "megatron-npu: emulating Ascend NPUs on host memory. This is not an NPU: neither its "
         "speed nor its rounding is one's.",

@@ -5,7 +5,18 @@ import os
 import sys
 from collections.abc import Sequence
 
-from megatron_npu.cli import compare, convert, demo, doctor, emulate, generate, patches, preprocess
+from megatron_npu.cli import (
+    compare,
+    convert,
+    demo,
+    doctor,
+    emulate,
+    generate,
+    patches,
+    plan,
+    preprocess,
+    profile,
+)
 from megatron_npu.errors import MegatronNpuError
 
 COMMANDS = {
@@ -15,6 +26,8 @@ COMMANDS = {
     "preprocess": preprocess,
     "convert": convert,
     "generate": generate,
+    "profile": profile,
+    "plan": plan,
     "patches": patches,
     "emulate": emulate,
 }
@@ -29,7 +42,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(
             subparsers.add_parser(name, help=module.__doc__, description=module.__doc__)
         )
-    args = parser.parse_args(argv)
+    args, unknown = parser.parse_known_args(argv)
+    args.megatron_flags = unknown
+    if args.megatron_flags and not hasattr(COMMANDS[args.subcommand], "TAKES_MEGATRONS_FLAGS"):
+        parser.error(f"unrecognized arguments: {' '.join(args.megatron_flags)}")
     try:
         return COMMANDS[args.subcommand].run(args)
     except MegatronNpuError as error:

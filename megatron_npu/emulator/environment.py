@@ -7,6 +7,7 @@ from megatron_npu.backends import BACKEND_VARIABLE, EMULATOR_VARIABLE
 from megatron_npu.emulator.build import built_emulator
 
 REPORT_VARIABLE = "MEGATRON_NPU_EMULATOR_REPORT"
+MEMORY_ERROR_VARIABLE = "MEGATRON_NPU_EMULATOR_MEMORY_ERROR"
 
 
 def emulator_environment(memory: int, report: bool) -> dict[str, str]:

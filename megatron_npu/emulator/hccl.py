@@ -1,16 +1,16 @@
 """Backend "hccl": gloo, reached through host aliases of device tensors, with HCCL's limits."""
 
 import functools
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from megatron_npu.backends.redirect import assign
+from megatron_npu.emulator.faults import LINKS, Link, before_collective
 from megatron_npu.emulator.kernels.mc2 import COMMUNICATORS
 from megatron_npu.emulator.kernels.registry import host
 
@@ -25,7 +25,6 @@ _SENDABLE = _COMMON | {torch.float64}
 _BITWISE = [op.value for op in (dist.ReduceOp.BAND, dist.ReduceOp.BOR, dist.ReduceOp.BXOR)]
 
 _library = torch.library.Library("c10d", "IMPL")
-_host_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def install() -> None:
@@ -46,21 +45,25 @@ def install() -> None:
 
 
 def _create_backend(options: Any, hccl_options: Any) -> Any:
-    return dist.ProcessGroupGloo(
-        options.store, options.group_rank, options.group_size, options.timeout
-    )
+    link = Link(options)
+    LINKS[link.gloo] = link
+    return link.gloo
+
+
+def _connected(backend: Any) -> Any:
+    return LINKS[backend].gloo if backend in LINKS else backend
 
 
 def _taking_npu_tensors(method: Callable[..., Any]) -> Callable[..., Any]:
     def to_host(tensor: Tensor) -> Tensor:
         return tensor if tensor.is_cpu else _checked(method.__name__, "tensor", _COMMON, tensor)
 
-    return lambda backend, *args: method(backend, *tree_map_only(Tensor, to_host, args))
+    return lambda backend, *args: method(_connected(backend), *tree_map_only(Tensor, to_host, args))
 
 
 def _get_hccl_comm_name(backend: Any, rank: int) -> str:
     name = f"hccl-{id(backend)}"
-    COMMUNICATORS[name] = backend
+    COMMUNICATORS[name] = LINKS[backend]
     return name
 
 
@@ -80,7 +83,9 @@ def _collective(op: Any, *args: Any) -> Any:
     }
     if name in ("allgather_base", "reduce_scatter_base"):  # HCCL minds only their sizes
         on_host = tree_map_only(Tensor, torch.flatten, on_host)
-    on_host["process_group"] = _host_group(given["process_group"])
+    before_collective(next(x for x in tree_leaves(args) if isinstance(x, Tensor)))
+    backend = dist.ProcessGroup.unbox(given["process_group"])._get_backend(torch.device("npu"))
+    on_host["process_group"] = LINKS[backend].host_group.boxed()
     result = op(*on_host.values())
     # Operators that return their outputs with the work must return the device's tensors.
     return (args[0], result[1]) if isinstance(result, tuple) else result
@@ -97,18 +102,6 @@ def _checked(collective: str, argument: str, dtypes: set[torch.dtype], tensor: T
         if not is_met:
             raise RuntimeError(f"HCCL {collective}: '{argument}' must {limit}.")
     return host(tensor)
-
-
-def _host_group(boxed: Any) -> Any:
-    """A group that reaches the same gloo backend with CPU tensors."""
-    group = dist.ProcessGroup.unbox(boxed)
-    if group not in _host_groups:
-        twin = dist.ProcessGroup(dist.HashStore(), group.rank(), group.size())
-        gloo = dist.ProcessGroup.BackendType.GLOO
-        twin._register_backend(torch.device("cpu"), gloo, group._get_backend(torch.device("npu")))
-        twin._set_default_backend(gloo)
-        _host_groups[group] = twin
-    return _host_groups[group].boxed()
 
 
 class _Batch(dist.Work):
@@ -129,7 +122,8 @@ def _batch_isend_irecv(
 ) -> _Batch:
     if len(set(zip(kinds, peers, strict=True))) < len(kinds):
         raise RuntimeError("A batch of HCCL's takes one send to a rank, and one receive from it.")
-    works = []
+    works, backend = [], _connected(backend)
+    before_collective(tensors[0])
     for kind, tensor, peer in zip(kinds, tensors, peers, strict=True):
         start = backend.send if kind == "isend" else backend.recv
         works.append(start([_checked(kind, "tensor", _SENDABLE, tensor)], peer, 0))

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from megatron_npu.backends import EMULATOR_VARIABLE
-from megatron_npu.emulator import hccl, kernels, report
+from megatron_npu.emulator import faults, hccl, kernels, report
 from megatron_npu.emulator.build import KERNELS
 from megatron_npu.emulator.environment import REPORT_VARIABLE
 
@@ -19,5 +19,6 @@ def install() -> None:
         torch.ops.npu_emulator.install()
         kernels.install()
         hccl.install()
+        faults.install()
     if os.environ.get(REPORT_VARIABLE):
         report.install()

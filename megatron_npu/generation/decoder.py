@@ -8,13 +8,13 @@ from megatron.core import parallel_state
 from megatron.core.inference.contexts import StaticInferenceContext
 from torch import Tensor
 
+from megatron_npu.core.dist_checkpointing.weights import innermost
 from megatron_npu.errors import OptionError, UnsupportedError
 
 
 class Decoder:
     def __init__(self, model: Any, rows: int, length: int) -> None:
-        while hasattr(model, "module"):
-            model = model.module
+        model = innermost(model)
         config = model.config
         if config.sequence_parallel or config.virtual_pipeline_model_parallel_size:
             raise UnsupportedError(
@@ -62,7 +62,8 @@ class Decoder:
         model, context = self._model, self._context
         start, was_training = context.sequence_len_offset, model.training
         positions = torch.arange(start, start + tokens.shape[1]).repeat(len(tokens), 1)
-        hook = model.post_process and model.output_layer.register_forward_pre_hook(_last_position)
+        head = getattr(model, "output_layer", None)  # which legacy models do not call
+        hook = head and head.register_forward_pre_hook(_last_position)
         try:
             output = model.eval()(
                 tokens.cuda(),

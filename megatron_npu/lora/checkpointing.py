@@ -9,12 +9,13 @@ from typing import Any
 import torch.distributed as dist
 
 from megatron_npu import options
-from megatron_npu.core.dist_checkpointing.weights import load_weights
+from megatron_npu.core.dist_checkpointing.weights import innermost, load_weights
 from megatron_npu.errors import CheckpointError, OptionError, UnsupportedError
 from megatron_npu.lora.models import is_adapter
 from megatron_npu.patching import Patcher, shadowing
 from megatron_npu.stored.adapter import Adapter, read_adapter
-from megatron_npu.stored.torch_dist import TRACKER, Reader, is_checkpoint, latest
+from megatron_npu.stored.torch_dist import TRACKER, Reader, is_checkpoint, tracked
+from megatron_npu.stored.torch_file import Files, holds_files
 
 
 def check_lora_flags(args: Any) -> None:
@@ -56,7 +57,9 @@ def _take_base(args: Any, path: Path, resumed: Adapter | None) -> None:
     step = None
     if args.load is None:  # then the step is the base's
         step, args.ckpt_step = args.ckpt_step, None
-    base = Reader(latest(path, step))
+    folder = tracked(path, step)
+    is_legacy = getattr(args, "use_legacy_models", False) and holds_files(folder)
+    base = Files(folder) if is_legacy else Reader(folder)
     if resumed and is_checkpoint(Path(args.load)):
         resumed.check_base(base)
     args.lora_base, args.lora_base_fingerprint = str(base.folder.resolve()), base.fingerprint()
@@ -80,11 +83,22 @@ def setup_model_and_optimizer(original: Callable[..., Any], *args: Any, **kwargs
     """Frozen weights have no copies in the optimizer, so they may come last."""
     result, flags = original(*args, **kwargs), options.parsed_arguments()
     if getattr(flags, "lora_base", None):
-        load_weights(result[0], Path(flags.lora_base), lambda key: not is_adapter(key))
+        _load_base(result[0], Path(flags.lora_base))
         if flags.save and dist.get_rank() == 0:
             settings = (getattr(flags, name) for name in Adapter._fields[2:])
             Adapter(flags.lora_base, flags.lora_base_fingerprint, *settings).write(Path(flags.save))
     return result
+
+
+def _load_base(chunks: list[Any], folder: Path) -> None:
+    from megatron_npu.training.weights import load_file  # which imports this module
+
+    if not holds_files(folder):
+        load_weights(chunks, folder, lambda key: not is_adapter(key))
+        return
+    for index, chunk in enumerate(chunks):
+        number = index if len(chunks) > 1 else None
+        load_file(innermost(chunk), folder, number, lambda key: not is_adapter(key))
 
 
 def generate_state_dict(
@@ -92,14 +106,23 @@ def generate_state_dict(
 ) -> Any:
     with ExitStack() as stack:
         for chunk in model if options.value(args, "lora_target_modules") else ():
-            for name in ("sharded_state_dict", "state_dict_for_save_checkpoint"):
+            for name in {"sharded_state_dict", "state_dict_for_save_checkpoint"} & {*dir(chunk)}:
                 filtered = functools.partial(_adapters_of, getattr(chunk, name))
                 stack.enter_context(shadowing(chunk, **{name: filtered}))
         return original(args, model, *rest, **kwargs)
 
 
 def _adapters_of(state_dict: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
-    return {key: value for key, value in state_dict(*args, **kwargs).items() if is_adapter(key)}
+    return _only_adapters(state_dict(*args, **kwargs))
+
+
+def _only_adapters(state: dict[str, Any]) -> dict[str, Any]:
+    """Legacy nests its state, and needs the nests even when they are empty."""
+    return {
+        key: _only_adapters(value) if isinstance(value, dict) else value
+        for key, value in state.items()
+        if is_adapter(key) or (isinstance(value, dict) and "_extra_state" not in key)
+    }
 
 
 def patch(patcher: Patcher) -> None:

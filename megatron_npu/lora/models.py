@@ -1,5 +1,6 @@
 """Freeze a GPT as it is built, and give the layers that its config names an adapter."""
 
+import functools
 import re
 import zlib
 from collections.abc import Callable, Iterator
@@ -7,7 +8,6 @@ from typing import Any
 
 import torch.distributed as dist
 from megatron.core import parallel_state
-from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 
 from megatron_npu import options
@@ -30,29 +30,38 @@ def is_adapter(key: str) -> bool:
 
 def model_init(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
-    if not (targets := self.config.lora_target_modules):
+    add_adapters(self, getattr(self, "embedding", None) if self.pre_process else None)
+
+
+def add_adapters(model: Any, embedding: Any) -> None:
+    config = model.config
+    if not (targets := config.lora_target_modules):
         return
-    self.requires_grad_(False)
+    model.requires_grad_(False)
     matched, names = set(), set()
-    for number, name, layer in _linear_layers(self):
+    for number, name, layer in _linear_layers(model):
         plain = _EXPERT.sub("", name)
         names.add(plain)
-        if hits := {t for t in targets if f".{plain}".endswith(f".{_LEGACY_NAMES.get(t, t)}")}:
+        if hits := {t for t in targets if f".{plain}".endswith(f".{_in_core_names(t)}")}:
             matched |= hits
-            is_gated = self.config.gated_linear_unit and name.endswith("linear_fc1")
+            is_gated = config.gated_linear_unit and name.endswith("linear_fc1")
             add_adapter(layer, _seeds(number, name, layer), is_gated)
-    _refuse_idle_targets(self.config, matched, names)
-    if self.pre_process:
-        self.embedding.register_forward_hook(_require_grad)
-    self.register_load_state_dict_post_hook(_allow_adapters_alone)
+    _refuse_idle_targets(config, matched, names)
+    if embedding is not None:
+        embedding.register_forward_hook(functools.partial(_require_grad, config))
+    model.register_load_state_dict_post_hook(_allow_adapters_alone)
+
+
+def _in_core_names(path: str) -> str:
+    return ".".join(_LEGACY_NAMES.get(part, part) for part in path.split("."))
 
 
 def _linear_layers(model: Any) -> Iterator[tuple[int, str, Any]]:
     for block in model.modules():
-        if isinstance(block, TransformerLayer):
+        if hasattr(block, "self_attention") and hasattr(block, "mlp"):  # core's or legacy's
             for name, layer in block.named_modules():
                 if isinstance(layer, ADAPTABLE):
-                    yield block.layer_number, name, layer
+                    yield block.layer_number, _in_core_names(name), layer
 
 
 def _seeds(number: int, name: str, layer: Any) -> list[int]:
@@ -78,9 +87,9 @@ def _refuse_idle_targets(config: Any, matched: set[str], names: set[str]) -> Non
         )
 
 
-def _require_grad(embedding: Any, inputs: Any, output: Tensor) -> None:
+def _require_grad(config: Any, embedding: Any, inputs: Any, output: Tensor) -> None:
     """Recomputation gives no gradient to a layer whose input needs none."""
-    if embedding.training and embedding.config.recompute_granularity:
+    if embedding.training and config.recompute_granularity:
         output.requires_grad_()
 
 

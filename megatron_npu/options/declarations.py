@@ -19,6 +19,7 @@ from megatron_npu.options.parsers import (
     positive_whole_number,
     whole_number,
 )
+from megatron_npu.options.sections import one_of
 
 
 def _model_switch(name: str, help: str) -> Option:
@@ -161,6 +162,28 @@ OPTIONS = {
             "this off, and so does --no-input-jitter.",
         ),
         Option(
+            "moe_train_capacity_factor",
+            float,
+            default=None,
+            parse=positive_number,
+            help="Legacy experts take this many times their even share of tokens; 1 if unset.",
+        ),
+        Option(
+            "expert_interval",
+            int,
+            default=None,
+            parse=positive_whole_number,
+            help="A legacy model has experts in every layer whose number this divides.",
+        ),
+        Option(
+            "noisy_gate_policy",
+            str,
+            default=None,
+            parse=one_of("RSample"),
+            help="RSample draws a legacy top-1 router's choice from its softmax, in training.",
+        ),
+        _run_switch("enable_token_rearrange_opt", "Accepted. Tokens always move by index."),
+        Option(
             "num_layer_list",
             list,
             default=None,
@@ -276,6 +299,14 @@ OPTIONS = {
             parse=clipping_decay,
             word_is_optional=True,
             help="Clip gradients by running statistics of their norm. Takes the decay, 0.99.",
+        ),
+        _run_switch(
+            "enable_high_availability",
+            "Keep each optimizer shard on two ranks, and save the last step when one is lost.",
+        ),
+        _run_switch(
+            "enable_optimizer_state_local_copy",
+            "With that, also keep the optimizer's state of the step before.",
         ),
         _model_switch("clip_grad_async", "Clip gradients without waiting for their norm."),
         _model_switch("ae_float32", "Keep a 16-bit model's child `ae`, and its inputs, in fp32."),

@@ -14,6 +14,7 @@ from megatron_npu.log import notice
 from megatron_npu.options.parsers import LAYOUT_KEYS
 
 MAX_BYTES = 1 << 20
+_MODEL_SECTIONS = {"model_id", "predictor", "ae", "text_encoder", "image_encoder", "text_decoder"}
 _HALVES = ("bf16", "bfloat16", "fp16", "float16")
 # Keys of MindSpeed-MM's that we have only in their off position.
 _ONLY_OFF = {
@@ -32,7 +33,7 @@ def read_options(source: str | os.PathLike[str] | Mapping[str, Any] | None) -> M
         document, origin = read_document(Path(source)), str(source)
     patch = None
     if isinstance(document, Mapping):  # MindSpeed-MM's model files may go without
-        patch = document.get("patch", {} if "model_id" in document else None)
+        patch = document.get("patch", {} if _MODEL_SECTIONS & document.keys() else None)
     if not isinstance(patch, Mapping):
         raise OptionError(
             f'{origin} has no "patch" object. Write, say, {{"patch": {{"optimization_level": 1}}}}.'

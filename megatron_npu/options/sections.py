@@ -42,7 +42,11 @@ def one_of(*choices: Any) -> Parser:
     def parse(value: Any) -> Any:
         # By type too: 1 would pass for True.
         if not any(type(value) is type(choice) and value == choice for choice in choices):
-            raise ValueError(" or ".join(str(choice).lower() for choice in choices))
+            raise ValueError(
+                " or ".join(
+                    str(choice).lower() if choice in (True, False) else choice for choice in choices
+                )
+            )
         return value
 
     return parse

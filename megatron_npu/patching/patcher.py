@@ -91,7 +91,7 @@ class Patcher:
         releases: Releases = ALL,
     ) -> None:
         """Enter a patch in the record, and make the change if this Megatron needs it."""
-        package = ".".join(target.split(".")[:2])
+        package = targets.package_of(target)
         status: Status = "applied"
         if not targets.is_installed(package):
             status, why = "absent", f"{why} ({package} is not installed)"

@@ -23,9 +23,17 @@ def belongs_to_megatron(value: object) -> bool:
     return isinstance(value, NonCallableMock) or is_megatron(getattr(value, "__module__", None))
 
 
+def package_of(target: str) -> str:
+    """The part of Megatron that holds a target. megatron.legacy itself is a bare folder."""
+    return ".".join(target.split(".")[: 3 if target.startswith("megatron.legacy.") else 2])
+
+
 def is_installed(package: str) -> bool:
     """Whether a part of Megatron, such as megatron.training, is there."""
-    spec = importlib.util.find_spec(package)
+    try:
+        spec = importlib.util.find_spec(package)
+    except ModuleNotFoundError:  # nor is its parent
+        return False
     return spec is not None and spec.origin is not None
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from megatron_npu.errors import CheckpointError
 from megatron_npu.files import atomic_write
 from megatron_npu.stored.torch_dist import Reader
+from megatron_npu.stored.torch_file import Files
 
 NAME, _VERSION = "adapter.json", 1
 
@@ -22,7 +23,7 @@ class Adapter(NamedTuple):
     def settings(self) -> dict[str, Any]:
         return {name: value for name, value in self._asdict().items() if "lora" in name}
 
-    def check_base(self, base: Reader) -> None:
+    def check_base(self, base: Reader | Files) -> None:
         if base.fingerprint() != self.base_fingerprint:
             raise CheckpointError(
                 f"The adapter was trained on other weights than those in {base.folder}. Give it "

@@ -10,7 +10,10 @@ import torch
 from torch import Tensor
 
 from megatron_npu.errors import CheckpointError
+from megatron_npu.stored.adapter import Adapter
+from megatron_npu.stored.joining import joined
 from megatron_npu.stored.torch_dist import Index, Reader, Writer
+from megatron_npu.stored.torch_file import Files, holds_files
 
 _LAYER = re.compile(r"decoder\.layers\.(\d+)\.(.*)")
 _EXPERTS = (
@@ -55,6 +58,16 @@ def repack_torch_dcp(source: Reader, destination: Path) -> None:
         if key.startswith("model.")
     }
     repack(tensors, source.args, destination)
+
+
+def repack_files(folder: Path, adapter: Adapter | None, destination: Path) -> None:
+    if adapter is None:
+        repack(*joined(Files(folder)), destination)
+        return
+    if not holds_files(Path(adapter.base)):
+        raise CheckpointError(f"The adapter's base, {adapter.base}, is not in the torch format.")
+    adapter.check_base(base := Files(Path(adapter.base)))
+    repack(*joined(base, (adapter, Files(folder))), destination)
 
 
 def _place(name: str, args: Mapping[str, Any]) -> tuple[str, Index, Index]:

@@ -28,7 +28,7 @@ Index = tuple[int, ...]
 
 
 def is_checkpoint(path: Path) -> bool:
-    return any((path / name).exists() for name in (TRACKER, ".metadata", "mp_rank_00"))
+    return any(any(path.glob(name)) for name in (TRACKER, ".metadata", "mp_rank_00*"))
 
 
 def tracked(path: Path, step: int | None = None) -> Path:
@@ -152,6 +152,7 @@ class Writer:
 
     def write_no_extra_state(self, module: str, counts: Index) -> None:
         """Stock Megatron looks for the state of fp8 even where there is none."""
+        counts = counts or (1,)
         for index in itertools.product(*map(range, counts)):
             at, of = (".".join(map(str, numbers)) for numbers in (index, counts))
             key = f"{module}._extra_state/shard_{at}_{of}"

@@ -9,18 +9,19 @@ from contextvars import ContextVar
 from typing import Any
 
 from megatron_npu import options
+from megatron_npu.availability.flags import check_availability_flags
 from megatron_npu.backends.determinism import request_deterministic_algorithms, seed_everything
 from megatron_npu.core.extensions.unsupported import refuse_unsupported
 from megatron_npu.core.transformer.moe.settings import check_moe
 from megatron_npu.core.transformer.transformer_block import check_num_layer_list
 from megatron_npu.errors import OptionError
-from megatron_npu.legacy import refuse_legacy_models
 from megatron_npu.lora.checkpointing import check_lora_flags
 from megatron_npu.options.files import read_options
 from megatron_npu.patching import Patcher, overriding
 from megatron_npu.training.attention_flags import check_attention_flags
 from megatron_npu.training.checkpoint_args import note_defaults, pad_vocabulary
 from megatron_npu.training.data_flags import check_data_flags
+from megatron_npu.training.legacy_flags import check_legacy_flags
 from megatron_npu.training.profiling import take_over_profiling
 from megatron_npu.training.sharding_flags import check_sharding_flags
 from megatron_npu.training.tokenizer import GROUP, add_later_flags, name_megatrons_tokenizer
@@ -60,6 +61,8 @@ def add_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     _add_patch_config(group)
     stock = parser._option_string_actions
     add_later_flags(parser, group)
+    if "--use-legacy-models" not in stock:  # from 0.18, so that we can say where they went
+        group.add_argument("--use-legacy-models", action="store_true", help=argparse.SUPPRESS)
     stock["--rotary-base"].type = number  # published configs write 1e6 and 500000.0
     for flag, further in _FURTHER_CHOICES.items():
         if choices := stock[flag].choices:
@@ -112,7 +115,7 @@ def validate_yaml(
 @contextmanager
 def _our_validation(backend: str, args: Any, *, settings: Any, parallel: Any) -> Iterator[None]:
     """Our checks, Megatron's, our last changes, and then one printout."""
-    refuse_legacy_models(settings)
+    check_legacy_flags(args)
     refuse_unsupported(settings)
     take_over_profiling(backend, args)
     _check_virtual_pipeline(settings)
@@ -120,6 +123,7 @@ def _our_validation(backend: str, args: Any, *, settings: Any, parallel: Any) ->
     check_moe(settings)
     check_attention_flags(args)
     name_megatrons_tokenizer(args)
+    check_availability_flags(args)
     check_sharding_flags(args)
     check_lora_flags(args)
     pad_vocabulary(settings)
@@ -169,6 +173,8 @@ def _what_we_allow(args: Any) -> AbstractContextManager[Any]:
         shown["decoder_first_pipeline_num_layers"] = counts[0]
     if getattr(args, "rotary_interleaved", False) and args.position_embedding_type == "rope":
         shown["apply_rope_fusion"] = False  # which 0.12 and 0.13 refuse beside it
+        if getattr(args, "use_legacy_models", False):
+            shown["rotary_interleaved"] = False
     if getattr(args, "use_torch_fsdp2", False):  # we keep a tied embedding in the root's unit
         shown["untie_embeddings_and_output_weights"] = True
     return overriding(vars(args), shown)

@@ -16,6 +16,7 @@ from megatron_npu.core.optimizer.distrib_optimizer import (
 )
 from megatron_npu.errors import CheckpointError
 from megatron_npu.patching import Patcher
+from megatron_npu.training.legacy_flags import refuse_what_stock_ignored
 
 
 def load_base_checkpoint(
@@ -25,6 +26,7 @@ def load_base_checkpoint(
     is_a_peek = rest[0] if rest else kwargs.get("rank0")
     if result[0] and not is_a_peek and getattr(result[3], "name", None) == "LEGACY":
         _refuse_other_stages(result[0].get("args"), args)
+        refuse_what_stock_ignored(result[0].get("args"), args)
     asked_for = kwargs.get("sharded_state_dict") or {}
     entries = nested_values(asked_for.get("optimizer") or {})
     is_positional = any(isinstance(entry, str) and entry in POSITIONAL_FORMATS for entry in entries)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -91,6 +92,9 @@ def build_model(pre_process: bool = True, post_process: bool = True, **placement
     args = get_args()
     _refuse_other_scripts_flags(args)
     config = placement.pop("config", None) or arguments.core_transformer_config_from_args(args)
+    if args.use_legacy_models:
+        legacy = importlib.import_module("megatron.legacy.model")
+        return legacy.GPTModel(config, pre_process=pre_process, post_process=post_process)
     if args.spec is not None:
         spec = import_module(args.spec)
     else:

@@ -1,7 +1,6 @@
 """What happens to a model between its provider and its data-parallel wrapper."""
 
 import functools
-import importlib
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
@@ -15,11 +14,11 @@ from megatron_npu.core.dist_checkpointing.weights import load_weights
 from megatron_npu.core.distributed.sharding.placement import (
     parameters_off_the_device,
 )
-from megatron_npu.errors import CheckpointError
 from megatron_npu.log import notice
 from megatron_npu.patching import Patcher
 from megatron_npu.releases import Releases
 from megatron_npu.stored import torch_file
+from megatron_npu.training.weights import load_file
 
 
 def _provide(provider: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -35,29 +34,13 @@ def _provide(provider: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not torch_file.holds_files(Path(folder)):
             load_weights([model], Path(folder), lambda key: needs_weights)
         else:
-            _load_file(model, Path(folder), kwargs.get("vp_stage"), needs_weights)
+            chunk = kwargs.get(
+                "vp_stage", parallel_state.get_virtual_pipeline_model_parallel_rank()
+            )
+            load_file(
+                model, Path(folder), chunk if flags.virtual_pipeline_model_parallel_size else None
+            )
     return model
-
-
-def _load_file(model: Any, folder: Path, vp_stage: int | None, needs_weights: bool) -> None:
-    checkpointing = importlib.import_module("megatron.training.checkpointing")
-    own = Path(checkpointing.get_checkpoint_name("", 0)).parent.name
-    state = torch_file.read(folder / own / torch_file.NAME)
-    if vp_stage is None:
-        vp_stage = parallel_state.get_virtual_pipeline_model_parallel_rank()
-    saved = state.get("model" if vp_stage is None else f"model{vp_stage}", {})
-    ours = _shapes(model.state_dict())
-    if different := sorted(ours.items() ^ _shapes(saved).items()):
-        raise CheckpointError(
-            f"The weights in {folder} do not fit this model, first at {different[0][0]}. Build it "
-            "with the sizes, the parallel layout and the --transformer-impl that saved them."
-        )
-    if needs_weights:
-        model.load_state_dict({name: saved[name] for name in ours}, strict=False)
-
-
-def _shapes(state: dict[str, Any]) -> dict[str, Any]:
-    return {k: getattr(v, "shape", ()) for k, v in state.items() if "_extra_state" not in k}
 
 
 def get_model(

@@ -33,8 +33,22 @@ def check_sharding_flags(args: Any) -> None:
     elif getattr(args, "init_model_with_meta_device", False) and not _uses_megatrons_fsdp(args):
         notice("Without FSDP a rank holds all its weights, so they are built on its device.")
         args.init_model_with_meta_device = False
+    if (
+        not is_sharded
+        and args.load
+        and _is_torch_dcp(tracked(Path(args.load)))
+        and not _uses_megatrons_fsdp(args)
+    ):
+        raise CheckpointError(
+            f"{args.load} is FSDP's. Add --use-torch-fsdp2, or get torch_dist weights with "
+            "`megatron-npu convert`."
+        )
     if is_sharded or options.value(args, "get_dist_model_load_from_pt"):
         _find_initial_weights(args, is_sharded)
+
+
+def _is_torch_dcp(folder: Path) -> bool:
+    return (folder / ".metadata").exists() and not (folder / "metadata.json").exists()
 
 
 def _uses_megatrons_fsdp(args: Any) -> bool:
@@ -67,6 +81,15 @@ def _find_initial_weights(args: Any, is_sharded: bool) -> None:
         raise CheckpointError(
             f"FSDP resumes only torch_dcp checkpoints, and {folder} is none. Pass --finetune to "
             "start from its weights."
+        )
+    if (
+        args.save
+        and folder.name != "release"
+        and folder.parent.resolve() == Path(args.save).resolve()
+    ):
+        raise OptionError(
+            f"--save would write into the iterations of {source}. Name a new folder for --load and "
+            "--save, and this one with --pretrained-checkpoint."
         )
     args.initial_weights = str(folder)
     args.load = args.pretrained_checkpoint = args.ckpt_step = None

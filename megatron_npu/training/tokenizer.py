@@ -2,9 +2,12 @@
 
 import argparse
 import functools
+import importlib
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
+
+from megatron.core.package_info import __version__ as release
 
 from megatron_npu import options
 from megatron_npu.errors import OptionError
@@ -91,6 +94,12 @@ def build_tokenizer(original: Callable[..., Any], args: Any, **kwargs: Any) -> A
         )
     tokenizer.tokenizer = loaded
     return tokenizer
+
+
+def vocabulary_size(args: Any) -> int:
+    """Of the tokenizer that the arguments name."""
+    module = next(name for name, releases in _BUILDERS.items() if release in releases)
+    return importlib.import_module(f"megatron.{module}").build_tokenizer(args).vocab_size
 
 
 def _callable_like_transformers(tokenizer: Any) -> Any:

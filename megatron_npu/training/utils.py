@@ -1,11 +1,18 @@
-"""A rank that holds the whole model need not ask the device what it knows already."""
+"""A step's statistics for the log: with no needless trip to the device, and over FSDP's shards."""
 
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from megatron.core import parallel_state
 
+from megatron_npu.core.distributed.sharding.mesh import shard_group
+from megatron_npu.core.distributed.torch_fully_sharded_data_parallel import (
+    TorchFullyShardedDataParallel,
+)
+from megatron_npu.ops import flat
 from megatron_npu.patching import Patcher
+from megatron_npu.stubs.multi_tensor import multi_tensor_l2norm
 
 
 def _is_alone(group: Any = None) -> bool:
@@ -22,7 +29,22 @@ def reduce_max(original: Callable[..., Any], stat: Any, *args: Any, **kwargs: An
     return original(stat, *args, **kwargs)
 
 
+def params_norm(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    chunk = model[0] if isinstance(model, list) else model
+    if not isinstance(chunk, TorchFullyShardedDataParallel):
+        return original(model, *args, **kwargs)
+    shards = [flat.local(p) for p in chunk.parameters() if not getattr(p, "shared", False)]
+    square = multi_tensor_l2norm(0, torch.empty(0, device="cuda"), [shards], False)[0].detach() ** 2
+    torch.distributed.all_reduce(square, group=shard_group(chunk.device_mesh))
+    return square.item() ** 0.5
+
+
 def patch_step_statistics(patcher: Patcher) -> None:
+    patcher.wrap(
+        "megatron.training.utils.calc_params_l2_norm",
+        params_norm,
+        why="Under FSDP --log-params-norm would show one shard's",
+    )
     why = "No trip to the device for a group of one rank"
     module = "megatron.training.utils"
     patcher.wrap(f"{module}.logical_and_across_model_parallel_group", logical_and, why=why)

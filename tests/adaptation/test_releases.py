@@ -16,8 +16,11 @@ def test_every_patch_finds_its_target():
     has_training = (ADAPTATION.megatron_path.parent / "training").is_dir()
     if has_training:
         importlib.import_module("megatron.training")  # its patches are checked now
+    if (ADAPTATION.megatron_path.parent / "legacy/model").is_dir():
+        importlib.import_module("megatron.legacy.model")
     for patch in ADAPTATION.patches:
-        is_absent = patch.target.startswith("megatron.training") and not has_training
+        part = patch.target.split(".")[1]
+        is_absent = not (ADAPTATION.megatron_path.parent / part).is_dir()
         assert patch.status in (["absent"] if is_absent else ["applied", "native"])
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import runpy
 import signal
 import sys
 from pathlib import Path
@@ -18,16 +19,16 @@ from tests.harness.groups import reuse_groups
 from tests.training.scripts import SMALL, logged
 
 
-def run_pretrain(flags, die_in_save=None, small=SMALL):
+def run_pretrain(flags, die_in_save=None, small=SMALL, script=None):
     """Return the logged steps and the final weights, or the CheckpointError's message."""
     try:
-        printed, weights = printed_and_weights(flags, die_in_save, small)
+        printed, weights = printed_and_weights(flags, die_in_save, small, script)
     except CheckpointError as error:
         return str(error)
     return logged(SimpleNamespace(stdout=printed)), weights
 
 
-def printed_and_weights(flags, die_in_save=None, small=SMALL):
+def printed_and_weights(flags, die_in_save=None, small=SMALL, script=None):
     from megatron.training import training
 
     from megatron_npu.training.gpt import pretrain_gpt
@@ -52,7 +53,7 @@ def printed_and_weights(flags, die_in_save=None, small=SMALL):
             mock.patch.multiple(training, **spies),
             contextlib.redirect_stdout(io.StringIO()) as out,
         ):
-            pretrain_gpt()
+            runpy.run_path(script, run_name="__main__") if script else pretrain_gpt()
     finally:
         training.destroy_global_state()
         options.reset_defaults()  # those of a --patch-config

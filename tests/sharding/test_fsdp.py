@@ -225,6 +225,11 @@ def test_a_bad_key_is_named_with_its_file(tmp_path, capsys, keys, message):
     assert "Zen of Python" not in capsys.readouterr().out
 
 
+def test_a_trained_weight_is_not_left_whole_in_16_bits(tmp_path):
+    with pytest.raises(UnsupportedError, match="small updates would be lost"):
+        workload.train(with_yaml(Job(dtype="bfloat16"), tmp_path, ignored_modules=["embedding"]))
+
+
 def test_lora_is_refused():
     with pytest.raises(UnsupportedError, match="FSDP does not combine with LoRA"):
         workload.train(Job(fsdp=True, config={"lora_target_modules": ["linear_qkv"]}))

@@ -1,6 +1,7 @@
 """FSDP through Megatron's own `pretrain`: building, loading, saving and resuming."""
 
 import json
+import re
 from unittest import mock
 
 import pytest
@@ -11,7 +12,7 @@ from megatron_npu.core.distributed.sharding import units
 from megatron_npu.errors import MegatronNpuError
 from megatron_npu.stored.torch_dist import Reader
 from tests.checkpoints.test_pretrain import LLAMA, rewind
-from tests.harness.pretraining import run_pretrain
+from tests.harness.pretraining import printed_and_weights, run_pretrain
 from tests.support import command_line, needs_training
 from tests.training.scripts import data_flags
 
@@ -112,6 +113,7 @@ def test_a_checkpoint_without_optimizer_and_its_conversion(pretrainers, tmp_path
     saving = f"--save {tmp_path}/dcp --save-interval 4 --no-save-optim --no-save-rng"
     steps_of(pretrainers, f"{FSDP2} {saving}")
     flags = f"{data_flags()} {LLAMA} {FSDP2} --load {tmp_path}/dcp"
+    assert "megatron-npu convert" in pretrainers.call(refusal, f"--load {tmp_path}/dcp")
     assert "Pass --no-load-optim" in pretrainers.call(run_pretrain, flags)
     assert not steps_of(
         pretrainers, f"{FSDP2} --load {tmp_path}/dcp --skip-train --no-load-rng --no-load-optim"
@@ -119,6 +121,20 @@ def test_a_checkpoint_without_optimizer_and_its_conversion(pretrainers, tmp_path
     expected = steps_of(pretrainers, f"{NO_DROPOUT} {FSDP1} --load {tmp_path}/dcp --finetune")
     command_line("convert", tmp_path / "dcp", tmp_path / "dist")
     assert_same_steps(steps_of(pretrainers, f"{NO_DROPOUT} --load {tmp_path}/dist"), expected)
+
+
+@pytest.mark.parametrize("fsdp", [FSDP2, FSDP1])
+def test_loaded_buffers_and_the_weights_norm_are_those_of_all_ranks(pretrainers, tmp_path, fsdp):
+    flags = f"{data_flags()} {LLAMA} {NO_DROPOUT} --num-experts 4 --moe-router-enable-expert-bias "
+    flags += (
+        "--moe-router-score-function sigmoid --moe-router-bias-update-rate 0.1 --log-params-norm"
+    )
+    pretrainers.call(run_pretrain, f"{flags} --save {tmp_path} --save-interval 4")
+    flags += f" --load {tmp_path} --finetune --lr 1e-3"
+    logs = [pretrainers.call_all(printed_and_weights, f"{flags} {f}")[-1][0] for f in ("", fsdp)]
+    expected, actual = (re.findall(r"(?:lm loss|params norm): (\S+)", log) for log in logs)
+    assert len(expected) == 8
+    assert [*map(float, actual)] == pytest.approx([*map(float, expected)], rel=1e-4)
 
 
 def refusal(flags):
@@ -136,6 +152,7 @@ def refusal(flags):
         (f"{FSDP1} --use-distributed-optimizer --fp16", "the distributed optimizer or fp16"),
         (f"{FSDP2} --lora-target-modules linear_qkv", "does not combine with LoRA"),
         (f"{FSDP2} --load {{}}/torch_dist", "Pass --finetune"),
+        (f"{FSDP2} --load {{0}}/torch --finetune --save {{0}}/torch", "would write into"),
         (f"{FSDP2} --load {{}}/torch --finetune --ffn-hidden-size 64", "do not fit this model"),
         ("--get-dist-model-load-from-pt --load {}/torch --lora-target-modules linear_qkv", "LoRA"),
     ],

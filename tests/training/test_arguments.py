@@ -5,8 +5,8 @@ from argparse import Namespace
 import pytest
 from megatron.core.transformer.module import MegatronModule
 
-from megatron_npu.errors import OptionError, UnsupportedError
-from tests.support import DEVICE, needs_training, release_in
+from megatron_npu.errors import OptionError, SetupError, UnsupportedError
+from tests.support import ADAPTATION, DEVICE, needs_training, release_in
 from tests.training.scripts import SMALL, STYLES
 
 pytestmark = needs_training
@@ -179,3 +179,40 @@ def test_uneven_stages_pass_megatrons_validation(parse):
     )
     with pytest.raises(OptionError, match="add up to the 5 layers"):
         parse(f"{flags} 2,2", 2)
+
+
+@pytest.mark.skipif(
+    (ADAPTATION.megatron_path.parent / "legacy/model").is_dir(), reason="legacy is installed"
+)
+def test_legacy_models_say_what_to_install(parse):
+    with pytest.raises(SetupError, match=r"Megatron-LM checkout of 0\.12 to 0\.17"):
+        parse("--use-legacy-models")
+
+
+HA = "--enable-high-availability --save run"
+
+
+def test_high_availability_pairs_megatrons_own_replicas(parse):
+    args = parse(f"{HA} --global-batch-size 8", world_size=2)
+    assert (args.use_distributed_optimizer, args.num_distributed_optimizer_instances) == (True, 2)
+    assert args.load == "run"
+
+
+@pytest.mark.parametrize(
+    ("flags", "ranks", "message"),
+    [
+        (HA, 3, "the data-parallel size is 3"),
+        (
+            f"{HA} --num-experts 2 --expert-model-parallel-size 2",
+            2,
+            "expert.*(size is 1|on Megatron 0.12)",
+        ),
+        (f"{HA} --load base", 2, "pass --pretrained-checkpoint"),
+        (f"{HA} --use-torch-fsdp2", 2, "does not combine with --use-torch-fsdp2"),
+        ("--enable-high-availability", 2, "writes to --save"),
+        ("--enable-optimizer-state-local-copy", 2, "needs --enable-high-availability"),
+    ],
+)
+def test_what_high_availability_refuses(parse, flags, ranks, message):
+    with pytest.raises((OptionError, UnsupportedError), match=message):
+        parse(flags, world_size=ranks)

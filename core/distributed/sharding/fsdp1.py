@@ -31,6 +31,7 @@ def shard(model: nn.Module, config: Any, group: Any) -> units.Sharded:
     chosen, unlisted = _units(model)
     whole = units.whole_parameters(model, config, unlisted)
     dtype = _DTYPES[settings["param_dtype"]]
+    units.announce_precision(dtype, config)
     how = {
         "device_mesh": mesh["Replicate"] if is_whole else mesh,
         "sharding_strategy": _STRATEGIES["no" if is_whole else settings["sharding_strategy"]],

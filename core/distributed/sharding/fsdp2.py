@@ -24,6 +24,7 @@ def shard(
     for module in settings.modules("recompute_modules", model):
         recompute(module)
 
+    units.announce_precision(settings.param_dtype, config)
     sharded: list[Any] = []
     for unit in units.ready_to_shard(model, chosen, whole, group):
         if settings.param_dtype and settings.cast_forward_inputs and unit is not model:

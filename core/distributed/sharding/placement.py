@@ -39,6 +39,14 @@ def parameters_off_the_device(is_first_rank: bool) -> Iterator[None]:
         yield
 
 
+def share_buffers(model: nn.Module, group: Any) -> None:
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            module._buffers[name] = buffer = buffer.cuda()
+            if name not in module._non_persistent_buffers_set:  # which a checkpoint may have set
+                dist.broadcast(buffer, dist.get_global_rank(group, 0), group)
+
+
 def materialize(params: Iterable[Tensor], group: Any, dtype: torch.dtype | None = None) -> None:
     """Give every rank the first one's values, on its device."""
     for param in params:

@@ -9,7 +9,9 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from megatron_npu.core.distributed.sharding.placement import materialize
+from megatron_npu.core.distributed.sharding.placement import materialize, share_buffers
+from megatron_npu.errors import UnsupportedError
+from megatron_npu.log import notice
 
 
 class Sharded(NamedTuple):
@@ -25,9 +27,18 @@ def default_units(model: nn.Module, further: Iterable[type] = ()) -> list[nn.Mod
     return [module for module in model.modules() if isinstance(module, tuple(kinds))]
 
 
+def lacks_main_copy(param: Tensor) -> bool:
+    return param.requires_grad and param.dtype != torch.float32
+
+
 def whole_parameters(model: nn.Module, config: Any, ignored: Iterable[nn.Module]) -> list[Tensor]:
     """Those of the ignored modules, and those that a 16-bit model keeps in fp32."""
     named = {param for module in ignored for param in module.parameters()}
+    if trained := [n for n, p in model.named_parameters() if p in named and lacks_main_copy(p)]:
+        raise UnsupportedError(
+            f"{trained[0]} is left whole in 16 bits, where small updates would be lost. Freeze it, "
+            "shard it, or build the model in fp32 and give FSDP a param_dtype."
+        )
     is_half = config.bf16 or config.fp16
     return [p for p in model.parameters() if p in named or (is_half and p.dtype == torch.float32)]
 
@@ -37,9 +48,7 @@ def ready_to_shard(
 ) -> Iterator[nn.Module]:
     """Children before parents and the model last, each with its weights on the device, in fp32."""
     materialize(whole, group)
-    for module in model.modules():
-        for name, buffer in module.named_buffers(recurse=False):
-            module._buffers[name] = buffer.cuda()
+    share_buffers(model, group)
     chosen, done = {*units} - _holders_of_tied_weights(model), {*whole}
     # Listed first: sharding a module replaces its parameters.
     owned = {module: list(module.parameters()) for module in _children_first(model)}
@@ -65,6 +74,12 @@ def _holders_of_tied_weights(model: nn.Module) -> set[nn.Module]:
         m for m in model.modules() if getattr(m, "share_embeddings_and_output_weights", False)
     ]
     return {part for m in tying if hasattr(m, "embedding") for part in m.embedding.modules()}
+
+
+def announce_precision(dtype: torch.dtype | None, config: Any) -> None:
+    if dtype not in (None, config.params_dtype):
+        scaling = ", with no loss scaling" if dtype == torch.float16 else ""
+        notice(f"FSDP's param_dtype makes this model compute in {dtype}{scaling}.")
 
 
 def cast_inputs(unit: nn.Module, dtype: torch.dtype) -> None:

@@ -31,6 +31,7 @@ _METHODS_ON_THE_WAY = (
 _PLAIN_WEIGHTS = (torch.nn.Parameter, Tensor)  # FSDP1 shows views of its flat parameter
 
 _signature = functools.cache(inspect.signature)
+_TAKES_GROUP = "group" in _signature(mappings.copy_to_tensor_model_parallel_region).parameters
 
 
 class _Operands(NamedTuple):
@@ -58,15 +59,25 @@ def _defer(
 
 
 def _loss(layer: Any, labels: Tensor, logits: _Operands) -> Tensor:
-    group = {"group": layer.tp_group} if hasattr(layer, "tp_group") else {}
-    if layer.sequence_parallel:
-        x = mappings.gather_from_sequence_parallel_region(logits.hidden_states, **group)
+    group, valid = tensor_parallel_group(layer), layer.config.valid_vocab_size
+    return fused_loss(*logits, labels, group, layer.sequence_parallel, valid)
+
+
+def fused_loss(
+    x: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    group: Any,
+    sequence_parallel: bool,
+    valid_vocab_size: int | None = None,
+) -> Tensor:
+    if sequence_parallel:
+        x = mappings.gather_from_sequence_parallel_region(x, group=group)
     else:
-        x = mappings.copy_to_tensor_model_parallel_region(logits.hidden_states, **group)
-    losses = linear_cross_entropy(
-        x, logits.weight, labels.t(), tensor_parallel_group(layer), layer.config.valid_vocab_size
-    )
-    return losses.t().contiguous()
+        x = mappings.copy_to_tensor_model_parallel_region(
+            x, **({"group": group} if _TAKES_GROUP else {})
+        )
+    return linear_cross_entropy(x, weight, labels.t(), group, valid_vocab_size).t().contiguous()
 
 
 def _only_the_loss_reads_logits(model: Any, call: inspect.BoundArguments) -> bool:

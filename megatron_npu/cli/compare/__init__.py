@@ -7,7 +7,8 @@ from pathlib import Path
 
 from megatron_npu.cli.compare.differences import Row, Tolerances, line_up
 from megatron_npu.cli.compare.logs import Log, read_log
-from megatron_npu.cli.compare.plot import check_plot_path, plot
+from megatron_npu.cli.compare.plot import plot
+from megatron_npu.cli.figures import check_plot_path
 
 DIVERGED, BAD_INPUT = 1, 2  # exit codes, as diff has them
 

@@ -1,22 +1,11 @@
 """Draw two runs, with their differences below."""
 
-import importlib.util
 import math
-import os
 from pathlib import Path
 
 from megatron_npu.cli.compare.differences import Row
 from megatron_npu.cli.compare.logs import Log
-from megatron_npu.errors import OptionError, SetupError
-
-_FORMATS = (".png", ".pdf", ".svg")
-
-
-def check_plot_path(path: Path) -> None:
-    if path.suffix.lower() not in _FORMATS:
-        raise OptionError(f"Give --plot a name that ends in {', '.join(_FORMATS)}, not {path}.")
-    if importlib.util.find_spec("matplotlib") is None:
-        raise SetupError("--plot needs matplotlib. Install it with `pip install matplotlib`.")
+from megatron_npu.cli.figures import save_figure
 
 
 def plot(path: Path, a: Log, b: Log, rows: list[Row]) -> None:
@@ -42,16 +31,7 @@ def plot(path: Path, a: Log, b: Log, rows: list[Row]) -> None:
         bottom.yaxis.set_major_formatter(PercentFormatter(1))
     for label in columns[0][0].legend().get_texts():
         label.set_parse_math(False)  # a file's name is text
-
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        figure.savefig(partial, format=path.suffix[1:].lower())
-        partial.replace(path)
-    except OSError as error:
-        raise OptionError(f"Cannot write {path}: {error.strerror}.") from None
-    finally:
-        if partial.exists():
-            partial.unlink()
+    save_figure(figure, path)
 
 
 def _drawable(value: float | None) -> float:

@@ -4,12 +4,7 @@ import argparse
 from pathlib import Path
 
 from megatron_npu import options
-
-
-def positive(text: str) -> int:
-    if (number := int(text)) < 1:
-        raise argparse.ArgumentTypeError("must be 1 or more")
-    return number
+from megatron_npu.cli.values import positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -21,11 +21,13 @@ def _backend(x1: Tensor, x2: Tensor, hcom: str, world_size: int, bias: Tensor | 
     require(256 <= x1.shape[1] < 65535, "input", "have k from 256 to 65534")
     require(bias is None or not bias.any(), "bias", "be zero")
     require(hcom in COMMUNICATORS, "hcom", "come from get_hccl_comm_name")
-    require(world_size == COMMUNICATORS[hcom].size(), "world_size", "be the communicator's size")
+    require(
+        world_size == COMMUNICATORS[hcom].gloo.size(), "world_size", "be the communicator's size"
+    )
     require(world_size in (2, 4, 8), "world_size", "be 2, 4 or 8 on Atlas A2")
     first = _first_used.setdefault("hcom", hcom)
     require(hcom == first, "hcom", "be the same in all of a process's calls on Atlas A2")
-    return COMMUNICATORS[hcom]
+    return COMMUNICATORS[hcom].gloo
 
 
 @kernel

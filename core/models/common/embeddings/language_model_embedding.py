@@ -16,7 +16,11 @@ from megatron_npu.patching.signatures import taken_by
 
 def embedding_init(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
-    config, words = copy.copy(self.config), self.word_embeddings
+    add_options(self, self.config)
+
+
+def add_options(embedding: Any, config: Any) -> None:
+    config, words = copy.copy(config), embedding.word_embeddings
     if config.embed_layernorm:
         if config.normalization != "LayerNorm":  # whose offset is not this norm's
             config.normalization, config.layernorm_zero_centered_gamma = "LayerNorm", False
@@ -27,8 +31,8 @@ def embedding_init(original: Callable[..., None], self: Any, *args: Any, **kwarg
         words.multiplier = config.embedding_multiplier_scale
         words.register_forward_hook(_multiply)
     if config.input_embeds_norm:
-        self.multiplier = math.sqrt(config.hidden_size)
-        self.register_forward_hook(_multiply)
+        embedding.multiplier = math.sqrt(config.hidden_size)
+        embedding.register_forward_hook(_multiply)
 
 
 def _normalize(module: Any, inputs: Any, output: Tensor) -> Tensor:

@@ -1,0 +1,117 @@
+"""Legacy's GPT gets the fused loss, LoRA and generation."""
+
+import importlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.package_info import __version__ as release
+from torch import Tensor
+
+from megatron_npu import options
+from megatron_npu.core.models.gpt.gpt_model import fused_loss
+from megatron_npu.errors import OptionError, UnsupportedError
+from megatron_npu.lora.models import add_adapters
+from megatron_npu.ops.main_grad import main_grad_of
+from megatron_npu.patching import Patcher, shadowing
+from megatron_npu.releases import Releases
+from megatron_npu.stored.torch_dist import tracked
+
+
+def model_init(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, *args, **kwargs)
+    flags = options.parsed_arguments()
+    # As core's GPT has them.
+    self.vocab_size, self.max_sequence_length = (
+        flags.padded_vocab_size,
+        flags.max_position_embeddings,
+    )
+    self.position_embedding_type = flags.position_embedding_type
+    self.vp_stage = None
+    if release in Releases(since="0.15"):
+        groups = importlib.import_module("megatron.core.process_groups_config")
+        self.pg_collection = groups.ProcessGroupCollection.use_mpu_process_groups()
+    add_adapters(self, getattr(self.language_model, "embedding", None))
+
+
+def forward(
+    original: Callable[..., Any],
+    self: Any,
+    *args: Any,
+    runtime_gather_output: bool = False,
+    loss_mask: Any = None,
+    **kwargs: Any,
+) -> Any:
+    """Takes the two further keywords with which core's is called."""
+    with shadowing(self, parallel_output=self.parallel_output and not runtime_gather_output):
+        return original(self, *args, **kwargs)
+
+
+def post_processing(
+    original: Callable[..., Tensor],
+    lm_output: Tensor,
+    labels: Tensor | None,
+    logit_weights: Tensor,
+    parallel_output: bool,
+    fp16_lm_cross_entropy: bool,
+) -> Tensor:
+    flags = options.parsed_arguments()
+    if labels is not None and parallel_output and options.fuses(flags, "cross_entropy"):
+        group = parallel_state.get_tensor_model_parallel_group()
+        return fused_loss(lm_output, logit_weights, labels, group, flags.sequence_parallel)
+    accumulates = main_grad_of(logit_weights) is not None  # which a frozen weight does not
+    with shadowing(flags, gradient_accumulation_fusion=accumulates):
+        return original(lm_output, labels, logit_weights, parallel_output, fp16_lm_cross_entropy)
+
+
+def load_state_dict(
+    original: Callable[..., None], self: Any, state_dict: Any, strict: bool = True
+) -> None:
+    """With LoRA a checkpoint holds the base or the adapters, never both."""
+    original(self, state_dict, strict and not self.config.lora_target_modules)
+
+
+def from_pretrained(
+    cls: type, model_provider: Callable[..., Any], pretrained_model_name_or_path: Any = None
+) -> Any:
+    """Build this rank's part, and load the named checkpoint or else the one at --load."""
+    from megatron_npu.training.weights import load_file
+
+    training, flags = importlib.import_module("megatron.training"), options.parsed_arguments()
+    if not (folder := pretrained_model_name_or_path or flags.load):
+        raise OptionError("Name a checkpoint, here or with --load.")
+    [model] = training.get_model(model_provider, wrap_with_ddp=False)
+    model = getattr(model, "module", model)
+    load_file(model, tracked(Path(folder)))
+    return model.eval()
+
+
+def generate(
+    self: Any, input_ids: Any, *, max_length: int = 128, stream: bool = False, **settings: Any
+) -> Iterator[int] | list[int]:
+    """The tokens after one prompt. `settings` are those of `megatron_npu.generation.generate`."""
+    from megatron_npu.generation import search
+
+    if parallel_state.get_data_parallel_world_size() > 1:
+        raise UnsupportedError("Generation runs on one replica. Launch only the model's ranks.")
+    prompt = torch.as_tensor(input_ids).squeeze(0).tolist()
+    prompt = prompt if isinstance(prompt, list) else [prompt]
+    settings.setdefault("max_new_tokens", max_length - len(prompt))
+    return (search.stream if stream else search.generate)(self, prompt, **settings)
+
+
+def patch(patcher: Patcher) -> None:
+    module = "megatron.legacy.model.gpt_model"
+    why = "LoRA, `from_pretrained` and `generate`"
+    patcher.wrap(f"{module}.GPTModel.__init__", model_init, why=why)
+    patcher.wrap(f"{module}.GPTModel.forward", forward, why=why)
+    patcher.wrap(f"{module}.GPTModel.load_state_dict", load_state_dict, why=why)
+    methods = {"from_pretrained": classmethod(from_pretrained), "generate": generate}
+    patcher.add(f"{module}.GPTModel", methods, why=why)
+    patcher.wrap(
+        f"{module}.post_language_model_processing",
+        post_processing,
+        why="The output layer and the loss run fused, in chunks of the vocabulary",
+    )

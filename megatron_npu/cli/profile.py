@@ -1,0 +1,44 @@
+"""Measure a model's layers and this cluster's links, for `plan`. Takes Megatron's model flags."""
+
+import argparse
+from pathlib import Path
+
+from megatron_npu.cli.values import positive, whole
+
+TAKES_MEGATRONS_FLAGS = True
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.allow_abbrev = False
+    add = parser.add_argument
+    add("--prof-path", type=Path, required=True, metavar="DIR", help="the folder for the profile")
+    add("--prof-model-name", default="model", metavar="NAME", help="a label")
+    add("--prof-model-size", default="all", metavar="SIZE", help="a second label, such as 8b")
+    add("--prof-warmup-times", type=whole, default=20, metavar="N", help="default: 20")
+    add(
+        "--prof-repeat-times",
+        type=positive,
+        nargs="+",
+        default=[50],
+        metavar="N",
+        help="for each micro-batch size, the last for all that remain (default: 50)",
+    )
+    add(
+        "--prof-mbs-list",
+        type=positive,
+        nargs="+",
+        default=[1, 2, 4, 8],
+        metavar="N",
+        help="default: 1 2 4 8",
+    )
+    add("--prof-mbs-limit", type=positive, metavar="N", help="leave out this size and larger ones")
+
+
+def run(args: argparse.Namespace) -> int:
+    from megatron_npu import exec_adaptation
+
+    exec_adaptation()
+    from megatron_npu.planner.profiler.sweep import profile
+
+    profile(args, args.megatron_flags)
+    return 0

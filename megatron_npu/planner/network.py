@@ -1,0 +1,53 @@
+"""The time of a collective, from a measured link or from a stated bandwidth."""
+
+from dataclasses import dataclass
+
+import numpy
+
+from megatron_npu.planner.profile import Link
+
+# Bytes a second, for a link that is neither measured nor stated. 25e9 is a 200 Gb/s port.
+ASSUMED = {"within": 50e9, "between": 25e9}
+_LATENCY = 2e-5  # seconds for one hop
+
+
+@dataclass(frozen=True)
+class Network:
+    links: dict[str, Link]
+    bandwidths: dict[str, float]
+    ranks_per_node: int
+
+    def kind(self, span: int) -> str:
+        """The slowest link among `span` consecutive ranks, in a job that is a multiple of them."""
+        return "within" if self.ranks_per_node % span == 0 else "between"
+
+    def seconds(self, collective: str, size: float, ranks: int, kind: str) -> float:
+        """`size` is the bytes of the whole tensor."""
+        if ranks == 1 or not size:
+            return 0.0
+        if kind in self.bandwidths or kind not in self.links:
+            hops = (ranks - 1) * (2 if collective == "all_reduce" else 1)
+            piece = size if collective == "send" else size / ranks
+            return hops * (_LATENCY + piece / (ASSUMED | self.bandwidths)[kind])
+        link = self.links[kind]
+        sizes, times = link.sizes, link.seconds[collective]
+        measured = float(numpy.interp(size, sizes, times)) * max(1, size / sizes[-1])
+        if collective == "send":
+            return measured
+        # As a ring: its latency grows with the ranks, and each sends all but its own share.
+        latency = min(times[0], measured)
+        shares = (1 - 1 / ranks) / (1 - 1 / link.ranks)
+        return latency * (ranks - 1) / (link.ranks - 1) + (measured - latency) * shares
+
+    def basis(self, ranks: int | None, kind: str) -> str:
+        """`ranks` is None for a send."""
+        if kind in self.bandwidths:
+            return f"from the stated {self.bandwidths[kind] / 1e9:g} GB/s {kind} nodes"
+        if kind not in self.links:
+            return f"from an assumed {ASSUMED[kind] / 1e9:g} GB/s {kind} nodes"
+        measured = self.links[kind].ranks
+        return (
+            "measured"
+            if ranks in (None, measured)
+            else f"extrapolated from {measured} ranks {kind} nodes"
+        )

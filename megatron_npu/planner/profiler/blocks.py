@@ -1,0 +1,123 @@
+"""A model with one layer of each kind, cut into the blocks that a pipeline is made of."""
+
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from megatron.core import optimizer
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron.core.transformer.module import Float16Module
+from torch import Tensor
+
+from megatron_npu.patching import shadowing
+from megatron_npu.planner.profile import Block, Optimizer
+from megatron_npu.planner.profiler.meters import largest, medians, memory_meter, now, timed
+
+
+class Sample:
+    """Wrapped as in training, so that gradients go straight to Megatron's buffers."""
+
+    def __init__(self, gpt: Any, kinds: list[str], gradients_in_fp32: bool) -> None:
+        self.gpt, self.kinds, config = gpt.cuda(), kinds, gpt.config
+        module = Float16Module(config, gpt) if config.bf16 or config.fp16 else gpt
+        ddp_config = DistributedDataParallelConfig(grad_reduce_in_fp32=gradients_in_fp32)
+        self.ddp = DistributedDataParallel(config, ddp_config, module)
+
+    def measure_blocks(
+        self, batch: int, length: int, warm_up: int, repeats: int
+    ) -> tuple[dict[str, Block], int]:
+        """The blocks, and the bytes that stay after they have run."""
+        with memory_meter() as read:
+            self._forwards(batch, length)
+            stays = read()[0]
+        blocks = {}
+        for name, (forward, parameters) in self._forwards(batch, length).items():
+            seconds = medians(functools.partial(_timed_passes, forward), warm_up, repeats)
+            experts = sum(p.numel() for key, p in parameters.items() if ".experts." in f".{key}")
+            count = sum(parameter.numel() for parameter in parameters.values())
+            output, kept, extra = map(int, largest(_memory_of(forward)))
+            blocks[name] = Block(seconds[0], seconds[1], count, experts, output, kept, extra)
+        return blocks, max(stays, 0)
+
+    def _forwards(
+        self, batch: int, length: int
+    ) -> dict[str, tuple[Callable[[], Tensor], dict[str, Any]]]:
+        """Each block, called as the whole model has just called it."""
+        gpt, decoder = self.gpt, self.gpt.decoder
+        modules = {"embedding": gpt.embedding, **dict(zip(self.kinds, decoder.layers, strict=True))}
+        modules["norm"] = decoder.final_layernorm
+        generator = torch.default_generator.clone_state().manual_seed(0)  # tensor ranks must agree
+        tokens = torch.randint(
+            gpt.config.valid_vocab_size or gpt.vocab_size, (batch, length), generator=generator
+        ).cuda()
+        positions = torch.arange(length).repeat(batch, 1).cuda()
+        calls: dict[str, Any] = {}
+        with ExitStack() as hooks, torch.no_grad():
+            for name, module in modules.items():
+                record = functools.partial(_record, calls, name)
+                hooks.enter_context(module.register_forward_pre_hook(record, with_kwargs=True))
+            gpt(tokens, positions, None, labels=tokens)
+            hidden = calls["norm"]()
+
+        def head() -> Tensor:
+            x = hidden.detach().requires_grad_()
+            with shadowing(decoder, forward=lambda *args, **kwargs: x):
+                return gpt(tokens, positions, None, decoder_input=x, labels=tokens)
+
+        is_tied = gpt.share_embeddings_and_output_weights
+        weight = gpt.shared_embedding_or_output_weight() if is_tied else gpt.output_layer.weight
+        blocks = {name: (calls[name], dict(m.named_parameters())) for name, m in modules.items()}
+        return blocks | {"head": (head, {"weight": weight})}
+
+    def measure_optimizer(self, warm_up: int, repeats: int) -> Optimizer:
+        config, ddp = self.gpt.config, self.ddp
+        precision = {name: getattr(config, name) for name in ("bf16", "fp16", "params_dtype")}
+        settings = optimizer.OptimizerConfig(
+            lr=0.0, clip_grad=1.0, loss_scale=1.0 if config.fp16 else None, **precision
+        )
+        adam = optimizer.get_megatron_optimizer(settings, [ddp])
+        buffers = [buffer.grad_data for buffer in (*ddp.buffers, *ddp.expert_parallel_buffers)]
+
+        def tend_buffers() -> None:
+            ddp.zero_grad_buffer()
+            adam.zero_grad()
+            for gradients in buffers:
+                gradients.add_(1.0).norm()  # as costly as scaling them, and so they get clipped
+
+        buffer, step = medians(lambda: timed(tend_buffers, adam.step), max(1, warm_up), repeats)
+        tend_buffers()
+        with memory_meter() as read:
+            adam.step()
+            extra = read()[1]
+        count = sum(parameter.numel() for parameter in ddp.parameters())
+        return Optimizer(step / count, buffer / count, extra / count)
+
+
+def _record(calls: dict[str, Any], name: str, module: Any, args: Any, kwargs: Any) -> None:
+    def forward() -> Tensor:
+        given = list(args)
+        others = dict(kwargs)
+        if "hidden_states" in others:
+            others["hidden_states"] = others["hidden_states"].detach().requires_grad_()
+        elif given and given[0].is_floating_point():
+            given[0] = given[0].detach().requires_grad_()
+        output = module(*given, **others)
+        return output[0] if isinstance(output, tuple) else output
+
+    calls.setdefault(name, forward)
+
+
+def _timed_passes(forward: Callable[[], Tensor]) -> list[float]:
+    start, output, middle = now(), forward(), now()
+    output.backward(output.detach())
+    return [middle - start, now() - middle]
+
+
+def _memory_of(forward: Callable[[], Tensor]) -> list[int]:
+    with memory_meter() as read:
+        output = forward()
+        kept = read()[0]
+        output.backward(output.detach().clone())
+        return [output.nbytes, max(kept, 0), max(read()[1] - kept, 0)]

@@ -1,0 +1,70 @@
+"""Profile on two ranks, plan, and run the printed flags."""
+
+import pytest
+
+from megatron_npu.planner.profile import read_profile
+from tests.harness.ranks import torchrun
+from tests.planner import runs
+from tests.support import ADAPTATION, ON_NPU, needs_emulator, needs_training, run
+
+pytestmark = needs_training
+QUICK = "--prof-warmup-times 0 --prof-repeat-times 1"
+DENSE = f"{runs.model_flags(4, 128, 128, 2048)} --bf16"
+SPARSE = f"{DENSE} --num-experts 4 --moe-layer-freq [0,1,1,1] --moe-token-dispatcher-type alltoall"
+JOB = "--memory 1GiB --global-batch-size 8"
+
+
+@pytest.fixture(scope="module")
+def dense(pretrainers, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("profile")
+    pretrainers.call(runs.profile, folder, f"{DENSE} {QUICK} --prof-mbs-limit 8")
+    return folder
+
+
+def test_the_profile_has_each_layout_and_its_sizes(dense):
+    profile = read_profile(dense)
+    assert (profile.hardware.ranks, profile.hardware.emulated) == (2, ADAPTATION.emulated)
+    points = {(p.tp, p.sp, p.micro_batch): p.blocks for p in profile.points}
+    assert points.keys() == {
+        (*how, n) for how in ((1, False), (2, False), (2, True)) for n in (1, 2, 4)
+    }
+    layer = points[1, False, 1]["dense"]
+    assert layer.parameters == 128 * (256 + 128 + 3 * 384 + 2)
+    assert points[2, True, 4]["dense"].output == 128 * 4 * 128 * 2 // 2
+    assert points[1, False, 4]["dense"].kept == pytest.approx(4 * layer.kept, rel=0.05)
+    assert min(layer.forward, layer.backward, *profile.links["within"].seconds["send"]) > 0
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        pytest.param(f, marks=pytest.mark.exhaustive) if i % 4 else f
+        for i, f in enumerate(runs.LAYOUTS)
+    ],
+)
+def test_the_flags_run_in_the_predicted_memory(pretrainers, dense, layout):
+    [plan] = runs.plans(dense, f"{JOB} --exactly {layout}")
+    _, peak = runs.measure(pretrainers, DENSE, plan, steps=2)
+    assert max(plan["memory_bytes"]) == pytest.approx(peak, rel=0.1) if ON_NPU else peak == 0
+
+
+def test_a_model_with_dense_and_sparse_layers(pretrainers, tmp_path):
+    pretrainers.call(runs.profile, tmp_path, f"{SPARSE} {QUICK} --prof-mbs-list 2")
+    points = {(p.tp, p.sp, p.ep): p.blocks["moe"] for p in read_profile(tmp_path).points}
+    assert points.keys() == {(1, False, 1), (1, False, 2), (2, True, 1)}
+    assert points[1, False, 2].expert_parameters == 2 * 3 * 128 * 384
+    [plan] = runs.plans(tmp_path, f"{JOB} --expert-model-parallel-size 2 --top 1")
+    _, peak = runs.measure(pretrainers, SPARSE, plan, steps=2)
+    assert max(plan["memory_bytes"]) == pytest.approx(peak, rel=0.1) if ON_NPU else peak == 0
+    [wider] = runs.plans(tmp_path, f"{JOB} --devices 4 --expert-model-parallel-size 4 --top 1")
+    assert wider["basis"]["layers"] == "extrapolated from EP=2"
+
+
+@needs_emulator
+@pytest.mark.newest
+def test_running_out_of_memory_ends_a_layout_and_not_the_run(tmp_path):
+    flags = f"{DENSE} {QUICK} --prof-path {tmp_path} --prof-mbs-list 1 256"
+    command = [*torchrun(1), "-m", "megatron_npu", "profile", *flags.split()]
+    result = run(*command, MEGATRON_NPU_EMULATOR_MEMORY=64 << 20)
+    assert "micro-batch 256: out of memory" in result.stdout
+    assert [point.micro_batch for point in read_profile(tmp_path).points] == [1]

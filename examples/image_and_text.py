@@ -45,7 +45,7 @@ class Vision(torch.nn.Module):
 
 def own_batch(step):
     """Each image has one bright column, and its caption counts on from that column's number."""
-    generator = torch.Generator().manual_seed(step)
+    generator = torch.Generator("cpu").manual_seed(step)
     columns = torch.randint(PIXELS, (BATCH,), generator=generator)
     images = (
         torch.rand(PATCHES, BATCH, PIXELS, generator=generator) / 4 + torch.eye(PIXELS)[columns]

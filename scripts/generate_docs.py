@@ -48,7 +48,20 @@ def releases() -> str:
     return _table(("Part", "Why it is patched", *versions), rows)
 
 
-TABLES = {"options": options, "releases": releases}
+def mindspeed() -> str:
+    exec_adaptation()
+    from megatron_npu.training.mindspeed.declarations import FLAGS, IMPLEMENTED, REFUSED_VALUES
+
+    rows = [(f"`{OPTIONS[name].flag}`", "Implemented", OPTIONS[name].help) for name in IMPLEMENTED]
+    for flag in FLAGS:
+        status = "Translated" if flag.translate else "Refused" if flag.is_refused else "No effect"
+        rows.append((f"`{flag.spelling}`", status, f"{flag.meaning} Here: {flag.here}"))
+    for spelling, values in REFUSED_VALUES.items():
+        rows += [(f"`{spelling} {value}`", "Refused", advice) for value, advice in values.items()]
+    return _table(("Flag", "Status", "Meaning"), rows)
+
+
+TABLES = {"mindspeed": mindspeed, "options": options, "releases": releases}
 
 
 def regenerated(page: str) -> str:

@@ -11,7 +11,8 @@ from megatron_npu.releases import Releases
 
 _EXCLUDED = """data_parallel_random_init exit_signal_handler optimizer_cpu_offload use_custom_fsdp
     use_fsdp1 use_megatron_fsdp use_torch_fsdp2 sequence_packing_scheduler inprocess_restart
-    overlap_param_gather_with_optimizer_step"""
+    overlap_param_gather_with_optimizer_step ckpt_step lora_load no_load_optim no_load_rng
+    no_save_optim no_save_rng"""
 
 
 def check_availability_flags(args: Any) -> None:
@@ -37,6 +38,7 @@ def check_availability_flags(args: Any) -> None:
             "other weights, pass --pretrained-checkpoint in the place of --finetune."
         )
     args.load = args.save
+    args.barrier_with_L1_time = False  # with which the update would wait for every rank
     args.use_distributed_optimizer, args.num_distributed_optimizer_instances = True, 2
 
 

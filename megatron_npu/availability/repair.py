@@ -26,8 +26,11 @@ class Repair:
     def __init__(self, replica: Replica, run: str) -> None:
         self._replica, self._run, self._round = replica, run, 0
         self._store = dist.distributed_c10d._get_default_store()
-        self._step, self._next_look = -1, 0.0
-        self._stopped = threading.Event()
+        self._step, self._needs_restart = -1, False
+        self._stopped, self._is_over = threading.Event(), threading.Event()
+        threading.Thread(
+            target=self._watch, args=(torch.cuda.current_device(),), daemon=True
+        ).start()
 
     def run_step(self, step: Callable[[], Any], iteration: int, data: Any) -> Any:
         start, has_been_redone = StepStart(self._replica.model, data), False
@@ -49,19 +52,35 @@ class Repair:
             start.go_back()
             has_been_redone = True
 
-    def poll(self) -> None:
-        """On the watchdog's thread: stop the device, once no rank is still in the step before."""
-        if time.monotonic() < self._next_look or self._stopped.is_set():
-            return
-        self._next_look, error = time.monotonic() + _LOOK_EVERY, self._key("error")
-        try:
-            if self._store.check([error]) and self._step >= int(self._store.get(error)):
-                if self._meet("in the step"):
-                    recovery.stop_device()
-                self._stopped.set()
-        except RuntimeError as problem:  # the store's node may be the one that is lost
-            from_this_rank(f"online repair is off: {problem}")
-            self._next_look = float("inf")
+    def _watch(self, device: int) -> None:
+        """Stop the device after an error, once no rank is still in the step before."""
+        torch.cuda.set_device(device)
+        while not self._is_over.wait(_LOOK_EVERY):
+            error = self._key("error")
+            try:
+                is_due = self._store.check([error]) and self._step >= int(self._store.get(error))
+                if is_due and not self._stopped.is_set() and error == self._key("error"):
+                    if self._meet("in the step"):
+                        self._stop_device()
+                    self._stopped.set()
+            except RuntimeError as problem:  # the store's node may be the one that is lost
+                from_this_rank(f"online repair is off: {problem}")
+                return
+
+    def _stop_device(self) -> None:
+        if not self._replica.finished.query():  # what is left of the update will be dropped
+            self._replica.current = None
+        self._needs_restart = True
+        recovery.stop_device()
+
+    def restart_device(self) -> None:
+        """Nothing can be read from a stopped one."""
+        if self._needs_restart:
+            self._needs_restart = False
+            recovery.restart_device()
+
+    def stop(self) -> None:
+        self._is_over.set()
 
     def _key(self, name: str) -> str:
         return f"megatron_npu/{self._run}/{self._round}/{name}"
@@ -76,9 +95,9 @@ class Repair:
 
     def _repair(self, iteration: int, is_damaged: bool) -> bool:
         replica = self._replica
-        if not self._stopped.wait(2 * _PATIENCE):
+        if not (self._stopped.wait(2 * _PATIENCE) and self._needs_restart):
             return False
-        recovery.restart_device()  # first, so that a dump can read the device if this fails
+        self.restart_device()
         is_in_step = iteration == int(self._store.get(self._key("error")))
         if not (is_in_step and self._meet("restarted")):
             return False

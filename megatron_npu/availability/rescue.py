@@ -1,5 +1,6 @@
 """Write a replica's state with no collective, and resume from what the ranks wrote."""
 
+import threading
 import time
 from pathlib import Path
 from typing import Any
@@ -32,8 +33,13 @@ class Dump:
         self._replica, self._run, self._rank = replica, run, dist.get_rank()
         self._layout, self._stream = _layout(), torch.cuda.Stream()
         self._written: set[int] = set()
+        self._turn = threading.Lock()
 
     def __call__(self) -> None:
+        with self._turn:  # or the caller might end the process while another thread writes
+            self._write_whole_states()
+
+    def _write_whole_states(self) -> None:
         replica = self._replica
         is_locked = replica.lock.acquire(timeout=_PATIENCE)
         try:
@@ -77,7 +83,11 @@ def newest_whole_state(replica: Replica, runs: list[Path], after: int) -> State 
         if candidate.iteration <= after:
             break
         content = candidate.read([dist.get_rank(), replica.twin])
-        fits = content is None or _fits(content, replica)
+        # A file of any rank's shows the layout, where ours may be missing because of it.
+        example = content or candidate.read(sorted(candidate.ranks))
+        fits = not example or (
+            example["layout"] == _layout() and (not content or _fits(content, replica))
+        )
         verdict = torch.tensor([content is not None, fits], dtype=torch.int32, device="cuda")
         dist.all_reduce(verdict, dist.ReduceOp.MIN)
         is_complete, all_fit = verdict.tolist()
@@ -94,12 +104,12 @@ def newest_whole_state(replica: Replica, runs: list[Path], after: int) -> State 
         notice(f"The survivors' iteration {candidate.iteration} lacks both copies of a shard.")
     if runs:
         notice(
-            "The last run did not end cleanly, and left no later state that is whole. Resuming the "
-            f"last regular checkpoint, at iteration {after}."
+            "The last run did not end cleanly. Resuming the last regular checkpoint, at iteration "
+            f"{after}: there is no whole state of a later one."
         )
     return None
 
 
 def _fits(content: dict[str, Any], replica: Replica) -> bool:
     ours, saved = replica.shards() + replica.buffers(), content["shards"] + content["buffers"]
-    return content["layout"] == _layout() and [t.shape for t in ours] == [t.shape for t in saved]
+    return [t.shape for t in ours] == [t.shape for t in saved]

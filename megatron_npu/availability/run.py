@@ -37,18 +37,17 @@ class Run:
         self._folder = self._resume(Path(flags.save))
         self._replica.mark_finished(self._progress())
 
-        self._dump = Dump(self._replica, self._folder)
+        self._write = Dump(self._replica, self._folder)
         on_npu = backends.activate().name == "npu"
         self._repair = Repair(self._replica, self._folder.name) if on_npu else None
         seconds = getattr(flags, "distributed_timeout_seconds_after_init", None)
         stall = (seconds or flags.distributed_timeout_minutes * 60) / 2
-        self._watchdog = Watchdog(
-            self._dump, stall, self._repair.poll if self._repair else lambda: None
-        )
+        self._watchdog = Watchdog(self._dump, stall)
         stack.push(self._end)
         for owner, name, wrapper in (
             (training, "train_step", self._train_step),
             (training, "num_floating_point_operations", self._count_flops),
+            (training, "save_checkpoint", self._save),
             (optimizer, "step", self._optimizer_step),
             (optimizer, "step_with_ready_grads", self._update),
         ):
@@ -74,10 +73,14 @@ class Run:
                 training.maybe_finalize_async_save(blocking=True)
         if dist.get_rank() == 0:
             folder.mkdir(parents=True)
-            for run in earlier:
-                shutil.rmtree(run, ignore_errors=True)
+            rescue.prune(folder)
         dist.barrier()
         return folder
+
+    def _dump(self) -> None:
+        if self._repair:
+            self._repair.restart_device()
+        self._write()
 
     def _progress(self) -> progress.Progress:
         replica = self._replica
@@ -93,6 +96,11 @@ class Run:
             self._replica.current = state._replace(progress=self._progress())
         step = functools.partial(original, forward_step, data, *args, **kwargs)
         return self._repair.run_step(step, self._iteration, data) if self._repair else step()
+
+    def _save(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        if dist.get_rank() == 0:
+            rescue.prune(self._folder)
 
     def _count_flops(self, original: Callable[..., float], *args: Any, **kwargs: Any) -> float:
         """Megatron asks once after each step, and again for its log."""
@@ -126,6 +134,8 @@ class Run:
                 self._replica.current = self._replica.previous = None
             self._dump()
         self._watchdog.stop()
+        if self._repair:
+            self._repair.stop()
         if is_clean:
             dist.barrier()  # so that the last checkpoint is whole
             if dist.get_rank() == 0:

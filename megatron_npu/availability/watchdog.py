@@ -16,10 +16,10 @@ _TICK = 0.2
 
 
 class Watchdog:
-    """`dump` runs on SIGTERM and after `stall` seconds without a step; `poll` runs at each tick."""
+    """`dump` runs on SIGTERM and after `stall` seconds without a step."""
 
-    def __init__(self, dump: Callable[[], None], stall: float, poll: Callable[[], None]) -> None:
-        self._dump, self._stall, self._poll = dump, stall, poll
+    def __init__(self, dump: Callable[[], None], stall: float) -> None:
+        self._dump, self._stall = dump, stall
         self._last_step, self._is_running = time.monotonic(), True
         self.is_terminating = False
         # Python's handlers wait for the main thread, but the signal's number reaches this pipe.
@@ -67,7 +67,6 @@ class Watchdog:
             if time.monotonic() - self._last_step > self._stall:
                 self._last_step = time.monotonic()
                 self._dump()
-            self._poll()
 
     def _terminate(self) -> None:
         self._dump()

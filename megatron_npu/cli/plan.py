@@ -46,6 +46,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--exactly", action="store_true", help="what is not given has Megatron's default")
     for name, flag in _SIZES.items():
         add(flag, dest=name, type=positive, metavar="N")
+    add(
+        "--expert-tensor-parallel-size", type=positive, metavar="N", help="that of the other layers"
+    )
     add("--sequence-parallel", dest="sp", action=argparse.BooleanOptionalAction)
     add(
         "--use-distributed-optimizer",
@@ -66,6 +69,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _given(args: argparse.Namespace, layers: int) -> dict[str, Any]:
     given = {name: vars(args)[name] for name in (*_SIZES, "sp", "distributed_optimizer")}
+    if args.expert_tensor_parallel_size not in (None, args.tp):
+        raise OptionError("Experts are modelled at the --tensor-model-parallel-size only.")
     if counts := args.num_layer_list:
         if sum(counts) != layers or args.pp not in (None, len(counts)) or args.per_chunk:
             raise OptionError(f"--num-layer-list must share {layers} layers among plain stages.")
@@ -106,7 +111,10 @@ def run(args: argparse.Namespace) -> int:
     layers = len(profile.model.layers)
     stated = {kind: vars(args)[kind] * 1e9 for kind in ("within", "between") if vars(args)[kind]}
     network = Network(
-        profile.links, stated, args.devices_per_node or profile.hardware.ranks_per_node
+        profile.links,
+        stated,
+        args.devices_per_node or profile.hardware.ranks_per_node,
+        args.devices,
     )
     job = Job(
         args.devices, args.memory, args.global_batch_size, _given(args, layers), args.num_layer_list

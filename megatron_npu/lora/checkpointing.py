@@ -9,7 +9,6 @@ from typing import Any
 import torch.distributed as dist
 
 from megatron_npu import options
-from megatron_npu.core.dist_checkpointing.weights import innermost, load_weights
 from megatron_npu.errors import CheckpointError, OptionError, UnsupportedError
 from megatron_npu.lora.models import is_adapter
 from megatron_npu.patching import Patcher, shadowing
@@ -83,22 +82,13 @@ def setup_model_and_optimizer(original: Callable[..., Any], *args: Any, **kwargs
     """Frozen weights have no copies in the optimizer, so they may come last."""
     result, flags = original(*args, **kwargs), options.parsed_arguments()
     if getattr(flags, "lora_base", None):
-        _load_base(result[0], Path(flags.lora_base))
+        from megatron_npu.training.weights import load_any_format  # training imports this module
+
+        load_any_format(result[0], Path(flags.lora_base), lambda key: not is_adapter(key))
         if flags.save and dist.get_rank() == 0:
             settings = (getattr(flags, name) for name in Adapter._fields[2:])
             Adapter(flags.lora_base, flags.lora_base_fingerprint, *settings).write(Path(flags.save))
     return result
-
-
-def _load_base(chunks: list[Any], folder: Path) -> None:
-    from megatron_npu.training.weights import load_file  # which imports this module
-
-    if not holds_files(folder):
-        load_weights(chunks, folder, lambda key: not is_adapter(key))
-        return
-    for index, chunk in enumerate(chunks):
-        number = index if len(chunks) > 1 else None
-        load_file(innermost(chunk), folder, number, lambda key: not is_adapter(key))
 
 
 def generate_state_dict(

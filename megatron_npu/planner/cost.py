@@ -15,7 +15,7 @@ from megatron_npu.planner.layout import Layout
 from megatron_npu.planner.network import Network
 from megatron_npu.planner.profile import Block, Point, Profile
 
-_NOTHING = Block(0, 0, 0, 0, 0, 0, 0)
+_NOTHING = Block(0, 0, 0, 0, 0, 0, 0, 0)
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,9 @@ class Costs:
             dense = dense - self.blocks["head"].parameters
         return dense, experts
 
+    def _small(self, stage: int, first: Any, end: Any) -> Any:
+        return self._sum("small_parameters", first, end) + self._ends(stage, "small_parameters")
+
     def _updated(self, dense: Any, experts: Any) -> Any:
         layout = self.layout
         return (
@@ -99,14 +102,22 @@ class Costs:
         ) + self.point.resident
         return state + self._updated(dense, experts) * (8 + 4 * (model.weight_bytes < 4))
 
-    def _peak(self, rank: int, dense: Any, experts: Any, held: Any, recomputes_all: Any) -> Any:
+    def _peak(
+        self, rank: int, dense: Any, experts: Any, small: Any, held: Any, recomputes_all: Any
+    ) -> Any:
         """`held` is the most activations that the rank has at once."""
         blocks, updated = self.blocks, self._updated(dense, experts)
         passing = numpy.where(recomputes_all, self._layer_extra, self._plain_extra)
         if rank == self.layout.pp - 1:  # the head's activations go before any layer's backward pass
             head = blocks["head"].kept + blocks["norm"].kept
             passing = numpy.maximum(passing - head, blocks["head"].extra)
-        between_steps = updated * self.profile.optimizer.extra_bytes
+        between_steps = (
+            small
+            * updated
+            / numpy.maximum(dense + experts, 1)
+            * self.profile.optimizer.joining_bytes
+        )
+        between_steps = between_steps + updated * 4 * (self.model.gradient_bytes < 4)  # in fp32
         if rank == 0:
             between_steps = numpy.maximum(
                 between_steps, blocks["embedding"].extra + self._activation
@@ -118,12 +129,19 @@ class Costs:
         in_flight = min(self.layout.pp - rank, self.layout.micro_batches)
         held = in_flight * self._kept(rank, first, end)
         recomputes_all = end - first <= self.layout.recomputed
-        return self._peak(rank, *self.parameters(rank, first, end), held, recomputes_all)
+        return self._peak(
+            rank,
+            *self.parameters(rank, first, end),
+            self._small(rank, first, end),
+            held,
+            recomputes_all,
+        )
 
     def _rank_memory(self, rank: int, spans: list[tuple[int, int]]) -> tuple[float, float, float]:
         """The peak, and the dense and expert parameters."""
         layout, own = self.layout, range(rank, self.last + 1, self.layout.pp)
         dense, experts = numpy.sum([self.parameters(stage, *spans[stage]) for stage in own], 0)
+        small = sum(self._small(stage, *spans[stage]) for stage in own)
         kept = {stage: self._kept(stage, *spans[stage]) for stage in own}
         # Beyond these micro-batches the schedule only repeats itself.
         passes = schedule.order(
@@ -133,7 +151,7 @@ class Costs:
             itertools.accumulate(kept[s] if is_forward else -kept[s] for is_forward, _, s in passes)
         )
         recomputes_all = spans[rank][1] - spans[rank][0] <= layout.recomputed
-        return float(self._peak(rank, dense, experts, held, recomputes_all)), dense, experts
+        return float(self._peak(rank, dense, experts, small, held, recomputes_all)), dense, experts
 
     def after_the_passes(self, dense: float, experts: float) -> tuple[float, float]:
         """Seconds to sum the gradients, and then to update the weights."""
@@ -165,7 +183,7 @@ class Costs:
         slowest = max(work / layout.pp, -(-count // layout.pp) * least_pass)
         return max(
             layout.micro_batches * slowest,
-            work + (layout.micro_batches - 1) * least_pass * layout.chunks,
+            work + (layout.micro_batches - 1) * least_pass,
         )
 
     def least_seconds_of(self, layers: list[int]) -> float:

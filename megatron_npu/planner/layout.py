@@ -15,6 +15,7 @@ class Layout:
     chunks: int  # virtual stages on each rank
     recomputed: int  # the first layers of each stage
     distributed_optimizer: bool
+    has_experts: bool
 
     def flags(self, layers: list[int]) -> list[str]:
         """`layers` are those of each stage, virtual ones too."""
@@ -24,7 +25,8 @@ class Layout:
             f"--pipeline-model-parallel-size {self.pp}": True,
             f"--num-layer-list {','.join(map(str, layers))}": len({*layers}) > 1,
             f"--num-layers-per-virtual-pipeline-stage {layers[0]}": self.chunks > 1,
-            f"--expert-model-parallel-size {self.ep}": self.ep > 1,
+            f"--expert-model-parallel-size {self.ep}": self.has_experts,
+            f"--expert-tensor-parallel-size {self.tp}": self.has_experts,
             f"--micro-batch-size {self.micro_batch}": True,
             f"--global-batch-size {self.micro_batch * self.micro_batches * self.dp}": True,
             "--use-distributed-optimizer": self.distributed_optimizer,

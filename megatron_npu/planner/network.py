@@ -16,10 +16,12 @@ class Network:
     links: dict[str, Link]
     bandwidths: dict[str, float]
     ranks_per_node: int
+    devices: int
 
     def kind(self, span: int) -> str:
-        """The slowest link among `span` consecutive ranks, in a job that is a multiple of them."""
-        return "within" if self.ranks_per_node % span == 0 else "between"
+        """The slowest link among `span` consecutive ranks, wherever they lie in the job."""
+        is_local = self.devices <= self.ranks_per_node or self.ranks_per_node % span == 0
+        return "within" if is_local else "between"
 
     def seconds(self, collective: str, size: float, ranks: int, kind: str) -> float:
         """`size` is the bytes of the whole tensor."""
@@ -34,10 +36,11 @@ class Network:
         measured = float(numpy.interp(size, sizes, times)) * max(1, size / sizes[-1])
         if collective == "send":
             return measured
-        # As a ring: its latency grows with the ranks, and each sends all but its own share.
-        latency = min(times[0], measured)
+        # As a ring: each rank sends all but its own share, and each further one adds a hop.
+        launch = min(times[0], measured)
         shares = (1 - 1 / ranks) / (1 - 1 / link.ranks)
-        return latency * (ranks - 1) / (link.ranks - 1) + (measured - latency) * shares
+        hops = max(0, ranks - link.ranks) * {"all_reduce": 2, "all_to_all": 0}.get(collective, 1)
+        return launch + hops * _LATENCY + (measured - launch) * shares
 
     def basis(self, ranks: int | None, kind: str) -> str:
         """`ranks` is None for a send."""

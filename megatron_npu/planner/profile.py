@@ -24,6 +24,7 @@ class Block:
     backward: float
     parameters: int
     expert_parameters: int  # those of them that expert parallelism spreads
+    small_parameters: int  # those in tensors that the optimizer joins
     output: int
     kept: int  # from forward to backward, the output included
     extra: int  # the most that either pass needs beyond that
@@ -70,7 +71,7 @@ class Optimizer:
 
     step_seconds: float
     buffer_seconds: float  # to clear, check and scale its gradient
-    extra_bytes: float  # during the step
+    joining_bytes: float  # for each small one only, during the step
 
 
 @dataclass(frozen=True)

@@ -57,11 +57,13 @@ def _layouts(profile: Profile, point: Point, job: Job) -> Iterator[Layout]:
             _divisors(count // pp, given.get("chunks", _MOST_CHUNKS)) if interleaves else [1]
         ):
             stage = count / pp / chunks
-            amounts = {0, count} | {math.ceil(stage * q / 4) for q in (1, 2, 3) if stage * q >= 4}
+            amounts = {0, count} | (
+                {math.ceil(stage * q / 4) for q in (1, 2, 3)} - {math.ceil(stage)}
+            )
             amounts = {given["recomputed"]} if "recomputed" in given else amounts
             for recomputed, is_sharded in itertools.product(sorted(amounts), (False, True)):
                 sizes = point.tp, point.sp, pp, dp, ep, point.micro_batch, micro_batches
-                layout = Layout(*sizes, chunks, recomputed, is_sharded)
+                layout = Layout(*sizes, chunks, recomputed, is_sharded, bool(profile.model.experts))
                 is_idle = is_sharded and dp == 1 and "distributed_optimizer" not in given
                 if not is_idle and all(vars(layout)[name] == given[name] for name in given):
                     yield layout

@@ -40,6 +40,11 @@ def joined(
     tensors: dict[str, Lazy] = {}
     for name, parts in shards.items():
         tensors[name] = functools.partial(_join, name, parts, is_gated and "linear_fc1" in name)
+        if name.endswith("router.weight") and args.get(
+            "add_bias_linear"
+        ):  # as core's has from 0.15
+            zeros = functools.partial(parts[0].new_zeros, len(parts[0]))
+            tensors.setdefault(name.replace("router.weight", "router.bias"), zeros)
     for name in filter(lambda name: name.endswith("lora_A"), updates):
         weight = name.replace("lora_A", "weight")
         if adapter is None or len(shards.get(weight, ())) != len(updates[name]):

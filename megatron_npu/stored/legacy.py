@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from megatron_npu.errors import CheckpointError
 from megatron_npu.log import notice
 
 _OLDER_NAMES = {r"\.transformer\.": ".encoder.", r"\.attention\.": ".self_attention."}
@@ -21,6 +22,11 @@ _CORE_NAMES = {
     r"\.dense_4h_to_h\.": ".linear_fc2.",
     r"\.mlp\.local_experts\.": ".mlp.experts.local_experts.",
     r"^word_embeddings_for_head\.": "output_layer.",
+}
+_IGNORED_BY_STOCK: dict[str, Any] = {
+    "window_size": None,
+    "softmax_type": "vanilla",
+    "qk_layernorm": False,
 }
 
 
@@ -55,7 +61,7 @@ def as_stock_computed(args: Mapping[str, Any]) -> dict[str, Any]:
     """What held in spite of these arguments, if stock's legacy model saved them."""
     if not is_legacy(args) or "use_partial_rope" in args:  # we and ModelLink have that option
         return {}
-    held: dict[str, Any] = {}
+    held = {name: off for name, off in _IGNORED_BY_STOCK.items() if args.get(name, off) != off}
     if args.get("position_embedding_type") == "rope":
         held |= {"rotary_base": 10000, "use_rope_scaling": False}
     if args.get("num_experts"):
@@ -64,6 +70,11 @@ def as_stock_computed(args: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def core_arguments(saved: Mapping[str, Any]) -> dict[str, Any]:
+    if saved.get("apply_residual_connection_post_layernorm"):
+        raise CheckpointError(
+            "Core layers ignore --apply-residual-connection-post-layernorm, so no core model "
+            "computes what this one does. Keep training it with --use-legacy-models."
+        )
     args = {**saved, **as_stock_computed(saved)}
     args["gelu_tanh"] = bool(args.get("gelu_tanh") or args.get("openai_gelu"))
     if not args.get("num_experts"):

@@ -4,6 +4,7 @@ A run's folder exists from its start to its clean end. It keeps the histories of
 """
 
 import collections
+import contextlib
 import os
 import re
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ import torch
 
 from megatron_npu.errors import CheckpointError
 from megatron_npu.files import atomic_write
+from megatron_npu.stored.torch_dist import tracked
 
 FOLDER, _VERSION = "rescue", 1
 _NAME = re.compile(r"iter_(\d+)_rank_(\d+)\.pt")
@@ -40,7 +42,7 @@ class Rescue(NamedTuple):
         for rank in filter(self.ranks.__contains__, holders):
             try:
                 content = torch.load(
-                    _path(self.run, self.iteration, rank), "cpu", weights_only=True
+                    _path(self.run, self.iteration, rank), "cpu", weights_only=True, mmap=True
                 )
             except Exception:  # a damaged file raises anything
                 continue
@@ -61,3 +63,19 @@ def rescues_of(runs: Sequence[Path]) -> list[Rescue]:
         for found in filter(None, (_NAME.fullmatch(path.name) for path in run.iterdir())):
             ranks[int(found[1]), run].add(int(found[2]))
     return [Rescue(*key, frozenset(ranks[key])) for key in sorted(ranks, reverse=True)]
+
+
+def prune(own: Path) -> None:
+    """Delete what the last regular checkpoint has passed, and other runs' folders once empty."""
+    save = own.parents[1]
+    reached = tracked(save).name.removeprefix("iter_")
+    for run in runs_in(save):
+        for path in list(run.iterdir()):
+            if found := _NAME.fullmatch(path.name):
+                if reached.isdecimal() and int(found[1]) <= int(reached):
+                    path.unlink(missing_ok=True)
+            elif run != own:  # half written
+                path.unlink(missing_ok=True)
+        if run != own:
+            with contextlib.suppress(OSError):
+                run.rmdir()

@@ -14,7 +14,7 @@ from megatron_npu.backends.determinism import request_deterministic_algorithms, 
 from megatron_npu.core.extensions.unsupported import refuse_unsupported
 from megatron_npu.core.transformer.moe.settings import check_moe
 from megatron_npu.core.transformer.transformer_block import check_num_layer_list
-from megatron_npu.errors import OptionError
+from megatron_npu.errors import MegatronNpuError, OptionError
 from megatron_npu.lora.checkpointing import check_lora_flags
 from megatron_npu.options.files import read_options
 from megatron_npu.patching import Patcher, overriding
@@ -22,6 +22,7 @@ from megatron_npu.training.attention_flags import check_attention_flags
 from megatron_npu.training.checkpoint_args import note_defaults, pad_vocabulary
 from megatron_npu.training.data_flags import check_data_flags
 from megatron_npu.training.legacy_flags import check_legacy_flags
+from megatron_npu.training.mindspeed import add_mindspeed_flags, translate_mindspeed_flags
 from megatron_npu.training.profiling import take_over_profiling
 from megatron_npu.training.sharding_flags import check_sharding_flags
 from megatron_npu.training.tokenizer import GROUP, add_later_flags, name_megatrons_tokenizer
@@ -32,7 +33,7 @@ _FURTHER_CHOICES = {
     "--distributed-backend": ("hccl", "npu:hccl,cpu:gloo"),
     "--position-embedding-type": ("alibi",),
     "--moe-router-load-balancing-type": ("softmax_topk",),
-    "--moe-token-dispatcher-type": ("alltoall_seq",),  # to be refused with its successor's name
+    "--moe-token-dispatcher-type": ("alltoall_seq",),  # which Megatron has had, and MindSpeed has
 }
 _postponed_printouts: ContextVar[list[Callable[[], None]]] = ContextVar("postponed_printouts")
 
@@ -67,6 +68,7 @@ def add_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     for flag, further in _FURTHER_CHOICES.items():
         if choices := stock[flag].choices:
             stock[flag].choices = list(dict.fromkeys([*choices, *further]))
+    add_mindspeed_flags(parser)
     note_defaults(parser)
     return parser
 
@@ -115,17 +117,20 @@ def validate_yaml(
 @contextmanager
 def _our_validation(backend: str, args: Any, *, settings: Any, parallel: Any) -> Iterator[None]:
     """Our checks, Megatron's, our last changes, and then one printout."""
-    check_legacy_flags(args)
-    refuse_unsupported(settings)
-    take_over_profiling(backend, args)
-    _check_virtual_pipeline(settings)
-    check_num_layer_list(settings)
-    check_moe(settings)
-    check_attention_flags(args)
-    name_megatrons_tokenizer(args)
-    check_availability_flags(args)
-    check_sharding_flags(args)
-    check_lora_flags(args)
+    _check_all(
+        (translate_mindspeed_flags, args),
+        (check_legacy_flags, args),
+        (refuse_unsupported, settings),
+        (functools.partial(take_over_profiling, backend), args),
+        (_check_virtual_pipeline, settings),
+        (check_num_layer_list, settings),
+        (check_moe, settings),
+        (check_attention_flags, args),
+        (name_megatrons_tokenizer, args),
+        (check_availability_flags, args),
+        (check_sharding_flags, args),
+        (check_lora_flags, args),
+    )
     pad_vocabulary(settings)
     variable_lengths = options.value(args, "variable_seq_lengths")
     with _one_printout(), _cuda_variables(backend, args), _what_we_allow(args):
@@ -139,6 +144,18 @@ def _our_validation(backend: str, args: Any, *, settings: Any, parallel: Any) ->
     if options.value(settings, "use_deter_comp"):
         request_deterministic_algorithms()
         seed_everything(args.seed)
+
+
+def _check_all(*checks: tuple[Callable[[Any], None], Any]) -> None:
+    """So that one message has all that is wrong with a command line."""
+    errors = []
+    for check, settings in checks:
+        try:
+            check(settings)
+        except MegatronNpuError as error:
+            errors.append(error)
+    if errors:
+        raise type(errors[0])("\n".join(map(str, errors)))
 
 
 def _check_virtual_pipeline(args: Any) -> None:

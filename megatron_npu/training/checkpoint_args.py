@@ -11,7 +11,7 @@ from megatron_npu import options
 from megatron_npu.files import atomic_folder
 from megatron_npu.log import is_first_rank, notice
 from megatron_npu.patching import Patcher
-from megatron_npu.stored import architecture, origin
+from megatron_npu.stored import architecture, legacy, origin
 from megatron_npu.stored.torch_dist import is_checkpoint
 
 _unset: dict[str, Any] = {}
@@ -28,7 +28,11 @@ def load_args_from_checkpoint(
     result = original(args, load_arg, *rest, **kwargs)
     if not isinstance(result, tuple):  # there is no checkpoint yet
         return result
-    saved = vars(result[1])
+    held = legacy.as_stock_computed(vars(result[1]))
+    saved = vars(result[1]) | held
+    vars(args).update(
+        {name: [v] if isinstance(given.get(name), list) else v for name, v in held.items()}
+    )
     for name, value in architecture.saved_in(saved).items():
         field = architecture.FIELD_NAMES.get(name, name)
         _restore(args, field if field in given else name, value)

@@ -7,40 +7,41 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
-from megatron.core import parallel_state
 
 from megatron_npu import options
-from megatron_npu.core.dist_checkpointing.weights import load_weights
 from megatron_npu.core.distributed.sharding.placement import (
     parameters_off_the_device,
 )
 from megatron_npu.log import notice
 from megatron_npu.patching import Patcher
 from megatron_npu.releases import Releases
-from megatron_npu.stored import torch_file
-from megatron_npu.training.weights import load_file
+from megatron_npu.training.weights import load_any_format
 
 
 def _provide(provider: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     flags = options.parsed_arguments()
-    is_sharded = getattr(flags, "use_torch_fsdp2", False)
-    # Sharding hands the first rank's weights to the others.
-    needs_weights = not is_sharded or dist.get_rank() == 0
-    waits = is_sharded and flags.init_model_with_meta_device
-    with parameters_off_the_device(needs_weights) if waits else nullcontext():
+    if not getattr(flags, "use_torch_fsdp2", False):
+        return provider(*args, **kwargs)
+    is_first = dist.get_rank() == 0  # sharding hands its weights to the others
+    with (
+        parameters_off_the_device(is_first) if flags.init_model_with_meta_device else nullcontext()
+    ):
         model = provider(*args, **kwargs)
     if folder := getattr(flags, "initial_weights", None):
-        notice(f"Starting from the weights in {folder}, with a new optimizer.")
-        if not torch_file.holds_files(Path(folder)):
-            load_weights([model], Path(folder), lambda key: needs_weights)
-        else:
-            chunk = kwargs.get(
-                "vp_stage", parallel_state.get_virtual_pipeline_model_parallel_rank()
-            )
-            load_file(
-                model, Path(folder), chunk if flags.virtual_pipeline_model_parallel_size else None
-            )
+        load_any_format([model], Path(folder), lambda name: is_first)
     return model
+
+
+def setup_model_and_optimizer(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    model, optimizer, scheduler = original(*args, **kwargs)
+    flags = options.parsed_arguments()
+    if folder := getattr(flags, "initial_weights", None):
+        notice(f"Starting from the weights in {folder}, with a new optimizer.")
+        if not flags.use_torch_fsdp2:
+            load_any_format(model, Path(folder), lambda name: True)
+            if optimizer:
+                optimizer.reload_model_params()
+    return model, optimizer, scheduler
 
 
 def get_model(
@@ -57,6 +58,11 @@ def build_stages(
 
 def patch_model_building(patcher: Patcher) -> None:
     why = "Initialise real weights off the device, and load an unsharded checkpoint before sharding"
+    patcher.wrap(
+        "megatron.training.training.setup_model_and_optimizer",
+        setup_model_and_optimizer,
+        why="A run starts from weights in another format than it saves",
+    )
     patcher.wrap("megatron.training.training.get_model", get_model, why=why)
     patcher.wrap(
         "megatron.training.models.dist_utils.build_virtual_pipeline_stages",

@@ -35,7 +35,7 @@ def check_sharding_flags(args: Any) -> None:
         args.init_model_with_meta_device = False
     if (
         not is_sharded
-        and args.load
+        and getattr(args, "load", None)
         and _is_torch_dcp(tracked(Path(args.load)))
         and not _uses_megatrons_fsdp(args)
     ):
@@ -43,8 +43,7 @@ def check_sharding_flags(args: Any) -> None:
             f"{args.load} is FSDP's. Add --use-torch-fsdp2, or get torch_dist weights with "
             "`megatron-npu convert`."
         )
-    if is_sharded or options.value(args, "get_dist_model_load_from_pt"):
-        _find_initial_weights(args, is_sharded)
+    _find_initial_weights(args, is_sharded)
 
 
 def _is_torch_dcp(folder: Path) -> bool:
@@ -64,29 +63,30 @@ def _save_as_torch_dcp(args: Any) -> None:
 
 
 def _find_initial_weights(args: Any, is_sharded: bool) -> None:
-    resumes = args.load and Path(args.load, TRACKER).exists()
-    source = args.load if resumes else args.pretrained_checkpoint
-    if not source or args.ckpt_format == "torch":
+    resumes = getattr(args, "load", None) and Path(args.load, TRACKER).exists()
+    if not (source := args.load if resumes else getattr(args, "pretrained_checkpoint", None)):
         return
     folder = tracked(Path(source), args.ckpt_step)
-    is_torch_dist = (folder / "metadata.json").exists()
-    if not (holds_files(folder) or (is_torch_dist and is_sharded)):
+    asked = options.value(args, "get_dist_model_load_from_pt")
+    wants_only_weights = asked or args.finetune or not resumes or folder.name == "release"
+    has_lora = options.value(args, "lora_target_modules")
+    if holds_files(folder):
+        is_foreign = is_sharded or (asked and args.ckpt_format != "torch")
+    else:  # as for a converted model in a line with --ckpt-format torch
+        is_other = args.ckpt_format == "torch" and not (has_lora or args.auto_detect_ckpt_format)
+        is_torch_dist = (folder / "metadata.json").exists()
+        is_foreign = is_torch_dist and (is_sharded or (is_other and wants_only_weights))
+    if not is_foreign:
         return
-    if options.value(args, "lora_target_modules"):
-        raise UnsupportedError(
-            "LoRA needs a torch_dist base. Make one with `megatron-npu convert`."
-        )
-    wants_only_weights = args.finetune or not resumes or folder.name == "release"
-    if not (wants_only_weights or options.value(args, "get_dist_model_load_from_pt")):
+    if has_lora or args.use_legacy_models:
+        raise UnsupportedError("LoRA and legacy models start only from the format that they save.")
+    if not wants_only_weights:
         raise CheckpointError(
             f"FSDP resumes only torch_dcp checkpoints, and {folder} is none. Pass --finetune to "
             "start from its weights."
         )
-    if (
-        args.save
-        and folder.name != "release"
-        and folder.parent.resolve() == Path(args.save).resolve()
-    ):
+    is_in_the_way = args.save and folder.parent.resolve() == Path(args.save).resolve()
+    if is_in_the_way and folder.name != "release":
         raise OptionError(
             f"--save would write into the iterations of {source}. Name a new folder for --load and "
             "--save, and this one with --pretrained-checkpoint."

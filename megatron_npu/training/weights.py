@@ -1,4 +1,4 @@
-"""Load a torch-format checkpoint's weights, and nothing of its training, into a model's chunk."""
+"""Load a checkpoint's weights, and nothing of its training, into a stage's chunks."""
 
 import importlib
 from collections.abc import Callable
@@ -6,9 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from megatron_npu import options
+from megatron_npu.core.dist_checkpointing.weights import innermost, load_weights
 from megatron_npu.errors import CheckpointError
 from megatron_npu.stored import legacy, torch_file
 from megatron_npu.training.legacy_flags import refuse_what_stock_ignored
+
+
+def load_any_format(chunks: list[Any], folder: Path, is_wanted: Callable[[str], bool]) -> None:
+    if not torch_file.holds_files(folder):
+        load_weights(chunks, folder, is_wanted)
+        return
+    for index, chunk in enumerate(chunks):
+        load_file(innermost(chunk), folder, index if len(chunks) > 1 else None, is_wanted)
 
 
 def load_file(

@@ -37,6 +37,13 @@ def test_a_rank_that_hangs(tmp_path):
 
 
 @pytest.mark.host
+@pytest.mark.exhaustive
+def test_a_slow_disk_and_timers_with_barriers(tmp_path):
+    fault = {"where": "optimizer", "step": 2, "ranks": [0], "during_dump": "slow"}
+    assert_no_step_is_lost("dp", [fault], tmp_path, f"{HA} --timing-log-level 1")
+
+
+@pytest.mark.host
 def test_without_a_whole_state_the_regular_checkpoint_is_loaded(tmp_path):
     fault = {"where": "forward", "step": 5, "ranks": [0]}
     faults = [

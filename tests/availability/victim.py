@@ -37,7 +37,7 @@ def step():
 
 
 def arm(fault, rank, held):
-    """`how` is kill, hang or memory. `during_dump` is a second fault: kill, or a full disk."""
+    """`how` is kill, hang or memory. `during_dump` is kill, a full disk or a slow one."""
     pending = [rank in fault["ranks"]]
 
     def strike(*args, at=None):
@@ -73,6 +73,8 @@ def arm(fault, rank, held):
             before(torch, "save", lambda *args: os.kill(own, signal.SIGKILL))
 
     def second_fault(*args):
+        if fault["during_dump"] == "slow":
+            return time.sleep(12)
         if fault["during_dump"] == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
         raise OSError(28, "No space left on device")

@@ -170,6 +170,15 @@ def test_experts_drop_what_exceeds_their_capacity(k):
         assert_close(grad, wanted)
 
 
+def test_stocks_experts_convert_with_their_biases(tmp_path):
+    flags = "--num-experts 2 --moe-router-topk 1 --moe-router-load-balancing-type sinkhorn"
+    with megatron_with(f"{SIZE} {flags} --no-bias-gelu-fusion --init-method-std 0.1") as provider:
+        expected = logits_of(model := provider().cuda().eval()).detach().cpu()
+        saved(model, tmp_path / "legacy")
+    core = families.convert(tmp_path / "legacy", tmp_path / "core")
+    torch.testing.assert_close(torch.tensor(families.our_logits(core)), expected, atol=1e-4, rtol=0)
+
+
 def test_rsample_draws_the_expert_from_the_softmax():
     flags = "--num-experts 2 --moe-router-topk 1 --noisy-gate-policy RSample --disable-bias-linear"
     with megatron_with(f"{flags} --moe-train-capacity-factor 2") as provider:

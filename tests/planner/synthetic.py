@@ -22,6 +22,7 @@ def synthetic_profile(layers=("dense",) * 126, hidden=16384, length=8192):
             2 * seconds,
             (parameters + experts) // tp,
             experts // tp,
+            0,
             output,
             kept,
             kept // 4,

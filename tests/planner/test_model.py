@@ -89,10 +89,12 @@ def test_the_timeline_equals_a_simulation(seed):
 @pytest.mark.parametrize("seed", range(4))
 def test_pruning_loses_no_plan(seed):
     generator = random.Random(seed)
-    profile = synthetic_profile(generator.choices(["dense", "moe"], k=8), hidden=2048, length=2048)
+    profile = synthetic_profile(
+        generator.choices(["dense", "moe"][: 1 + seed % 2], k=16), hidden=2048, length=2048
+    )
     network, job = (
-        Network(profile.links, {}, 8),
-        search.Job(16, generator.choice([3, 5, 8]) * 2**30, 32),
+        Network(profile.links, {}, 8, 16),
+        search.Job(16, generator.choice([5, 8, 12]) * 2**30, 32),
     )
     everything = [
         costs.plan(layers)

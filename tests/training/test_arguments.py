@@ -165,9 +165,9 @@ def test_an_empty_profiling_window_is_refused_early(parse):
 
 
 @pytest.mark.skipif(release_in(before="0.13"), reason="0.12 has this dispatcher")
-def test_the_flag_alltoall_seq_names_its_successor(parse):
-    with pytest.raises(UnsupportedError, match="Use its successor, alltoall"):
-        parse("--num-experts 2 --moe-token-dispatcher-type alltoall_seq")
+def test_the_flag_alltoall_seq_means_its_successor(parse):
+    args = parse("--num-experts 2 --moe-token-dispatcher-type alltoall_seq")
+    assert args.moe_token_dispatcher_type == "alltoall"
 
 
 def test_uneven_stages_pass_megatrons_validation(parse):

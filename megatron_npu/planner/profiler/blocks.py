@@ -1,7 +1,7 @@
 """A model with one layer of each kind, cut into the blocks that a pipeline is made of."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any
 
@@ -11,6 +11,7 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from megatron.core.transformer.module import Float16Module
 from torch import Tensor
 
+from megatron_npu.ops import flat
 from megatron_npu.patching import shadowing
 from megatron_npu.planner.profile import Block, Optimizer
 from megatron_npu.planner.profiler.meters import largest, medians, memory_meter, now, timed
@@ -37,8 +38,9 @@ class Sample:
             seconds = medians(functools.partial(_timed_passes, forward), warm_up, repeats)
             experts = sum(p.numel() for key, p in parameters.items() if ".experts." in f".{key}")
             count = sum(parameter.numel() for parameter in parameters.values())
+            small = _small(parameters.values())
             output, kept, extra = map(int, largest(_memory_of(forward)))
-            blocks[name] = Block(seconds[0], seconds[1], count, experts, output, kept, extra)
+            blocks[name] = Block(seconds[0], seconds[1], count, experts, small, output, kept, extra)
         return blocks, max(stays, 0)
 
     def _forwards(
@@ -86,13 +88,17 @@ class Sample:
             for gradients in buffers:
                 gradients.add_(1.0).norm()  # as costly as scaling them, and so they get clipped
 
-        buffer, step = medians(lambda: timed(tend_buffers, adam.step), max(1, warm_up), repeats)
         tend_buffers()
-        with memory_meter() as read:
+        with memory_meter() as read:  # the first step needs most, since it moves the small ones
             adam.step()
-            extra = read()[1]
+            held, peak = read()
+        buffer, step = medians(lambda: timed(tend_buffers, adam.step), warm_up, repeats)
         count = sum(parameter.numel() for parameter in ddp.parameters())
-        return Optimizer(step / count, buffer / count, extra / count)
+        return Optimizer(step / count, buffer / count, (peak - held) / _small(ddp.parameters()))
+
+
+def _small(parameters: Iterable[Tensor]) -> int:
+    return sum(parameter.numel() for parameter in parameters if parameter.numel() < flat.SMALL)
 
 
 def _record(calls: dict[str, Any], name: str, module: Any, args: Any, kwargs: Any) -> None:

@@ -39,11 +39,13 @@ _PLANNED = {
         recompute_method recompute_num_layers load save pretrained_checkpoint""".split()  # noqa: SIM905
     ),
     **dict.fromkeys(("sequence_parallel", "enable_high_availability"), False),
+    **dict.fromkeys(("distribute_saved_activations", "recompute_activations"), False),
     "micro_batch_size": 1,
 }
 _NOT_MODELLED = (
     "mtp_num_layers lora_target_modules use_legacy_models use_torch_fsdp2 use_fsdp1 spec"
 )
+_USABLE = 0.85  # of the free memory, given fragmentation and uneven routing
 
 
 def profile(settings: argparse.Namespace, flags: list[str]) -> None:
@@ -79,7 +81,8 @@ def _parsed(flags: list[str]) -> Any:
                 args
             )
         found = [name for name in _NOT_MODELLED.split() if getattr(args, name, None)]
-        if found := found + ["context_parallel_size"] * (args.context_parallel_size > 1):
+        found += ["context_parallel_size"] * (args.context_parallel_size > 1)
+        if found := found + [f"the optimizer {args.optimizer}"] * (args.optimizer != "adam"):
             raise UnsupportedError(
                 f"The planner does not model {', '.join(found)}. Leave that out."
             )
@@ -139,6 +142,8 @@ def _layouts(args: Any, hardware: Hardware) -> Iterator[tuple[int, bool, int]]:
     for tp in (n for n in range(common, 0, -1) if common % n == 0):
         experts = math.gcd(args.num_experts or 1, hardware.ranks // tp)
         for ep in (n for n in range(experts, 0, -1) if experts % n == 0):
+            if tp > 1 and args.num_experts and args.add_bias_linear:
+                continue  # Megatron cannot split an expert's bias
             if tp > 1 and args.seq_length % tp == 0:
                 yield tp, True, ep
             if tp == 1 or not args.num_experts:  # Megatron's experts need sequence parallelism
@@ -148,14 +153,16 @@ def _layouts(args: Any, hardware: Hardware) -> Iterator[tuple[int, bool, int]]:
 def _sweep(
     args: Any, settings: argparse.Namespace, sizes: list[int], model: Model, hardware: Hardware
 ) -> tuple[list[Point], Optimizer]:
-    points, optimizer, warm_up = [], None, settings.prof_warmup_times
+    points: list[Point] = []
+    optimizer, warm_up = None, settings.prof_warmup_times
     times = settings.prof_repeat_times
     for tp, sp, ep in _layouts(args, hardware):
         with _model_parallel(tp, ep):
             sample = _if_it_fits(_build, args, sorted({*model.layers}), tp, sp, ep)
             for index, size in enumerate(sizes):
                 how = size, args.seq_length, warm_up, times[min(index, len(times) - 1)]
-                measured = sample and _if_it_fits(sample.measure_blocks, *how)
+                is_hopeless = index > 0 and _would_not_fit(points[-1], size)
+                measured = sample and not is_hopeless and _if_it_fits(sample.measure_blocks, *how)
                 if is_first_rank():
                     outcome = "measured" if measured else "out of memory"
                     print(
@@ -176,14 +183,27 @@ def _sweep(
     return points, optimizer
 
 
+def _would_not_fit(smaller: Point, size: int) -> bool:
+    """Better not to try: an expert's rank can run out alone, while the others wait for it."""
+    needed = max(block.kept + block.extra for block in smaller.blocks.values())
+    total = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
+    free = total - torch.cuda.memory_allocated()
+    return bool(largest([needed * size / smaller.micro_batch > _USABLE * free])[0])
+
+
 @contextmanager
 def _model_parallel(tp: int, ep: int) -> Iterator[None]:
+    groups = dist.distributed_c10d._world.pg_map
+    earlier = set(groups)
     parallel_state.initialize_model_parallel(tp, expert_model_parallel_size=ep)
     tensor_parallel.model_parallel_cuda_manual_seed(0)
     try:
         yield
     finally:
         parallel_state.destroy_model_parallel()
+        # Older releases leave them, and each holds a buffer of HCCL's.
+        for group in [group for group in groups if group not in earlier]:
+            dist.destroy_process_group(group)
 
 
 def _build(args: Any, kinds: list[str], tp: int, sp: bool, ep: int) -> Sample:
@@ -195,6 +215,7 @@ def _build(args: Any, kinds: list[str], tp: int, sp: bool, ep: int) -> Sample:
         expert_model_parallel_size=ep,
         num_layers=len(kinds),
         moe_layer_freq=[int(kind == "moe") for kind in kinds] if args.num_experts else 1,
+        no_rope_freq=None,  # a pattern over all the layers
         padded_vocab_size=math.ceil(args.vocabulary / multiple) * multiple,
     )
     with shadowing(global_vars, _GLOBAL_ARGS=args):
@@ -205,7 +226,7 @@ def _build(args: Any, kinds: list[str], tp: int, sp: bool, ep: int) -> Sample:
 
 
 def _if_it_fits(measure: Callable[..., Any], *args: Any) -> Any:
-    """None if a rank runs out of memory. The ranks do the same work, so they run out together."""
+    """None if a rank runs out of memory."""
     gc.collect()
     torch.cuda.empty_cache()
     try:

@@ -1,0 +1,58 @@
+"""MindSpeed-LLM's flags: each is spelt Megatron's way, accepted with a notice, or refused."""
+
+import argparse
+from typing import Any
+
+from megatron_npu.errors import UnsupportedError
+from megatron_npu.log import notice
+from megatron_npu.training.mindspeed.declarations import FLAGS, REFUSED_VALUES
+from megatron_npu.training.mindspeed.spellings import (
+    Refusal,
+    respell_values,
+    warn_of_an_idle_rope_factor,
+)
+
+_PREFIX = "mindspeed_"
+
+
+def add_mindspeed_flags(parser: argparse.ArgumentParser) -> None:
+    """A script's own flag of the same name keeps its meaning."""
+    group, taken = parser.add_argument_group("MindSpeed-LLM"), parser._option_string_actions
+    for flag in FLAGS:
+        if flag.spelling not in taken:
+            parsing: Any = {"type": flag.type} if flag.type else {"action": "store_true"}
+            where: Any = {"dest": _PREFIX + flag.name, "default": argparse.SUPPRESS}
+            group.add_argument(flag.spelling, help=flag.meaning, **where, **parsing)
+    for spelling, values in REFUSED_VALUES.items():
+        if choices := taken[spelling].choices:
+            taken[spelling].choices = [*choices, *values]
+
+
+def translate_mindspeed_flags(args: Any) -> None:
+    given = {f.name: vars(args).pop(_PREFIX + f.name) for f in FLAGS if _PREFIX + f.name in args}
+    problems = _refused_values(args)
+    respell_values(args)
+    warn_of_an_idle_rope_factor(args, given)
+    for flag in (flag for flag in FLAGS if flag.name in given):
+        try:
+            if flag.translate:
+                flag.translate(args, given)
+            elif flag.is_refused:
+                raise Refusal(flag.here)
+            else:
+                notice(f"{flag.spelling} has no effect here. {flag.here}")
+        except Refusal as refusal:
+            problems.append(f"{flag.spelling}: {flag.meaning} {refusal}")
+    if problems:
+        listing = "".join(f"\n  {problem}" for problem in problems)
+        raise UnsupportedError(f"These flags of MindSpeed's cannot be honoured:{listing}")
+
+
+def _refused_values(args: Any) -> list[str]:
+    problems = []
+    for spelling, values in REFUSED_VALUES.items():
+        given = getattr(args, spelling[2:].replace("-", "_"), None)
+        for word in given if isinstance(given, list) else [given]:
+            if advice := values.get(str(word).partition(".")[0]):
+                problems.append(f"{spelling} {word}: {advice}")
+    return problems

@@ -23,7 +23,7 @@ def compare(on_emulator):
 
     model = runs.model_flags(4, 256, 256, 4096) + " --bf16" * on_emulator
     repeats = (
-        f"--prof-warmup-times 1 --prof-repeat-times {1 if on_emulator else 10} --prof-mbs-limit 8"
+        f"--prof-warmup-times 2 --prof-repeat-times {1 if on_emulator else 25} --prof-mbs-limit 8"
     )
     with contextlib.closing(adapted_ranks(2)) as pool, tempfile.TemporaryDirectory() as folder:
         pool.call(runs.profile, folder, f"{model} {repeats}")

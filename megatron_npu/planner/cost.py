@@ -45,6 +45,7 @@ class Costs:
             name: numpy.r_[0.0, numpy.cumsum([vars(layer)[name] for layer in layers])]
             for name in vars(_NOTHING)
         }
+        self.least_pass = max(min(b.forward + b.backward for b in layers), 1e-9)
         self._activation = layers[0].output
         # A recomputed layer holds its activations only while its backward pass runs.
         self._layer_extra = max(b.extra + b.kept * bool(layout.recomputed) for b in layers)
@@ -179,7 +180,7 @@ class Costs:
         if self.last:
             work += self._ends(self.last, "forward") + self._ends(self.last, "backward")
         work += min(layout.recomputed, count) * min(b.forward for b in layers)
-        least_pass = min(b.forward + b.backward for b in layers)
+        least_pass = self.least_pass
         slowest = max(work / layout.pp, -(-count // layout.pp) * least_pass)
         return max(
             layout.micro_batches * slowest,

@@ -69,22 +69,25 @@ def _layouts(profile: Profile, point: Point, job: Job) -> Iterator[Layout]:
                     yield layout
 
 
-def _split(costs: Costs, job: Job, memory: float | None) -> list[int] | None:
+def _split(
+    costs: Costs, job: Job, memory: float | None, to_beat: float = math.inf
+) -> list[int] | None:
     """The fastest that fits in `memory`. With none, the one that needs least."""
     layout, count = costs.layout, len(costs.model.layers)
     if job.layers or layout.chunks > 1 or layout.pp == 1:
         stages = layout.pp * layout.chunks
         layers = job.layers or [count // stages] * stages
         return layers if memory is None or max(costs.memories(layers)) <= memory else None
-    first, end = numpy.ogrid[: count + 1, : count + 1]
+    # A longer stage would take too long on its own.
+    longest = min(count - layout.pp + 1, to_beat / layout.micro_batches / costs.least_pass)
 
-    def cost(stage: int) -> Any:
+    def cost(stage: int, first: Any, end: Any) -> Any:
         needed = costs.memory(stage, first, end)
         if memory is None:
             return needed
         return numpy.where(needed <= memory, sum(costs.seconds(stage, first, end)), numpy.inf)
 
-    return best_split(cost, layout.pp)
+    return best_split(cost, count, layout.pp, max(1, int(longest)))
 
 
 def best_plans(profile: Profile, network: Network, job: Job, count: int) -> list[Plan]:
@@ -101,7 +104,9 @@ def best_plans(profile: Profile, network: Network, job: Job, count: int) -> list
         to_beat = plans[-1].step_seconds if len(plans) == count else math.inf
         if bound >= to_beat:
             break
-        if (layers := _split(costs, job, job.memory)) and costs.least_seconds_of(layers) < to_beat:
+        if (layers := _split(costs, job, job.memory, to_beat)) and costs.least_seconds_of(
+            layers
+        ) < to_beat:
             plans = sorted([*plans, costs.plan(layers)], key=lambda plan: plan.step_seconds)[:count]
     if not plans:
         raise OptionError(_how_near(candidates, job))

@@ -1,31 +1,33 @@
 """Cut the layers into stages so that the costliest one costs least."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy
-from numpy.typing import NDArray
 
 
-def best_split(cost: Callable[[int], NDArray[numpy.float64]], stages: int) -> list[int] | None:
-    """The layers of each stage, or None if every split has an infinite cost.
+def best_split(
+    cost: Callable[[int, Any, Any], Any], layers: int, stages: int, longest: int
+) -> list[int] | None:
+    """The layers of each stage, from 1 to `longest`, or None if every split has an infinite cost.
 
-    `cost(stage)[i, j]` is that of layers i to j - 1 on that stage. Each stage gets at least one.
+    `cost(stage, first, end)` takes arrays, and costs the layers from `first` up to `end`.
     """
-    worst, starts = None, []
+    end, length = numpy.ogrid[: layers + 1, 1 : longest + 1]
+    first = numpy.maximum(end - length, 0)
+    worst, lengths = numpy.r_[0.0, numpy.full(layers, numpy.inf)], []
     for stage in range(stages):
-        own = cost(stage)
-        if worst is None:
-            worst = numpy.r_[0.0, numpy.full(len(own) - 1, numpy.inf)]
-            is_empty = numpy.tri(len(own), dtype=bool)
-        through = numpy.where(is_empty, numpy.inf, numpy.maximum(worst[:, None], own))
-        worst = through.min(0)
+        through = numpy.maximum(worst[first], cost(stage, first, end))
+        through[length > end] = numpy.inf
+        worst = through.min(1)
         # Of equals, take the evenest.
-        ideal = numpy.arange(len(own)) * stage / (stage + 1)
-        distance = abs(numpy.arange(len(own))[:, None] - ideal)
-        starts.append(numpy.where(through == worst, distance, numpy.inf).argmin(0))
-    if worst is None or numpy.isinf(worst[-1]):
+        unevenness = numpy.where(
+            through == worst[:, None], abs(length - end / (stage + 1)), numpy.inf
+        )
+        lengths.append(unevenness.argmin(1) + 1)
+    if numpy.isinf(worst[-1]):
         return None
-    ends = [len(worst) - 1]
-    for start in reversed(starts):
-        ends.append(int(start[ends[-1]]))
-    return numpy.diff(ends[::-1]).tolist()
+    split: list[int] = []
+    for best in reversed(lengths):
+        split.insert(0, int(best[layers - sum(split)]))
+    return split

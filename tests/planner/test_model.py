@@ -35,7 +35,10 @@ def test_the_split_equals_brute_force(seed):
     def worst(spans):
         return max(costs[stage][span] for stage, span in enumerate(spans))
 
-    least, found = min(map(worst, splits(layers, stages))), best_split(costs.__getitem__, stages)
+    least, found = (
+        min(map(worst, splits(layers, stages))),
+        best_split(lambda *at: costs[at], layers, stages, layers),
+    )
     if least == numpy.inf:
         assert found is None
     else:

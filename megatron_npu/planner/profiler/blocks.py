@@ -33,9 +33,13 @@ class Sample:
         with memory_meter() as read:
             self._forwards(batch, length)
             stays = read()[0]
-        blocks = {}
-        for name, (forward, parameters) in self._forwards(batch, length).items():
-            seconds = medians(functools.partial(_timed_passes, forward), warm_up, repeats)
+        blocks, parts = {}, self._forwards(batch, length)
+        # In turn, as a model runs them, so that none has the caches to itself.
+        times = medians(
+            lambda: [t for part, _ in parts.values() for t in _timed_passes(part)], warm_up, repeats
+        )
+        for index, (name, (forward, parameters)) in enumerate(parts.items()):
+            seconds = times[2 * index :]
             experts = sum(p.numel() for key, p in parameters.items() if ".experts." in f".{key}")
             count = sum(parameter.numel() for parameter in parameters.values())
             small = _small(parameters.values())

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from megatron_npu import options
+from megatron_npu.core.dist_checkpointing.weights import innermost
 from megatron_npu.ops import main_grad
 from megatron_npu.patching import Patcher, shadowing
 
@@ -33,7 +34,27 @@ def make_backward_post_hook(
     return tolerant_hook
 
 
+def _is_an_end(chunk: Any) -> bool:
+    return getattr(chunk, "pre_process", False) or getattr(chunk, "post_process", False)
+
+
+def reduce_embedding_grads(
+    original: Callable[..., None], model: list[Any], *args: Any, **kwargs: Any
+) -> None:
+    tying = [
+        m for m in map(innermost, model) if getattr(m, "share_embeddings_and_output_weights", False)
+    ]
+    weights = [m.shared_embedding_or_output_weight() for m in tying if _is_an_end(m)]
+    if all(weight is None or weight.requires_grad for weight in weights):
+        original(model, *args, **kwargs)
+
+
 def patch_distributed(patcher: Patcher) -> None:
+    patcher.wrap(
+        "megatron.core.distributed.finalize_model_grads._allreduce_word_embedding_grads",
+        reduce_embedding_grads,
+        why="A frozen embedding has no gradient for the stages to sum",
+    )
     patcher.wrap(
         "megatron.core.distributed.DistributedDataParallel._make_backward_post_hook",
         make_backward_post_hook,

@@ -97,21 +97,9 @@ def _allow_adapters_alone(model: Any, incompatible: Any) -> None:
     incompatible.missing_keys[:] = filter(is_adapter, incompatible.missing_keys)
 
 
-def reduce_embedding_grads(
-    original: Callable[..., None], model: list[Any], config: Any, *args: Any, **kwargs: Any
-) -> None:
-    if not options.value(config, "lora_target_modules"):
-        original(model, config, *args, **kwargs)
-
-
 def patch(patcher: Patcher) -> None:
     patcher.wrap(
         "megatron.core.models.gpt.gpt_model.GPTModel.__init__",
         model_init,
         why="--lora-target-modules freezes a GPT and adds the adapters",
-    )
-    patcher.wrap(
-        "megatron.core.distributed.finalize_model_grads._allreduce_word_embedding_grads",
-        reduce_embedding_grads,
-        why="A frozen embedding has no gradient for the stages to sum",
     )

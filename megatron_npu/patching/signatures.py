@@ -1,5 +1,6 @@
 """Fit our functions and our calls to the signatures of the installed release."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from inspect import Parameter
@@ -33,7 +34,12 @@ def _names(signature: inspect.Signature) -> str:
     return ", ".join(signature.parameters)
 
 
+@functools.lru_cache(maxsize=64)
+def _parameters(function: Callable[..., Any]) -> frozenset[str]:
+    return frozenset(inspect.signature(function).parameters)
+
+
 def taken_by(function: Callable[..., Any], **offered: Any) -> dict[str, Any]:
     """Those of the keywords that this release's function takes."""
-    parameters = inspect.signature(function).parameters
+    parameters = _parameters(function)
     return {name: value for name, value in offered.items() if name in parameters}

@@ -43,7 +43,7 @@ class Outcome(NamedTuple):
     folder: Path
 
 
-def suffer(layout, faults, steps, folder, flags=HA, forks=True):
+def suffer(layout, faults, steps, folder, flags=HA, forks=True, **variables):
     size, layout_flags = LAYOUTS[layout]
     launch = [*torchrun(size), f"--max-restarts={len(faults)}", "--monitor-interval=0.1"]
     script = Path(__file__).with_name("victim.py")
@@ -59,7 +59,11 @@ def suffer(layout, faults, steps, folder, flags=HA, forks=True):
         "GLOO_SOCKET_IFNAME": "lo",
     }
     result = run(
-        *launch, script, *words.split(), PYTHONPATH=before_python_path(ROOT), **environment
+        *launch,
+        script,
+        *words.split(),
+        PYTHONPATH=before_python_path(ROOT),
+        **environment | variables,
     )
     events = [
         json.loads(line) for line in Path(folder, f"events-{size - 1}").read_text().splitlines()

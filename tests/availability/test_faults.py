@@ -2,6 +2,7 @@
 
 import pytest
 
+from megatron_npu.emulator.environment import MEMORY_ERROR_VARIABLE
 from tests.availability.faults import HA, assert_no_step_is_lost, seeded_faults, suffer, unbroken
 from tests.support import needs_emulator, needs_training
 
@@ -14,7 +15,6 @@ COPY = f"{HA} --enable-optimizer-state-local-copy"
     ("layout", "count", "seed"),
     [
         ("dp", 4, 0),
-        ("ep", 1, 2),
         *(pytest.param(name, 4, 1, marks=pytest.mark.exhaustive) for name in ("tp", "pp", "ep")),
     ],
 )
@@ -63,7 +63,7 @@ def test_without_a_whole_state_the_regular_checkpoint_is_loaded(tmp_path):
     ("layout", "where", "flags", "attempts"),
     [
         ("dp", "backward", HA, 1),
-        ("dp", "optimizer", COPY, 1),
+        pytest.param("dp", "optimizer", COPY, 1, marks=pytest.mark.exhaustive),
         pytest.param("dp", "optimizer", HA, 2, marks=pytest.mark.exhaustive),
         *(
             pytest.param(name, "backward", HA, 1, marks=pytest.mark.exhaustive)
@@ -79,3 +79,13 @@ def test_a_memory_error_is_repaired_in_place(tmp_path, layout, where, flags, att
     assert set(outcome.results) <= set(unbroken(layout, 4))
     assert [step for step, *_ in outcome.results][-2:] == [3, 4]
     assert ("has its state back from rank" in outcome.output) == (attempts == 1)
+
+
+@needs_emulator
+@pytest.mark.exhaustive
+def test_the_emulator_injects_one_at_a_collective(tmp_path):
+    outcome = suffer(
+        "dp", [], 20, tmp_path, f"{HA} --save-interval 99", **{MEMORY_ERROR_VARIABLE: "1:100"}
+    )
+    assert "rank 1 had a memory error" in outcome.output
+    assert set(outcome.results) == set(unbroken("dp", 20))

@@ -1,12 +1,15 @@
 """Launch lines in MindSpeed-LLM's style, and our own recipes, shrunk."""
 
+import socket
+import sys
+
 import pytest
 
 from tests.harness.pretraining import run_pretrain
 from tests.harness.ranks import ROOT
 from tests.models import families
 from tests.support import needs_training, run
-from tests.training.scripts import data_flags
+from tests.training.scripts import data_flags, logged
 
 pytestmark = needs_training
 SHRUNK = (
@@ -92,3 +95,12 @@ def test_a_recipe_trains(pretrainers, tmp_path, name):
 
 def test_every_recipe_is_listed():
     assert {path.stem for path in (ROOT / "examples").glob("*.sh")} == {*RECIPES, "launch"}
+
+
+@pytest.mark.exhaustive
+def test_a_recipe_launches_itself(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launcher = f"{sys.executable} -m torch.distributed.run"
+    result = recipe("llama3_8b", tmp_path, TORCHRUN=launcher, DEVICES_PER_NODE=2, MASTER_PORT=port)
+    assert list(logged(result)) == [1, 2, 3, 4, 5]

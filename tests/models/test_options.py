@@ -101,3 +101,21 @@ def test_on_tensor_ranks_they_train_as_on_one(ranks, tmp_path, positions, layout
 def test_contradictions_are_refused(model_parallel, job, message):
     with pytest.raises(MegatronNpuError, match=message):
         workload.make_model(job)
+
+
+def test_a_specs_slots_choose_the_post_norms(model_parallel):
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+    from megatron.core.transformer.identity_op import IdentityOp
+    from megatron.core.transformer.transformer_layer import TransformerLayer
+
+    def output(post_norm, **slots):
+        stock = get_gpt_layer_local_spec().submodules
+        config = workload.make_config(Job(config={"post_norm": post_norm}))
+        workload.tensor_parallel.model_parallel_cuda_manual_seed(0)
+        layer = TransformerLayer(config, type(stock)(**vars(stock), **slots)).cuda()
+        return layer(x, None)[0]
+
+    x = torch.randn(8, 2, 64).cuda()
+    identities = dict.fromkeys(("post_attn_norm", "post_mlp_layernorm"), IdentityOp)
+    assert torch.equal(output(True, **identities), output(False))
+    assert not torch.allclose(output(True, post_attn_norm=IdentityOp), output(False), atol=0.1)

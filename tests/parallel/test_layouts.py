@@ -1,5 +1,7 @@
 """Every layout trains as one rank of stock Megatron does, under torchrun."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -161,3 +163,22 @@ def exchange_both_ways():
 @pytest.mark.host  # only virtual stages send both ways at once, and on an NPU not in a batch
 def test_messages_pair_up_when_both_neighbours_are_one_rank(ranks):
     assert ranks(2).call_all(exchange_both_ways) == [(11, 21), (10, 20)]
+
+
+def test_a_frozen_tied_embedding_on_two_stages(oracle, ranks):
+    job, _ = oracle(Job(style="gpt2"))
+    assert_trains_like(
+        ranks(2).call(train_with_frozen_ends, job.but(pp=2)), train_with_frozen_ends(job)
+    )
+
+
+def train_with_frozen_ends(job):
+    make_model = workload.make_model
+
+    def frozen(*args):
+        model = make_model(*args)
+        model.shared_embedding_or_output_weight().requires_grad_(False)
+        return model
+
+    with mock.patch.object(workload, "make_model", frozen):
+        return workload.train(job)

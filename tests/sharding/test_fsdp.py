@@ -127,6 +127,29 @@ def test_the_files_keys_take_effect(ranks, tmp_path):
     assert mixed["shapes"]["output_layer.weight"] == (128, 64)
 
 
+def gathers_before_the_first_layer(job):
+    """Also the dtype that the embedding hands on."""
+    with workload.layout(job), Calls() as calls:
+        trainer, seen = workload.Trainer(job), []
+        model = trainer.models[0]
+        model.embedding.register_forward_hook(lambda module, x, y: seen.append(y.dtype))
+        model.decoder.layers[0].self_attention.register_forward_pre_hook(
+            lambda *call: seen.append(calls.counts["c10d::_allgather_base_"])
+        )
+        with torch.no_grad():
+            trainer.wrapped[0](**workload.model_inputs(job, job.tokens(0).cuda()))
+    return seen
+
+
+def test_prefetching_and_the_output_dtype(ranks, tmp_path):
+    def seen(**keys):
+        return ranks(2).call(gathers_before_the_first_layer, with_yaml(Job(), tmp_path, **keys))
+
+    assert seen(param_dtype="bf16") == [torch.bfloat16, 3]  # the root, the embedding, the layer
+    dtypes = {"param_dtype": "bf16", "output_dtype": "fp32"}
+    assert seen(num_to_forward_prefetch=1, **dtypes) == [torch.float32, 4]
+
+
 def test_recomputed_modules_draw_the_same_dropout(ranks, tmp_path):
     job = Job(dropout=0.2, fsdp=True)
     plain = ranks(2).call(workload.train, job)

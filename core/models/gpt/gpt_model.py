@@ -16,6 +16,7 @@ from megatron_npu.core.parallel_state import tensor_parallel_group
 from megatron_npu.ops.linear_cross_entropy import linear_cross_entropy
 from megatron_npu.ops.main_grad import main_grad_of
 from megatron_npu.patching import Patcher, shadowing
+from megatron_npu.patching.signatures import taken_by
 
 # Whatever of these is set reads the logits, or changes them.
 _OTHER_ARGUMENTS = ("inference_context", "inference_params", "output_processor")
@@ -31,7 +32,6 @@ _METHODS_ON_THE_WAY = (
 _PLAIN_WEIGHTS = (torch.nn.Parameter, Tensor)  # FSDP1 shows views of its flat parameter
 
 _signature = functools.cache(inspect.signature)
-_TAKES_GROUP = "group" in _signature(mappings.copy_to_tensor_model_parallel_region).parameters
 
 
 class _Operands(NamedTuple):
@@ -74,9 +74,8 @@ def fused_loss(
     if sequence_parallel:
         x = mappings.gather_from_sequence_parallel_region(x, group=group)
     else:
-        x = mappings.copy_to_tensor_model_parallel_region(
-            x, **({"group": group} if _TAKES_GROUP else {})
-        )
+        copy = mappings.copy_to_tensor_model_parallel_region
+        x = copy(x, **taken_by(copy, group=group))
     return linear_cross_entropy(x, weight, labels.t(), group, valid_vocab_size).t().contiguous()
 
 

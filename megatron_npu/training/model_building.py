@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from megatron_npu import options
@@ -15,6 +16,7 @@ from megatron_npu.core.distributed.sharding.placement import (
 from megatron_npu.log import notice
 from megatron_npu.patching import Patcher
 from megatron_npu.releases import Releases
+from megatron_npu.stored.torch_file import holds_files
 from megatron_npu.training.weights import load_any_format
 
 
@@ -28,7 +30,9 @@ def _provide(provider: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     ):
         model = provider(*args, **kwargs)
     if folder := getattr(flags, "initial_weights", None):
-        load_any_format([model], Path(folder), lambda name: is_first)
+        takes_part = is_first or holds_files(Path(folder))  # all ranks check a file's shapes
+        with torch.device("cpu"):  # Megatron's is meta here, where no collective works
+            load_any_format([model], Path(folder), lambda name: takes_part)
     return model
 
 

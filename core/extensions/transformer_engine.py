@@ -109,6 +109,12 @@ def patch_transformer_engine(patcher: Patcher) -> None:
         why="TE specs may be built",
         releases=Releases(since="0.20"),
     )
+    patcher.add(
+        f"{extension}_spec_provider",
+        _LAYERS,
+        why="Imported before the patch, it takes grouped experts to be missing",
+        releases=Releases(since="0.13"),
+    )
     answers["HAVE_TE"] = True
     if patcher.release in Releases(since="0.13"):
         answers["TESpecProvider"] = importlib.import_module(

@@ -1,6 +1,7 @@
 """A pretraining script that suffers the fault which FAULTS lists for this attempt of torchrun's."""
 
 import json
+import multiprocessing
 import os
 import signal
 import sys
@@ -40,6 +41,13 @@ def arm(fault, rank, held):
     """`how` is kill, hang or memory. `during_dump` is kill, a full disk or a slow one."""
     pending = [rank in fault["ranks"]]
 
+    def die():
+        # Megatron's checkpoint queue would outlive the rank and hold the test's pipes open.
+        for child in multiprocessing.active_children():
+            if child.name.startswith("SyncManager"):
+                child.kill()
+        os.kill(own, signal.SIGKILL)
+
     def strike(*args, at=None):
         if not (pending[0] and (at or step()) == fault["step"]):
             return
@@ -56,7 +64,7 @@ def arm(fault, rank, held):
             memory_error(*held[0][0].parameters(), *held[1].get_parameters(), *moments)
         if fault.get("how") == "hang":
             time.sleep(600)
-        os.kill(os.getpid(), signal.SIGKILL)
+        die()
 
     def in_backward(model, *args):
         layer = model.decoder.layers[0]
@@ -70,13 +78,13 @@ def arm(fault, rank, held):
 
     def save(iteration, *args):
         if iteration == fault["step"] and pending[0]:
-            before(torch, "save", lambda *args: os.kill(own, signal.SIGKILL))
+            before(torch, "save", lambda *args: die())
 
     def second_fault(*args):
         if fault["during_dump"] == "slow":
             return time.sleep(12)
         if fault["during_dump"] == "kill":
-            os.kill(os.getpid(), signal.SIGKILL)
+            die()
         raise OSError(28, "No space left on device")
 
     update, own = adam.adamw_, os.getpid()

@@ -1,12 +1,14 @@
 """A pretraining script that suffers the fault which FAULTS lists for this attempt of torchrun's."""
 
+import contextlib
 import json
-import multiprocessing
 import os
 import signal
 import sys
 import time
 from pathlib import Path
+
+import psutil
 
 import megatron_npu
 
@@ -43,9 +45,10 @@ def arm(fault, rank, held):
 
     def die():
         # Megatron's checkpoint queue would outlive the rank and hold the test's pipes open.
-        for child in multiprocessing.active_children():
-            if child.name.startswith("SyncManager"):
-                child.kill()
+        for child in psutil.Process(own).children():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if "--multiprocessing-fork" in child.cmdline():
+                    child.kill()
         os.kill(own, signal.SIGKILL)
 
     def strike(*args, at=None):

@@ -114,6 +114,7 @@ def test_async_comm_sorts_while_the_tokens_are_still_on_their_way(ranks):
     )
 
 
+@pytest.mark.smoke
 def test_grouped_experts_have_tes_names_order_and_attributes(model_parallel):
     job = sparse(experts=2).but(config=GROUPED)
     if release_in(since="0.15"):

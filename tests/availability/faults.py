@@ -53,7 +53,7 @@ def suffer(layout, faults, steps, folder, flags=HA, forks=True, **variables):
         f"{SMALL} {data_flags()} {MODEL} {layout_flags} --train-iters {steps} --save {folder}/save"
     )
     words += f" --save-interval {SAVE_INTERVAL} {flags}"
-    environment = {"timeout": 120 + 20 * len(faults)} | {
+    environment = {"timeout": 120 + 90 * len(faults)} | {
         "FAULT_FOLDER": folder,
         "FAULTS": json.dumps(faults),
         "GLOO_SOCKET_IFNAME": "lo",

@@ -11,9 +11,8 @@ from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, S
 
 from megatron_npu.errors import CheckpointError
 from megatron_npu.patching import Patcher
+from megatron_npu.stored.torch_dist import MLP_NORM_KEYS
 
-# The norm before a sparse MLP, as TE's layers and as local ones save it.
-_NORM_KEYS = ("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_")
 # Experts that are spread over ranks have an optimizer of their own, and both get a prefix.
 _CHAINS = ("", "chained_0.", "chained_1.")
 _STATE_BY_POSITION = re.compile(r"(chained_\d+\.)?optimizer\.distributed\.dp_group_idx_\d+")
@@ -28,7 +27,7 @@ def _is_empty_extra_state(entry: Any) -> bool:
 def _other_keys(entry: Any) -> list[str]:
     """The keys under which another kind of layer, or another expert layout, saves the same."""
     keys = [key := getattr(entry, "key", "")]
-    keys += [key.replace(a, b) for a, b in (_NORM_KEYS, _NORM_KEYS[::-1]) if a in key]
+    keys += [key.replace(a, b) for a, b in (MLP_NORM_KEYS, MLP_NORM_KEYS[::-1]) if a in key]
     if found := _STATE_BY_NAME.match(key):
         names = [spelling[found.end() :] for spelling in keys]
         keys = [f"{chain}optimizer.state.{name}" for chain in _CHAINS for name in names]

@@ -2,15 +2,31 @@
 
 import os
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 
 def init_process_group() -> None:
+    """For the rest of the process's life."""
+    size = int(os.environ.get("WORLD_SIZE", "1"))
+    _join(None, int(os.environ["RANK"]) if size > 1 else 0, size)
+
+
+@contextmanager
+def process_group(store: Any = None, rank: int = 0, size: int = 1, **how: Any) -> Iterator[None]:
+    _join(store, rank, size, **how)
+    yield
+    dist.destroy_process_group()
+
+
+def _join(store: Any, rank: int, size: int, **how: Any) -> None:
+    """Without a store, several ranks meet as torchrun's variables say."""
+    if size == 1:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # the loopback
+        store = dist.HashStore() if store is None else store
     torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        dist.init_process_group("nccl")
-        return
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # the loopback
-    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    dist.init_process_group("nccl", store=store, rank=rank, world_size=size, **how)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from megatron_npu.backends.groups import process_group
 from megatron_npu.cli import small_gpt
 from megatron_npu.cli.small_gpt import LENGTH, byte_losses
 
@@ -29,7 +30,7 @@ def train(text: bytes, steps: int) -> Result:
     """Train on the first nine tenths of the text, and test on the rest."""
     data = torch.frombuffer(bytearray(text), dtype=torch.uint8)
     training, held_out = data.tensor_split([len(data) * 9 // 10])
-    with small_gpt.process_group(), small_gpt.model_parallel():
+    with process_group(), small_gpt.model_parallel():
         model = small_gpt.build_model()
         started = time.perf_counter()
         losses = list(_fit(model, _random_batches(training), steps))

@@ -1,14 +1,11 @@
 """A small byte-level Llama and its loop: plain megatron.core, to be imported after adaptation."""
 
 import math
-import os
-import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import (
@@ -25,17 +22,6 @@ from megatron.core.transformer.module import Float16Module
 from torch import Tensor
 
 LENGTH, LEARNING_RATE = 128, 3e-3
-
-
-@contextmanager
-def process_group(store: Any = None, rank: int = 0, size: int = 1, **how: Any) -> Iterator[None]:
-    if size == 1:
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # the loopback
-    torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
-    store = dist.HashStore() if store is None else store
-    dist.init_process_group("nccl", store=store, rank=rank, world_size=size, **how)
-    yield
-    dist.destroy_process_group()
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from megatron_npu.huggingface.tokenizer import load_tokenizer
 from megatron_npu.log import notice
 from megatron_npu.stored.architecture import computed_by
 from megatron_npu.stored.model import EMBEDDING, StoredModel
+from megatron_npu.stored.torch_dist import MLP_NORM_KEYS
 
 _SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
@@ -60,7 +61,7 @@ def _checked(stored: StoredModel, table: list[Link]) -> list[Link]:
 
 
 def _as_saved(link: Link, keys: dict[str, tuple[int, ...]]) -> Link:
-    spellings = [link.ours, link.ours.replace("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_")]
+    spellings = [link.ours, link.ours.replace(*MLP_NORM_KEYS)]
     return link._replace(ours=next(filter(keys.get, spellings), link.ours))
 
 

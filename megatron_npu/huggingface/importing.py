@@ -39,10 +39,6 @@ def import_model(name: str, destination: Path, args: argparse.Namespace) -> None
                 f"{link.theirs[0]} is {tensor.dtype}. Dequantize the model first."
             )
         writer.write(link.ours, tensor, link.place, link.counts)
-    modules = {link.ours.rpartition(".")[0]: link.counts for link in table if "linear" in link.ours}
-    modules["decoder.layers.self_attention.core_attention"] = (model["num_layers"],)
-    for module, counts in modules.items():
-        writer.write_no_extra_state(module, counts)
     writer.finish(
         arguments
         | {FIELD_NAMES[name]: arguments[name] for name in FIELD_NAMES.keys() & arguments.keys()}

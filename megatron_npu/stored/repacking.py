@@ -38,16 +38,10 @@ def repack(
 ) -> None:
     if strange := next(filter(_OUT_OF_REACH.search, tensors), None):
         raise CheckpointError(f"{strange} is no weight of a plain GPT, which is all that converts.")
-    writer, linears = Writer(destination), {}
+    writer = Writer(destination)
     for name, read in tensors.items():
         key, index, counts = _place(name, args)
         writer.write(key, read(), index, counts)
-        if "linear_" in key:
-            linears[key.rpartition(".")[0]] = counts
-        if key.endswith("self_attention.linear_proj.weight"):
-            linears[key.replace("linear_proj.weight", "core_attention")] = counts
-    for module, counts in linears.items():
-        writer.write_no_extra_state(module, counts)
     writer.finish({name: value for name, value in args.items() if _is_plain(value)} | _OF_THE_RUN)
 
 

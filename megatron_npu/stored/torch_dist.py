@@ -23,6 +23,8 @@ from megatron_npu.stored import inert_pickle
 
 TRACKER = "latest_checkpointed_iteration.txt"
 _DATA_FILE, _COMMON_OBJECT = "__0_0.distcp", "common_state/shard_0_1"
+# The norm before an MLP, as a module of its own and as a part of the first projection.
+MLP_NORM_KEYS = ("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_")
 _TELLING = re.compile(r"(final_layernorm|linear_proj)\.weight$")
 Index = tuple[int, ...]
 
@@ -140,6 +142,7 @@ class Writer:
         self._folder.mkdir()
         self._entries: dict[str, Any] = {}
         self._places: dict[dcp.MetadataIndex, _StorageInfo] = {}
+        self._with_extra_state: dict[str, Index] = {}
 
     def write(self, key: str, tensor: Tensor, index: Index, counts: Index) -> None:
         """`index` says which of `counts` layers and experts this is."""
@@ -149,8 +152,12 @@ class Writer:
         entry = self._entries.setdefault(key, dcp.TensorStorageMetadata(properties, size, []))
         self._append(dcp.MetadataIndex(key, offsets, len(entry.chunks)), shard)
         entry.chunks.append(dcp.ChunkStorageMetadata(offsets, shard.shape))
+        if "linear_" in key:
+            self._with_extra_state[key.rpartition(".")[0]] = counts
+        if key.endswith("self_attention.linear_proj.weight"):
+            self._with_extra_state[key.replace("linear_proj.weight", "core_attention")] = counts
 
-    def write_no_extra_state(self, module: str, counts: Index) -> None:
+    def _write_no_extra_state(self, module: str, counts: Index) -> None:
         """Stock Megatron looks for the state of fp8 even where there is none."""
         counts = counts or (1,)
         for index in itertools.product(*map(range, counts)):
@@ -160,6 +167,8 @@ class Writer:
             self._append(dcp.MetadataIndex(key), [None])
 
     def finish(self, args: dict[str, Any]) -> None:
+        for module, counts in self._with_extra_state.items():
+            self._write_no_extra_state(module, counts)
         described = dcp.Metadata(self._entries, planner_data={}, storage_data=self._places)
         (self._folder / ".metadata").write_bytes(pickle.dumps(described))
         common = {"args": argparse.Namespace(**args), "checkpoint_version": 3.0, "iteration": 0}

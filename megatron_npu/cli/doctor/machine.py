@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from megatron_npu import Adaptation, options
 from megatron_npu.backends import npu
-from megatron_npu.cli import small_gpt
+from megatron_npu.backends.groups import process_group
 from megatron_npu.cli.doctor import collectives, installation, operators, training
 from megatron_npu.cli.doctor.findings import Finding, attempt
 from megatron_npu.cli.doctor.team import COLLECTIVE_TIMEOUT, Team
@@ -75,9 +75,7 @@ def _devices(adaptation: Adaptation) -> str:
 
 def _join(team: Team, stack: contextlib.ExitStack) -> str:
     store = dist.PrefixStore("group", team.store)
-    stack.enter_context(
-        small_gpt.process_group(store, team.rank, team.size, timeout=COLLECTIVE_TIMEOUT)
-    )
+    stack.enter_context(process_group(store, team.rank, team.size, timeout=COLLECTIVE_TIMEOUT))
     return f"{dist.get_backend()}, of size {team.size}"
 
 

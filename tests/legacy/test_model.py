@@ -45,12 +45,22 @@ def saved(model, folder):
     return write(folder, {"mp_rank_00": state})
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_logits_and_gradients_equal_transformers_before_and_after_conversion(tmp_path, family):
+@pytest.mark.parametrize(
+    ("family", "flags"),
+    [
+        *FAMILIES.items(),
+        ("llama", f"{FAMILIES['llama']} --skip-bias-add"),
+        ("bloom", f"{FAMILIES['bloom']} --apply-query-key-layer-scaling"),
+    ],
+    ids=[*FAMILIES, "skip-bias-add", "layer-scaling"],
+)
+def test_logits_and_gradients_equal_transformers_before_and_after_conversion(
+    tmp_path, family, flags
+):
     reference = families.reference(families.published(family)).requires_grad_()
     expected = reference(families.TOKENS).logits
     expected.square().mean().backward()
-    with megatron_with(f"{SIZE} {FAMILIES[family]} --no-gradient-accumulation-fusion") as provider:
+    with megatron_with(f"{SIZE} {flags} --no-gradient-accumulation-fusion") as provider:
         load_core_weights(model := provider().cuda(), families.converted(family))
         (logits := logits_of(model)).square().mean().backward()
         torch.testing.assert_close(logits.cpu(), expected, atol=1e-4, rtol=0)

@@ -2,7 +2,8 @@
 #
 #   DATA=corpus_text_document TOKENIZER=folder RUN=checkpoints examples/llama3_8b.sh [FLAGS]
 #
-# For several nodes, run it on each with NNODES, NODE_RANK and MASTER_ADDR. FLAGS win over the recipe's.
+# For several nodes, which share DATA and RUN, run it on each with NNODES, NODE_RANK and MASTER_ADDR.
+# FLAGS win over the recipe's.
 set -euo pipefail
 
 exec ${TORCHRUN:-torchrun} \

@@ -34,6 +34,7 @@ def patch_megatron(patcher: Patcher) -> None:
     legacy.patch_legacy(patcher)
 
     training.patch_arguments(patcher)
+    training.patch_mindspeed_flags(patcher)
     training.patch_initialize(patcher)
     training.patch_model_building(patcher)
     training.patch_checkpointing(patcher)

@@ -1,5 +1,8 @@
 """The errors we raise on purpose. Each message names the cause and the remedy."""
 
+from collections.abc import Callable
+from typing import Any
+
 
 class MegatronNpuError(Exception):
     """Base class. Our commands print these as one message, with no traceback."""
@@ -27,3 +30,17 @@ class CheckpointError(MegatronNpuError, ValueError):
 
 class DataError(MegatronNpuError, ValueError):
     """A corpus, a dataset or its cached indices are broken, or do not fit the model."""
+
+
+def check_all(*checks: tuple[Callable[[Any], None], Any]) -> None:
+    """Run each check on its settings, so that one message has all that is wrong."""
+    errors = []
+    for check, settings in checks:
+        try:
+            check(settings)
+        except MegatronNpuError as error:
+            errors.append(error)
+    if len(errors) == 1:
+        raise errors[0]
+    if errors:
+        raise type(errors[0])("\n".join(map(str, errors)))

@@ -69,6 +69,8 @@ def _config(stored: StoredModel, model: architecture.Architecture, dtype: torch.
     fields = {field.name for field in dataclasses.fields(kind)}
     given = stored.arguments | model | (stored.adapter.settings if stored.adapter else {})
     given = {architecture.FIELD_NAMES.get(name, name): value for name, value in given.items()}
+    if context := given.get("original_max_position_embeddings"):  # its name before Megatron 0.14
+        given["max_position_embeddings"] = context
     _refuse_what_would_be_dropped(model, fields)
     stages = parallel_state.get_pipeline_model_parallel_world_size()
     layers = [len(part) for part in torch.arange(model["num_layers"]).tensor_split(stages)]

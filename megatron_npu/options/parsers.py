@@ -37,12 +37,16 @@ def operator_names(value: object) -> list[str]:
     return names
 
 
-def positive_number(value: object) -> float:
+def _float(value: object) -> float:
+    """NaN, which is in no range, for what is no number."""
     try:
-        number = float(_text(value))
+        return float(_text(value))
     except ValueError:
-        number = math.nan
-    if not 0 < number < math.inf:
+        return math.nan
+
+
+def positive_number(value: object) -> float:
+    if not 0 < (number := _float(value)) < math.inf:
         raise ValueError("a positive number")
     return number
 
@@ -97,11 +101,7 @@ def module_names(value: object) -> list[str]:
 
 
 def _decay(value: object) -> float:
-    try:
-        decay = float(_text(value))
-    except ValueError:
-        decay = math.nan
-    if not decay < 1:
+    if not (decay := _float(value)) < 1:
         raise ValueError("a number below 1")
     return decay
 

@@ -63,14 +63,16 @@ EXPERTS: Architecture = {
 DETAILS = tuple(
     """attention_latent_norm_epsilon kv_lora_rank q_lora_rank qk_head_dim qk_pos_emb_head_dim
     v_head_dim rope_type rotary_scaling_factor mscale mscale_all_dim mrope_section
-    original_max_position_embeddings yarn_original_max_position_embeddings yarn_beta_fast
+    yarn_original_max_position_embeddings yarn_beta_fast
     yarn_beta_slow yarn_correction_range_round_to_int mup_attn_scale_power mup_base_head_dim
     mup_base_hidden_size mup_embedding_mult mup_output_mult mup_width_mult linear_attention_freq
     linear_conv_kernel_dim linear_key_head_dim linear_value_head_dim linear_num_key_heads
     linear_num_value_heads mhc_num_residual_streams mhc_sinkhorn_iterations
     moe_router_load_balancing_type""".split()  # noqa: SIM905
 )
-NAMES = (*COMMON, *ROPE, *EXPERTS, *DETAILS)
+# Fields of MLA's config that few releases, or none, have a flag for.
+YARN = ("original_max_position_embeddings", "beta_fast", "beta_slow")
+NAMES = (*COMMON, *ROPE, *EXPERTS, *DETAILS, *YARN)
 # From 0.16 these flags store under the name of the config's field.
 FIELD_NAMES = {
     "norm_epsilon": "layernorm_epsilon",

@@ -7,6 +7,7 @@ from megatron_npu.training.data_samplers import patch_data_loaders
 from megatron_npu.training.devices import patch_devices
 from megatron_npu.training.initialize import patch_initialize
 from megatron_npu.training.log_handler import patch_logging
+from megatron_npu.training.mindspeed import patch_mindspeed_flags
 from megatron_npu.training.model_building import patch_model_building
 from megatron_npu.training.profiling import patch_profiling
 from megatron_npu.training.throughput import patch_throughput
@@ -22,6 +23,7 @@ __all__ = [
     "patch_devices",
     "patch_initialize",
     "patch_logging",
+    "patch_mindspeed_flags",
     "patch_model_building",
     "patch_profiling",
     "patch_step_statistics",

@@ -14,18 +14,20 @@ from megatron_npu.backends.determinism import request_deterministic_algorithms, 
 from megatron_npu.core.extensions.unsupported import refuse_unsupported
 from megatron_npu.core.transformer.moe.settings import check_moe
 from megatron_npu.core.transformer.transformer_block import check_num_layer_list
-from megatron_npu.errors import MegatronNpuError, OptionError
+from megatron_npu.errors import OptionError, check_all
 from megatron_npu.lora.checkpointing import check_lora_flags
 from megatron_npu.options.files import read_options
 from megatron_npu.patching import Patcher, overriding
 from megatron_npu.training.attention_flags import check_attention_flags
 from megatron_npu.training.checkpoint_args import note_defaults, pad_vocabulary
 from megatron_npu.training.data_flags import check_data_flags
+from megatron_npu.training.initial_weights import find_initial_weights
 from megatron_npu.training.legacy_flags import check_legacy_flags
 from megatron_npu.training.mindspeed import add_mindspeed_flags, translate_mindspeed_flags
 from megatron_npu.training.profiling import take_over_profiling
 from megatron_npu.training.sharding_flags import check_sharding_flags
 from megatron_npu.training.tokenizer import GROUP, add_later_flags, name_megatrons_tokenizer
+from megatron_npu.training.unknown_flags import UnknownFlags
 
 Provider = Callable[[argparse.ArgumentParser], argparse.ArgumentParser]
 
@@ -74,11 +76,14 @@ def add_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
 
 
 def parse_args(
+    backend: str,
     original: Callable[..., Any],
     extra_args_provider: Provider | None = None,
     *args: Any,
     **kwargs: Any,
 ) -> Any:
+    unknown = UnknownFlags()
+
     def provider(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         # The script's own flags may repeat ours, which newer Megatron has derived from the config.
         ours = [option.flag for option in options.OPTIONS.values()]
@@ -87,10 +92,13 @@ def parse_args(
                 action.container._remove_action(action)  # type: ignore[attr-defined]
                 for flag in action.option_strings:
                     del parser._option_string_actions[flag]
-        return add_flags(extra_args_provider(parser) if extra_args_provider else parser)
+        parser = extra_args_provider(parser) if extra_args_provider else parser
+        return unknown.collect_from(add_flags(parser))
 
     _read_patch_config()
-    return original(provider, *args, **kwargs)
+    parsed = original(provider, *args, **kwargs)
+    unknown.refuse(lambda: _check_flags(backend, parsed, parsed))
+    return parsed
 
 
 def validate_args(
@@ -117,20 +125,7 @@ def validate_yaml(
 @contextmanager
 def _our_validation(backend: str, args: Any, *, settings: Any, parallel: Any) -> Iterator[None]:
     """Our checks, Megatron's, our last changes, and then one printout."""
-    _check_all(
-        (translate_mindspeed_flags, args),
-        (check_legacy_flags, args),
-        (refuse_unsupported, settings),
-        (functools.partial(take_over_profiling, backend), args),
-        (_check_virtual_pipeline, settings),
-        (check_num_layer_list, settings),
-        (check_moe, settings),
-        (check_attention_flags, args),
-        (name_megatrons_tokenizer, args),
-        (check_availability_flags, args),
-        (check_sharding_flags, args),
-        (check_lora_flags, args),
-    )
+    _check_flags(backend, args, settings)
     pad_vocabulary(settings)
     variable_lengths = options.value(args, "variable_seq_lengths")
     with _one_printout(), _cuda_variables(backend, args), _what_we_allow(args):
@@ -146,16 +141,22 @@ def _our_validation(backend: str, args: Any, *, settings: Any, parallel: Any) ->
         seed_everything(args.seed)
 
 
-def _check_all(*checks: tuple[Callable[[Any], None], Any]) -> None:
-    """So that one message has all that is wrong with a command line."""
-    errors = []
-    for check, settings in checks:
-        try:
-            check(settings)
-        except MegatronNpuError as error:
-            errors.append(error)
-    if errors:
-        raise type(errors[0])("\n".join(map(str, errors)))
+def _check_flags(backend: str, args: Any, settings: Any) -> None:
+    check_all(
+        (translate_mindspeed_flags, args),
+        (check_legacy_flags, args),
+        (refuse_unsupported, settings),
+        (functools.partial(take_over_profiling, backend), args),
+        (_check_virtual_pipeline, settings),
+        (check_num_layer_list, settings),
+        (check_moe, settings),
+        (check_attention_flags, args),
+        (name_megatrons_tokenizer, args),
+        (check_availability_flags, args),
+        (check_sharding_flags, args),
+        (find_initial_weights, args),
+        (check_lora_flags, args),
+    )
 
 
 def _check_virtual_pipeline(args: Any) -> None:
@@ -221,7 +222,7 @@ def print_args(original: Callable[..., None], title: str, args: Any) -> None:
 def patch_arguments(patcher: Patcher) -> None:
     patcher.wrap(
         "megatron.training.arguments.parse_args",
-        parse_args,
+        functools.partial(parse_args, patcher.backend.name),
         why="Our flags, a fractional --rotary-base, and further choices such as hccl",
     )
     for module, validate in (("arguments", validate_args), ("yaml_arguments", validate_yaml)):

@@ -48,7 +48,9 @@ def load_args_from_checkpoint(
 
 
 def _restore(args: Any, name: str, value: Any) -> None:
-    if not hasattr(args, name):
+    if not hasattr(args, name) and name in architecture.YARN:
+        setattr(args, name, value)
+    elif not hasattr(args, name):
         default = (architecture.COMMON | architecture.EXPERTS).get(name, value)
         if value != default:
             notice(f"the checkpoint has {name}={value}, which this Megatron lacks.")

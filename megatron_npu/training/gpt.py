@@ -27,8 +27,9 @@ from megatron_npu.releases import Releases
 
 if not is_installed("megatron.training"):
     raise SetupError(
-        "megatron.training is not installed. megatron-core's wheels have it from 0.17; for an "
-        "older release, put a Megatron-LM checkout on PYTHONPATH."
+        "megatron.training is not installed. megatron-core's wheels have it from 0.17: run `pip "
+        "install --no-deps --ignore-requires-python megatron-core==0.21.0`. For an older release, "
+        "put a Megatron-LM checkout on PYTHONPATH."
     )
 
 from megatron.training import arguments, get_args, get_tokenizer, global_vars, pretrain

@@ -1,4 +1,4 @@
-"""The flags of FSDP, and where a run that cannot resume a checkpoint takes its weights from."""
+"""The flags of FSDP."""
 
 from pathlib import Path
 from typing import Any
@@ -11,12 +11,11 @@ from megatron_npu.core.distributed.torch_fully_sharded_data_parallel import (
 )
 from megatron_npu.errors import CheckpointError, OptionError, UnsupportedError
 from megatron_npu.log import notice
-from megatron_npu.stored.torch_dist import TRACKER, tracked
-from megatron_npu.stored.torch_file import holds_files
+from megatron_npu.stored.torch_dist import tracked
 
 
 def check_sharding_flags(args: Any) -> None:
-    """Afterwards `use_torch_fsdp2` means either FSDP, and `initial_weights` may name a folder."""
+    """Afterwards `use_torch_fsdp2` means either FSDP."""
     asks_for_fsdp2 = getattr(args, "use_torch_fsdp2", False)
     path = options.value(args, "fsdp2_config_path")
     if path and not asks_for_fsdp2:
@@ -43,7 +42,6 @@ def check_sharding_flags(args: Any) -> None:
             f"{args.load} is FSDP's. Add --use-torch-fsdp2, or get torch_dist weights with "
             "`megatron-npu convert`."
         )
-    _find_initial_weights(args, is_sharded)
 
 
 def _is_torch_dcp(folder: Path) -> bool:
@@ -60,37 +58,3 @@ def _save_as_torch_dcp(args: Any) -> None:
     if args.ckpt_format != "torch_dcp" and args.save:
         notice("FSDP saves --ckpt-format torch_dcp, which `megatron-npu convert` reads.")
     args.ckpt_format = "torch_dcp"
-
-
-def _find_initial_weights(args: Any, is_sharded: bool) -> None:
-    resumes = getattr(args, "load", None) and Path(args.load, TRACKER).exists()
-    if not (source := args.load if resumes else getattr(args, "pretrained_checkpoint", None)):
-        return
-    folder = tracked(Path(source), args.ckpt_step)
-    asked = options.value(args, "get_dist_model_load_from_pt")
-    wants_only_weights = asked or args.finetune or not resumes or folder.name == "release"
-    has_lora = options.value(args, "lora_target_modules")
-    if holds_files(folder):
-        is_foreign = is_sharded or (asked and args.ckpt_format != "torch")
-    else:  # as for a converted model in a line with --ckpt-format torch
-        is_other = args.ckpt_format == "torch" and not (has_lora or args.auto_detect_ckpt_format)
-        is_torch_dist = (folder / "metadata.json").exists()
-        is_foreign = is_torch_dist and (is_sharded or (is_other and wants_only_weights))
-    if not is_foreign:
-        return
-    if has_lora or args.use_legacy_models:
-        raise UnsupportedError("LoRA and legacy models start only from the format that they save.")
-    if not wants_only_weights:
-        raise CheckpointError(
-            f"FSDP resumes only torch_dcp checkpoints, and {folder} is none. Pass --finetune to "
-            "start from its weights."
-        )
-    is_in_the_way = args.save and folder.parent.resolve() == Path(args.save).resolve()
-    if is_in_the_way and folder.name != "release":
-        raise OptionError(
-            f"--save would write into the iterations of {source}. Name a new folder for --load and "
-            "--save, and this one with --pretrained-checkpoint."
-        )
-    args.initial_weights = str(folder)
-    args.load = args.pretrained_checkpoint = args.ckpt_step = None
-    args.exit_on_missing_checkpoint = args.finetune = False

@@ -42,6 +42,12 @@ def test_unknown_keywords_and_bad_values_are_refused():
         TransformerConfig(**SHAPE, attention_backend="fast")
 
 
+def test_faults_of_several_kinds_come_in_one_message():
+    faults = {"fp8": "hybrid", "num_moe_experts": 3, "expert_model_parallel_size": 2}
+    with pytest.raises(UnsupportedError, match=r"(?s)fp8.*3 experts.*attention_backend"):
+        TransformerConfig(**SHAPE, **faults, attention_backend="fast")
+
+
 def test_all_that_we_lack_is_refused_in_one_message():
     with pytest.raises(UnsupportedError) as refusal:
         TransformerConfig(

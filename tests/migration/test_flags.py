@@ -6,16 +6,16 @@ import math
 import pytest
 import torch
 
-from megatron_npu.errors import UnsupportedError
+from megatron_npu.errors import CheckpointError, UnsupportedError
 from megatron_npu.training.mindspeed.declarations import FLAGS
-from tests.support import needs_training
+from tests.support import needs_training, release_in
 from tests.training.test_arguments import config_of, parse  # noqa: F401
 
 pytestmark = [needs_training, pytest.mark.host]
 MOE = "--num-experts 4 --moe-ffn-hidden-size 32 --num-layers 4 --disable-bias-linear"
 MLA = (
     "--multi-latent-attention --q-lora-rank 32 --kv-lora-rank 16 --qk-head-dim 16 --v-head-dim 16 "
-    "--qk-pos-emb-head-dim 16 --position-embedding-type rope --max-position-embeddings 64"
+    "--qk-pos-emb-head-dim 16 --position-embedding-type rope --max-position-embeddings 2560"
 )
 YARN = "--rope-scaling-type yarn --rope-scaling-original-max-position-embeddings 64"
 
@@ -72,6 +72,47 @@ def test_the_rope_factor_means_what_its_type_says(parse, notices, model_parallel
     assert attention.softmax_scale == pytest.approx((0.07 * math.log(40) + 1) ** 2 / 32**0.5)
 
 
+def test_yarn_takes_megatrons_own_flags_too(parse):  # noqa: F811
+    args = parse(f"{MLA} {YARN} --rotary-scaling-factor 40 --mscale 0.7 --mscale-all-dim 0.7")
+    assert (args.rotary_scaling_factor, args.mscale, args.mscale_all_dim) == (40, 0.7, 0.7)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("", "needs --rope-scaling-factor"),
+        ("--rope-scaling-factor 8 --rotary-scaling-factor 1", "contradicts --rotary-scaling"),
+        ("--rope-scaling-factor 8 --mscale 1 --rope-scaling-mscale 2", "contradicts --mscale"),
+    ],
+)
+def test_yarn_guesses_nothing(parse, flags, message):  # noqa: F811
+    with pytest.raises(UnsupportedError, match=message):
+        parse(f"{MLA} {YARN} {flags}")
+
+
+def test_a_value_is_refused_only_where_megatron_lacks_it(parse):  # noqa: F811
+    flags = f"{MOE} --moe-router-score-function sqrtsoftplus"
+    if release_in(since="0.18"):
+        assert config_of(parse(flags)).moe_router_score_function == "sqrtsoftplus"
+    else:
+        with pytest.raises(UnsupportedError, match="nearest is sigmoid"):
+            parse(flags)
+
+
+def test_local_layers_say_when_they_lose_grouped_experts(parse, notices):  # noqa: F811
+    parse(f"{MOE} --bf16 --moe-grouped-gemm --transformer-impl local")
+    assert any("one by one" in notice for notice in notices()) == release_in(since="0.17")
+
+
+@pytest.mark.parametrize("flag", ["--load", "--pretrained-checkpoint"])
+def test_a_hugging_face_folder_is_not_taken_for_an_empty_one(parse, tmp_path, flag):  # noqa: F811
+    (tmp_path / "config.json").write_text("{}")
+    assert parse(f"--load {tmp_path}").load == str(tmp_path)
+    (tmp_path / "model.safetensors").touch()
+    with pytest.raises(CheckpointError, match="megatron-npu convert"):
+        parse(f"{flag} {tmp_path}")
+
+
 def test_flags_for_speed_change_nothing_and_say_so(parse, notices):  # noqa: F811
     idle = [flag for flag in FLAGS if not (flag.translate or flag.is_refused)]
     words = " ".join(flag.spelling + " 4" * bool(flag.type) for flag in idle)
@@ -96,6 +137,15 @@ def test_all_refusals_of_a_command_line_come_in_one_message(parse):  # noqa: F81
     message = str(caught.value).replace("_", "-")
     assert [flags for flags in refused if flags.split()[0][2:] not in message] == []
     assert "megatron-npu convert" in message
+
+
+def test_an_unknown_flag_hides_no_refusal(parse, capsys):  # noqa: F811
+    with pytest.raises(SystemExit, match="2"):
+        parse("--index-n-heads 4 --enable-dsa-indexer --tp-comm-overlap --hiden-size 8")
+    message = capsys.readouterr().err.replace("_", "-")
+    for words in ("--index-n-heads 4", "mean --hidden-size", "dense MLA", "tp-comm-overlap"):
+        assert words in message
+    assert len(message.splitlines()) < 15
 
 
 def test_a_scripts_own_flag_of_the_same_name_is_its_own(parse):  # noqa: F811

@@ -4,11 +4,16 @@ import socket
 import sys
 
 import pytest
+import torch
 
+from megatron_npu.generation.loading import load_model
+from megatron_npu.stored.model import StoredModel
 from tests.harness.pretraining import run_pretrain
 from tests.harness.ranks import ROOT
+from tests.migration.test_flags import MLA, YARN
 from tests.models import families
-from tests.support import needs_training, run
+from tests.sharding.test_pretrain import assert_same_steps
+from tests.support import needs_training, release_in, run
 from tests.training.scripts import data_flags, logged
 
 pytestmark = needs_training
@@ -57,6 +62,33 @@ def test_a_mindspeed_launch_line_trains(pretrainers, tmp_path, family):
     flags = f"{COMMON} {LINES[family]} {SHRUNK} {data_flags()} --load {start} --save {tmp_path}"
     assert_learns(pretrainers, f"{flags} --tokenizer-name-or-path {families.published(family)}")
     assert list(tmp_path.glob("iter_0000005/mp_rank_00*/model_optim_rng.pt"))
+
+
+def steps_of(pool, flags):
+    plain = "--hidden-dropout 0 --attention-dropout 0 --eval-iters 0 --train-iters 2"
+    return pool.call_all(run_pretrain, f"{data_flags()} {plain} {flags}")[-1][0]
+
+
+@pytest.mark.host
+def test_a_checkpoint_keeps_yarns_settings(pretrainers, model_parallel, tmp_path):
+    flags = f"{MLA} {YARN} --rope-scaling-factor 40 --beta-fast 8 --beta-slow 2 --qk-layernorm"
+    flags += " --mscale 1 --mscale-all-dim 1 --init-method-std 0.2 --normalization RMSNorm"
+    steps_of(pretrainers, f"{flags} --save {tmp_path} --save-interval 2")
+    again = f"--load {tmp_path} --finetune"
+    restored = steps_of(pretrainers, f"{again} --use-checkpoint-args")
+    assert restored == steps_of(pretrainers, f"{again} {flags}")
+    model = load_model(StoredModel(tmp_path), torch.float32)
+    rope = model.decoder.layers[0].self_attention.rotary_pos_emb
+    assert (rope.beta_fast, rope.beta_slow, rope.original_max_position_embeddings) == (8, 2, 64)
+
+
+@pytest.mark.skipif(release_in(before="0.13"), reason="no layouts of virtual stages")
+def test_empty_layers_beside_virtual_stages(pretrainers, tmp_path):
+    steps_of(pretrainers, f"--num-layers 6 --save {tmp_path} --save-interval 2")
+    start = f"--load {tmp_path} --finetune"
+    stages = "--pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 2"
+    padded = steps_of(pretrainers, f"{start} {stages} --num-layers 8 --noop-layers 0,7")
+    assert_same_steps(padded, steps_of(pretrainers, f"{start} --num-layers 6"))
 
 
 SPARSE = "--pipeline-model-parallel-size 1 --expert-model-parallel-size 2 --num-experts 16"

@@ -189,7 +189,7 @@ def test_legacy_models_say_what_to_install(parse):
         parse("--use-legacy-models")
 
 
-HA = "--enable-high-availability --save run"
+HA = "--enable-high-availability --save run --save-interval 4"
 
 
 def test_high_availability_pairs_megatrons_own_replicas(parse):

@@ -7,6 +7,17 @@ from megatron.core.transformer.moe import moe_layer
 from megatron_npu.errors import OptionError, UnsupportedError
 
 
+def balancing(settings: Any) -> list[Any]:
+    """Later releases take a list of balancing types."""
+    kinds = getattr(settings, "moe_router_load_balancing_type", None)
+    return kinds if isinstance(kinds, list) else [kinds]
+
+
+def set_balancing(settings: Any, kind: str) -> None:
+    is_list = isinstance(settings.moe_router_load_balancing_type, list)
+    settings.moe_router_load_balancing_type = [kind] if is_list else kind
+
+
 def check_moe(settings: Any) -> None:
     experts = getattr(settings, "num_moe_experts", None) or getattr(settings, "num_experts", None)
     if not experts:
@@ -22,8 +33,7 @@ def check_moe(settings: Any) -> None:
         raise UnsupportedError(
             "Megatron removed the dispatcher alltoall_seq in 0.13. Use its successor, alltoall."
         )
-    balancing = getattr(settings, "moe_router_load_balancing_type", None)
-    if "softmax_topk" in (kinds := balancing if isinstance(balancing, list) else [balancing]):
+    if "softmax_topk" in (kinds := balancing(settings)):
         if len(kinds) > 1:
             raise OptionError(
                 "The balancing type softmax_topk stands alone. Beside others, leave it out and "
@@ -39,6 +49,5 @@ def _spell_out_softmax_topk(settings: Any) -> None:
             "The balancing type softmax_topk contradicts the score function "
             f"{settings.moe_router_score_function}. Use the type none."
         )
-    is_list = isinstance(settings.moe_router_load_balancing_type, list)
-    settings.moe_router_load_balancing_type = ["none"] if is_list else "none"
+    set_balancing(settings, "none")
     settings.moe_router_pre_softmax = True

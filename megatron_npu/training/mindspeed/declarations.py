@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from megatron_npu.training.mindspeed import spellings
+from megatron_npu.releases import Releases
+from megatron_npu.training.mindspeed import rope, spellings
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Flag:
 
     @property
     def spelling(self) -> str:
-        return "--" + self.name.replace("_", "-")
+        return spellings.spelling(self.name)
 
 
 def _refused(name: str, meaning: str, here: str, type: Any = None) -> Flag:
@@ -26,7 +27,7 @@ def _refused(name: str, meaning: str, here: str, type: Any = None) -> Flag:
 
 
 def _of_yarn(name: str, meaning: str, field: str, type: Any = float) -> Flag:
-    return Flag(name, meaning, f"The config's `{field}`.", type, spellings.needs_rope_scaling)
+    return Flag(name, meaning, f"The config's `{field}`.", type, rope.needs_a_type)
 
 
 _SAME = "Results are the same."
@@ -44,7 +45,8 @@ FLAGS = (
     Flag(
         "noop_layers",
         "Names empty layers that pad the pipeline's stages.",
-        "A smaller --num-layers, and a --num-layer-list. Refused with virtual stages.",
+        "A smaller --num-layers, and a --num-layer-list. With virtual stages, from Megatron 0.13, "
+        "a --pipeline-model-parallel-layout.",
         spellings.indices,
         spellings.without_empty_layers,
     ),
@@ -76,10 +78,10 @@ FLAGS = (
     Flag(
         "rope_scaling_type",
         "Says what --rope-scaling-factor means.",
-        "`llama3` is --use-rope-scaling. `yarn`, for MLA, makes it --rotary-scaling-factor. Others "
-        "are refused.",
+        "`llama3` is --use-rope-scaling. `yarn`, for MLA, makes it --rotary-scaling-factor, and "
+        "before Megatron 0.14 needs equal mscales. Others are refused.",
         str,
-        spellings.rope_scaling,
+        rope.scaling,
     ),
     _of_yarn(
         "rope_scaling_original_max_position_embeddings",
@@ -139,9 +141,13 @@ REFUSED_VALUES = {
         "nearest is aux_loss with --moe-router-pre-softmax.",
         "sparsemixer_topk": "Is Phi-MoE's router. The nearest is aux_loss.",
     },
+    "--moe-router-score-function": {
+        "sqrtsoftplus": "Came to Megatron in 0.18. Before that, the nearest is sigmoid."
+    },
     "--position-embedding-type": {"deepseek4": "Is DeepSeek-V4's RoPE. The nearest is rope."},
     "--tokenizer-type": {"MagistralTokenizer": "Is Mistral's own. Use PretrainedFromHF."},
 }
+NATIVE_VALUES = {"sqrtsoftplus": Releases(since="0.18")}
 
 # Those that are options of ours under the same name.
 IMPLEMENTED = (

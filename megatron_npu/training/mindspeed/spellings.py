@@ -5,17 +5,19 @@ from typing import Any
 
 from megatron.core.package_info import __version__ as release
 
+from megatron_npu.core.transformer.moe.settings import balancing, set_balancing
 from megatron_npu.log import notice
 from megatron_npu.releases import Releases
 
 Given = dict[str, Any]
-_LLAMA3_FACTOR, _LLAMA3_CONTEXT = 8.0, 8192  # Megatron's default, and its only value
-_CONTEXT = "rope_scaling_original_max_position_embeddings"
-_HAS_THE_FIRST_YARN = Releases(before="0.14")
 
 
 class Refusal(Exception):
     """Says what to do instead."""
+
+
+def spelling(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def indices(text: str) -> set[int]:
@@ -35,12 +37,12 @@ def respell_values(args: Any) -> None:
         args.moe_token_dispatcher_type = "alltoall"
 
 
-def warn_of_an_idle_rope_factor(args: Any, given: Given) -> None:
-    is_idle = not (getattr(args, "use_rope_scaling", True) or "rope_scaling_type" in given)
-    if is_idle and args.rope_scaling_factor != _LLAMA3_FACTOR:
+def warn_of_sequential_experts(args: Any) -> None:
+    is_local = getattr(args, "transformer_impl", None) == "local"
+    if is_local and getattr(args, "moe_grouped_gemm", False) and release in Releases(since="0.17"):
         notice(
-            "--rope-scaling-factor alone scales nothing. Add --use-rope-scaling for Llama 3's "
-            "scaling, or --rope-scaling-type yarn for YaRN."
+            "From Megatron 0.17 --transformer-impl local runs the experts one by one, despite "
+            "--moe-grouped-gemm. Leave it out for grouped experts."
         )
 
 
@@ -59,24 +61,28 @@ def first_layers_dense(args: Any, given: Given) -> None:
 
 
 def without_empty_layers(args: Any, given: Given) -> None:
-    layers, stages = args.num_layers, args.pipeline_model_parallel_size
-    placements = (
-        "num_layers_per_virtual_pipeline_stage",
-        "num_virtual_stages_per_pipeline_rank",
-        "num_layer_list",
-    )
-    if any(getattr(args, name) for name in placements):
-        raise Refusal(
-            "With virtual or uneven stages, lower --num-layers and place the layers with "
-            "--decoder-last-pipeline-num-layers or --pipeline-model-parallel-layout."
-        )
+    if args.num_layer_list or getattr(args, "pipeline_model_parallel_layout", None):
+        raise Refusal("The layers are placed already. Leave it out, and lower --num-layers.")
+    layers, ranks = args.num_layers, args.pipeline_model_parallel_size
+    stages = ranks * (args.num_virtual_stages_per_pipeline_rank or 1)
+    if per_stage := args.num_layers_per_virtual_pipeline_stage:
+        stages = max(layers // per_stage, ranks)
+    if stages > ranks and release in Releases(before="0.13"):
+        raise Refusal("Beside virtual stages it needs Megatron 0.13. Upgrade, or leave those out.")
     real = sorted({*range(layers)} - given["noop_layers"])
     counts = [sum(i * stages // layers == stage for i in real) for stage in range(stages)]
-    if layers % stages or not all(counts) or len(real) + len(given["noop_layers"]) != layers:
+    is_even = layers % stages == stages % ranks == 0
+    if not (is_even and all(counts)) or len(real) + len(given["noop_layers"]) != layers:
         raise Refusal("They must count from 0 in equal stages, and leave each stage a layer.")
     if args.num_experts:
         args.moe_layer_freq = [_sparse_layers(args)[i] for i in real]
-    args.num_layers, args.num_layer_list = len(real), counts if stages > 1 else None
+    args.num_layers = len(real)
+    args.num_layers_per_virtual_pipeline_stage = args.num_virtual_stages_per_pipeline_rank = None
+    if stages > ranks:
+        decoder = "|".join("t" * count for count in counts)
+        args.pipeline_model_parallel_layout = f"E{decoder}{'m' * (args.mtp_num_layers or 0)}L"
+    elif stages > 1:
+        args.num_layer_list = counts
 
 
 def shared_experts(args: Any, given: Given) -> None:
@@ -88,66 +94,22 @@ def shared_experts(args: Any, given: Given) -> None:
     args.moe_shared_expert_intermediate_size = size
 
 
-def _balancing(args: Any) -> list[str]:
-    kinds = args.moe_router_load_balancing_type
-    return kinds if isinstance(kinds, list) else [kinds]
-
-
-def _set_balancing(args: Any, kind: str) -> None:
-    is_list = isinstance(args.moe_router_load_balancing_type, list)
-    args.moe_router_load_balancing_type = [kind] if is_list else kind
-
-
 def normalized_weights(args: Any, given: Given) -> None:
     """A softmax over all experts, renormalised over the top k, is the softmax over the top k."""
-    if args.moe_router_topk == 1 or "sinkhorn" in _balancing(args):
+    if args.moe_router_topk == 1 or "sinkhorn" in balancing(args):
         raise Refusal("Megatron cannot do so for a top 1 or for sinkhorn. Leave it out.")
-    is_first = args.moe_router_pre_softmax or "softmax_topk" in _balancing(args)
+    is_first = args.moe_router_pre_softmax or "softmax_topk" in balancing(args)
     if is_first and args.moe_router_score_function == "softmax" and args.moe_router_group_topk:
         raise Refusal("Megatron cannot do so after a softmax over groups. Leave it out.")
-    if "softmax_topk" in _balancing(args):
-        _set_balancing(args, "none")
+    if "softmax_topk" in balancing(args):
+        set_balancing(args, "none")
     args.moe_router_pre_softmax = False
 
 
 def loss_per_sequence(args: Any, given: Given) -> None:
-    if _balancing(args) not in (["none"], ["aux_loss"], ["seq_aux_loss"]):
+    if balancing(args) not in (["none"], ["aux_loss"], ["seq_aux_loss"]):
         raise Refusal("Use --moe-router-load-balancing-type seq_aux_loss.")
-    _set_balancing(args, "seq_aux_loss")
-
-
-def needs_rope_scaling(args: Any, given: Given) -> None:
-    if "rope_scaling_type" not in given:
-        raise Refusal("It needs --rope-scaling-type yarn.")
-
-
-def rope_scaling(args: Any, given: Given) -> None:
-    kind = given["rope_scaling_type"]
-    if kind == "llama3" and not args.multi_latent_attention:
-        if given.get(_CONTEXT, _LLAMA3_CONTEXT) != _LLAMA3_CONTEXT:
-            raise Refusal(f"Megatron's Llama 3 scaling extends a context of {_LLAMA3_CONTEXT}.")
-        args.use_rope_scaling = True
-    elif kind == "yarn" and args.multi_latent_attention:
-        _yarn(args, given)
-    else:
-        raise Refusal(
-            f"{kind} is not available for this attention. There are llama3 without MLA, yarn with "
-            "it, and on Megatron 0.21 --position-embedding-type yarn."
-        )
-
-
-def _yarn(args: Any, given: Given) -> None:
-    if _CONTEXT not in given or args.use_rope_scaling:
-        raise Refusal(f"YaRN needs --{_CONTEXT.replace('_', '-')}, and no --use-rope-scaling.")
-    args.rope_type, args.rotary_scaling_factor = "yarn", args.rope_scaling_factor
-    args.beta_fast, args.beta_slow = given.get("beta_fast", 32), given.get("beta_slow", 1)
-    args.mscale = given.get("rope_scaling_mscale", 1.0)
-    args.mscale_all_dim = given.get("rope_scaling_mscale_all_dim", 0.0)
-    args.original_max_position_embeddings = given[_CONTEXT]
-    if release in _HAS_THE_FIRST_YARN and args.mscale != args.mscale_all_dim:
-        raise Refusal("This Megatron's YaRN needs the two mscales to be equal. Upgrade it.")
-    if release in _HAS_THE_FIRST_YARN and args.max_position_embeddings != given[_CONTEXT]:
-        raise Refusal("This Megatron takes --max-position-embeddings for the original context.")
+    set_balancing(args, "seq_aux_loss")
 
 
 def tokenized_data(args: Any, given: Given) -> None:

@@ -9,7 +9,7 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from megatron_npu.core.packed_seq_params import read_packing
-from megatron_npu.core.transformer.module import fuses_rope
+from megatron_npu.core.transformer.fusion_choices import fuses_rope
 from megatron_npu.ops.cache import once_per_tensor
 from megatron_npu.ops.packing import Packing, held_rows
 from megatron_npu.ops.rotary import rotary

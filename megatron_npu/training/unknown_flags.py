@@ -1,0 +1,40 @@
+"""Flags that no parser knows end the run in one message with all else that is refused."""
+
+import argparse
+import difflib
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from megatron_npu.errors import MegatronNpuError
+
+
+class UnknownFlags:
+    def __init__(self) -> None:
+        self._words: list[str] = []
+
+    def collect_from(self, parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        """Its own `parse_args` would exit at once, under hundreds of lines of usage."""
+
+        def parse_args(*args: Any, **kwargs: Any) -> argparse.Namespace:
+            parsed, self._words = parser.parse_known_args(*args, **kwargs)
+            return parsed
+
+        self._parser = parser
+        vars(parser)["parse_args"] = parse_args
+        return parser
+
+    def refuse(self, check_the_rest: Callable[[], None]) -> None:
+        if not self._words:
+            return
+        lines = [f"{self._parser.prog}: error: unrecognized arguments: {' '.join(self._words)}"]
+        for flag in (word.partition("=")[0] for word in self._words if word.startswith("--")):
+            close = difflib.get_close_matches(flag, self._parser._option_string_actions, 1, 0.85)
+            lines += [f"  For {flag}, did you mean {known}?" for known in close]
+        lines.append("Neither this Megatron nor megatron_npu has them; --help lists their flags.")
+        with suppress(Exception):  # a check may need the value of a misspelt flag
+            try:
+                check_the_rest()
+            except MegatronNpuError as error:
+                lines.append(str(error))
+        self._parser.exit(2, "\n".join(lines) + "\n")

@@ -84,8 +84,13 @@ def test_a_memory_error_is_repaired_in_place(tmp_path, layout, where, flags, att
 @needs_emulator
 @pytest.mark.exhaustive
 def test_the_emulator_injects_one_at_a_collective(tmp_path):
-    outcome = suffer(
-        "dp", [], 20, tmp_path, f"{HA} --save-interval 99", **{MEMORY_ERROR_VARIABLE: "1:100"}
-    )
-    assert "rank 1 had a memory error" in outcome.output
-    assert set(outcome.results) == set(unbroken("dp", 20))
+    """Which collective that is depends on the release. One outside a step costs a restart."""
+    never = {"where": "forward", "step": 99, "ranks": [0]}  # but it allows that restart
+    outputs = ""
+    for collective in (60, 63):
+        (folder := tmp_path / str(collective)).mkdir()
+        error = {MEMORY_ERROR_VARIABLE: f"1:{collective}"}
+        outcome = suffer("dp", [never], 8, folder, f"{COPY} --save-interval 99", **error)
+        assert set(outcome.results) == set(unbroken("dp", 8))
+        outputs += outcome.output
+    assert "rank 1 had a memory error" in outputs

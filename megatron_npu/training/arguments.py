@@ -24,6 +24,7 @@ from megatron_npu.training.data_flags import check_data_flags
 from megatron_npu.training.initial_weights import find_initial_weights
 from megatron_npu.training.legacy_flags import check_legacy_flags
 from megatron_npu.training.mindspeed import add_mindspeed_flags, translate_mindspeed_flags
+from megatron_npu.training.mindspeed.corpus import tokenize_raw_corpora
 from megatron_npu.training.profiling import take_over_profiling
 from megatron_npu.training.sharding_flags import check_sharding_flags
 from megatron_npu.training.tokenizer import GROUP, add_later_flags, name_megatrons_tokenizer
@@ -136,6 +137,7 @@ def _our_validation(backend: str, args: Any, *, settings: Any, parallel: Any) ->
             if not getattr(args, "num_experts", None):  # old releases check it even so
                 args.moe_token_dispatcher_type = "alltoall"
         check_data_flags(backend, args)
+        tokenize_raw_corpora(args)
     if options.value(settings, "use_deter_comp"):
         request_deterministic_algorithms()
         seed_everything(args.seed)

@@ -58,6 +58,13 @@ def json_lines(records):
     return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
 
 
+def parquet(rows):
+    import pyarrow.parquet
+
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file := io.BytesIO(), 7)
+    return file.getvalue()
+
+
 def preprocess(folder, content, flags="", name="corpus.jsonl"):
     """Return the command's message if it fails, and else the bytes of each file that it wrote."""
     source, output = Path(folder, name), Path(folder, "out")

@@ -1,7 +1,6 @@
 """`megatron-npu preprocess`."""
 
 import gzip
-import io
 import json
 import lzma
 import os
@@ -16,7 +15,7 @@ from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatase
 
 from megatron_npu.cli.preprocess import indexed, pipeline, records
 from tests.data import corpus
-from tests.data.corpus import json_lines, preprocess, written
+from tests.data.corpus import json_lines, parquet, preprocess, written
 from tests.support import needs_checkout, run
 
 pytestmark = pytest.mark.host
@@ -61,11 +60,6 @@ def test_it_writes_what_nvidias_tool_writes(tmp_path):
     )
     run(sys.executable, "-m", "megatron_npu.run", tool, *flags.split())
     assert ours == written(tmp_path / "theirs")
-
-
-def parquet(rows):
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file := io.BytesIO(), 7)
-    return file.getvalue()
 
 
 SAVED_AS = {

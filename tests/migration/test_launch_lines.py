@@ -8,6 +8,7 @@ import torch
 
 from megatron_npu.generation.loading import load_model
 from megatron_npu.stored.model import StoredModel
+from tests.data.corpus import parquet, sentences
 from tests.harness.pretraining import run_pretrain
 from tests.harness.ranks import ROOT
 from tests.migration.test_flags import MLA, YARN
@@ -59,7 +60,9 @@ def assert_learns(pool, flags):
 def test_a_mindspeed_launch_line_trains(pretrainers, tmp_path, family):
     # Our tiny Llama has biases, which this line has not.
     start = tmp_path if family == "llama" else families.converted(family)
-    flags = f"{COMMON} {LINES[family]} {SHRUNK} {data_flags()} --load {start} --save {tmp_path}"
+    raw = tmp_path / "train-00000-of-00001.parquet"
+    raw.write_bytes(parquet([{"text": text} for text in sentences(200)]))
+    flags = f"{COMMON} {LINES[family]} {SHRUNK} --data-path {raw} --load {start} --save {tmp_path}"
     assert_learns(pretrainers, f"{flags} --tokenizer-name-or-path {families.published(family)}")
     assert list(tmp_path.glob("iter_0000005/mp_rank_00*/model_optim_rng.pt"))
 

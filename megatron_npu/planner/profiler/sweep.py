@@ -27,6 +27,7 @@ from megatron_npu.planner.profiler.blocks import Sample
 from megatron_npu.planner.profiler.links import measure_links
 from megatron_npu.planner.profiler.meters import largest
 from megatron_npu.training.gpt import arguments, build_model, global_vars
+from megatron_npu.training.mindspeed.corpus import BLENDS
 from megatron_npu.training.tokenizer import vocabulary_size
 
 # The planner chooses these, so a launch line may be passed as it is.
@@ -41,6 +42,7 @@ _PLANNED = {
     **dict.fromkeys(("sequence_parallel", "enable_high_availability"), False),
     **dict.fromkeys(("distribute_saved_activations", "recompute_activations"), False),
     "micro_batch_size": 1,
+    **dict.fromkeys(BLENDS),  # no data is read, so none is tokenized
 }
 _NOT_MODELLED = (
     "mtp_num_layers lora_target_modules use_legacy_models use_torch_fsdp2 use_fsdp1 spec"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatron_npu.releases import Releases
-from megatron_npu.training.mindspeed import rope, spellings
+from megatron_npu.training.mindspeed import corpus, rope, spellings
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,10 @@ def _refused(name: str, meaning: str, here: str, type: Any = None) -> Flag:
 
 def _of_yarn(name: str, meaning: str, field: str, type: Any = float) -> Flag:
     return Flag(name, meaning, f"The config's `{field}`.", type, rope.needs_a_type)
+
+
+def _of_corpus(name: str, meaning: str, type: Any = None) -> Flag:
+    return Flag(name, meaning, "Passed on to `preprocess`.", type, corpus.passed_on(name))
 
 
 _SAME = "Results are the same."
@@ -96,11 +100,13 @@ FLAGS = (
     Flag(
         "handler_name",
         "Tokenizes a raw corpus at start-up.",
-        "Accepted if --data-path names the output of `megatron-npu preprocess`.",
+        "GeneralPretrainHandler runs `megatron-npu preprocess` once. Others are refused.",
         str,
-        spellings.tokenized_data,
+        corpus.accept,
     ),
-    Flag("workers", "Counts the processes that do so.", "`megatron-npu preprocess` takes it.", int),
+    _of_corpus("workers", "Counts the processes that do so.", int),
+    _of_corpus("json_keys", "Names the one field that they read.", str),
+    _of_corpus("append_eod", "Has them end each document with the EOS."),
     Flag(
         "swap_optimizer",
         "Parks the optimizer's state on the host.",

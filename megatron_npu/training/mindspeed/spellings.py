@@ -1,6 +1,5 @@
 """Set Megatron's arguments to what MindSpeed's mean. `given` holds all of MindSpeed's, by name."""
 
-from pathlib import Path
 from typing import Any
 
 from megatron.core.package_info import __version__ as release
@@ -110,16 +109,3 @@ def loss_per_sequence(args: Any, given: Given) -> None:
     if balancing(args) not in (["none"], ["aux_loss"], ["seq_aux_loss"]):
         raise Refusal("Use --moe-router-load-balancing-type seq_aux_loss.")
     set_balancing(args, "seq_aux_loss")
-
-
-def tokenized_data(args: Any, given: Given) -> None:
-    raw = [
-        word
-        for word in args.data_path or ()
-        if Path(word).exists() and not Path(f"{word}.idx").exists()
-    ]
-    if raw or given["handler_name"] != "GeneralPretrainHandler":
-        raise Refusal(
-            "Run `megatron-npu preprocess` on the corpus, and give --data-path the name of its "
-            ".idx file, less that ending."
-        )

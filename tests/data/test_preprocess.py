@@ -4,10 +4,13 @@ import gzip
 import json
 import lzma
 import os
+import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy
+import psutil
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -199,3 +202,22 @@ def test_a_tokenizers_code_runs_only_when_trusted(tmp_path, monkeypatch):
     assert not mark.exists()
     assert len(preprocess(tmp_path, CLEAN, f"{flags} --trust-remote-code")) == 2
     assert mark.exists()
+
+
+def test_workers_end_when_the_command_is_killed(tmp_path):
+    (source := tmp_path / "corpus.jsonl").write_text(CLEAN * 5000, encoding="utf-8")
+    flags = f"--input {source} --output-prefix {tmp_path}/p --workers 2 --tokenizer-name-or-path"
+    command = [sys.executable, "-m", "megatron_npu", "preprocess", *flags.split()]
+    process = psutil.Popen([*command, corpus.tokenizer_path()], stdout=subprocess.PIPE)
+    while not any(path.stat().st_size for path in tmp_path.glob(".*.partial")):
+        assert process.poll() is None
+        time.sleep(0.05)
+    workers = process.children()
+    assert len(workers) == 2
+    process.kill()
+    try:
+        assert process.communicate(timeout=20)[0] == b""  # the workers hold this pipe too
+    except subprocess.TimeoutExpired:
+        for worker in workers:
+            worker.kill()
+        raise

@@ -58,10 +58,10 @@ def test_the_result_is_reused_until_something_changes(start, raw, tmp_path):
     flags = f"--data-path {raw} --tokenizer-name-or-path {tokenizer}"
     [prefix] = start(flags).data_path
     assert documents(prefix) == corpus.tokenizer()(TEXTS).input_ids
-    with mock.patch.object(subprocess, "run") as run:
-        run.return_value.returncode = 0
-        assert start(f"{flags} --workers 2 --seq-length 16").data_path == [prefix]
-        run.assert_not_called()
+    with mock.patch.object(subprocess, "Popen") as process:
+        process.return_value.wait.return_value = 0
+        assert start(f"{flags}/ --workers 2 --seq-length 16").data_path == [prefix]
+        process.assert_not_called()
         prefixes = {prefix, *start(f"{flags} --append-eod").data_path}
         (longer := corpus.tokenizer()).add_tokens(["the cat"])
         longer.save_pretrained(tokenizer)
@@ -71,10 +71,11 @@ def test_the_result_is_reused_until_something_changes(start, raw, tmp_path):
     assert len(prefixes) == 4
 
 
-def test_a_bad_record_is_named_and_leaves_no_dataset(start, raw):
+def test_a_bad_record_is_named_and_leaves_no_dataset(start, raw, capfd):
     raw.write_text('{"text": "the cat"}\n{"text": 3}\n')
-    with pytest.raises(DataError, match=r"^\S+corpus.jsonl, line 2: 'text' is of the type int"):
+    with pytest.raises(DataError, match="message is above"):
         start(f"--data-path {raw}")
+    assert "corpus.jsonl, line 2: 'text' is of the type int" in capfd.readouterr().err
     assert {path.suffix for path in Path(f"{raw}.tokenized").iterdir()} <= {".lock"}
 
 

@@ -5,6 +5,7 @@ import collections
 import multiprocessing
 import os
 import signal
+import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
@@ -121,13 +122,23 @@ def _encode(batch: Batch) -> list[Documents]:
     return [Documents.of([each[i] for each in encoded], dtype) for i, dtype in enumerate(dtypes)]
 
 
+def _follow_parent() -> None:
+    """If it is killed, its workers would otherwise wait for ever."""
+
+    def exit_after(parent: Any) -> None:
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(None, exit_after, args=[multiprocessing.parent_process()], daemon=True).start()
+
+
 def _encoded(batches: Iterable[Batch], workers: int) -> Any:
     if workers == 1:
         yield from map(_encode, batches)
         return
     # Not `map`, which would read the whole corpus ahead.
     pending: collections.deque[Future[list[Documents]]] = collections.deque()
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _follow_parent) as pool:
         for batch in batches:
             pending.append(pool.submit(_encode, batch))
             if len(pending) > 2 * workers:

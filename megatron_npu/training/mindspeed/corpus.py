@@ -74,7 +74,9 @@ def _tokenized(word: str, args: Any, given: Given) -> str:
             # Not a barrier, which would time out, and would not tell which nodes share the folder.
             with FileLock(f"{output}.lock"):
                 if not _is_complete(prefix):
-                    _preprocess(files, output, [*flags, f"--workers={given.get('workers', 1)}"])
+                    flags += [f"--tokenizer-name-or-path={args.tokenizer_name_or_path}"]
+                    flags += [f"--workers={given.get('workers', 1)}", f"--output-prefix={output}"]
+                    _preprocess(corpus, [*flags, "--input", *map(str, files)])
     except OSError as error:
         raise DataError(
             f"Cannot tokenize {corpus} into {folder}: {error}. Name a writable folder with "
@@ -93,8 +95,8 @@ def _files_of(corpus: Path) -> list[Path]:
 
 
 def _tokenizer_flags(args: Any) -> list[str]:
-    flags = [f"--tokenizer-name-or-path={options.value(args, 'tokenizer_name_or_path')}"]
-    flags += map(spelling, filter(vars(args).get, ("tokenizer_not_use_fast", "trust_remote_code")))
+    switches = "tokenizer_not_use_fast", "trust_remote_code"
+    flags = [spelling(name) for name in switches if getattr(args, name, False)]
     if words := options.value(args, "tokenizer_kwargs"):
         flags += ["--tokenizer-kwargs", *words]
     return flags
@@ -113,11 +115,12 @@ def _is_complete(prefix: str) -> bool:
     return all(Path(prefix + suffix).exists() for suffix in (".bin", ".idx"))
 
 
-def _preprocess(files: list[Path], output: Path, flags: list[str]) -> None:
+def _preprocess(corpus: Path, flags: list[str]) -> None:
     """In a process of its own, since it forks workers and this one may hold a device."""
-    command = [sys.executable, "-m", "megatron_npu", "preprocess", f"--output-prefix={output}"]
-    command += [*flags, "--input", *map(str, files)]
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-    if result.returncode:
-        reason = result.stderr.rpartition("megatron-npu: ")[2].strip()
-        raise DataError(reason or f"`megatron-npu preprocess` ended with {result.returncode}.")
+    command = [sys.executable, "-m", "megatron_npu", "preprocess", *flags]
+    # Not `run`, which on Ctrl-C kills it before it has removed its partial files.
+    if status := subprocess.Popen(command, stdout=subprocess.DEVNULL).wait():
+        reason = "Its message is above." if status > 0 else f"Signal {-status} ended it."
+        if corpus.is_dir():
+            reason += " The folder must hold the corpus's files alone, and no subfolder."
+        raise DataError(f"`megatron-npu preprocess` failed on {corpus}. {reason}")

@@ -122,16 +122,19 @@ def test_bf16(oracle, impl):
     assert ("npu_grouped_matmul" in calls.npu) == (ON_NPU and is_grouped)
 
 
+# Every token goes to every expert: in bf16, the last bit of a weight can tip a choice among them.
+BF16 = MIXTRAL.but(dtype="bfloat16", moe=MIXTRAL.moe | {"moe_router_topk": 4})
+
+
 @pytest.mark.parametrize(
     ("saved", "resumed"), [(EP2, {}), ({}, EP2), (EP2, EP2)], ids=["2 to 1", "1 to 2", "2 to 2"]
 )
 @pytest.mark.parametrize(
     "job",
-    [DEEPSEEK, DEEPSEEK.but(distributed_optimizer=True), MIXTRAL.but(dtype="bfloat16")],
+    [DEEPSEEK, DEEPSEEK.but(distributed_optimizer=True), BF16],
     ids=["plain", "distributed", "bf16"],
 )
 def test_a_checkpoint_resumes_under_another_expert_layout(ranks, tmp_path, job, saved, resumed):
-    # A router in bf16 has near ties, which the last bit of a sum can tip.
     config = FUSED | A2A | {"moe_router_dtype": "fp32"}
     before, after = (job.but(config=config | layout) for layout in (saved, resumed))
     expected, weights = ranks(2).call(save_half_way, before, str(tmp_path), BY_NAME)

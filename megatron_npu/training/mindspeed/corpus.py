@@ -48,9 +48,11 @@ def passed_on(name: str) -> Callable[[Any, Given], None]:
 
 def tokenize_raw_corpora(args: Any) -> None:
     if given := vars(args).pop(_PENDING, None):
+        identity = _identity_of(load_tokenizer(args))
         for name in filter(vars(args).get, BLENDS):
             words = getattr(args, name)
-            setattr(args, name, [_tokenized(w, args, given) if _is_raw(w) else w for w in words])
+            blend = [_tokenized(w, args, given, identity) if _is_raw(w) else w for w in words]
+            setattr(args, name, blend)
 
 
 def _is_raw(word: str) -> bool:
@@ -58,7 +60,7 @@ def _is_raw(word: str) -> bool:
     return not is_weight and Path(word).exists() and not Path(f"{word}.idx").exists()
 
 
-def _tokenized(word: str, args: Any, given: Given) -> str:
+def _tokenized(word: str, args: Any, given: Given, identity: tuple[Any, ...]) -> str:
     """Return the indexed dataset's prefix."""
     corpus, key = Path(word).absolute(), given.get("json_keys", "text")
     folder = Path(args.data_cache_path or corpus.parent, corpus.name + _ENDING)
@@ -66,7 +68,7 @@ def _tokenized(word: str, args: Any, given: Given) -> str:
     flags += _tokenizer_flags(args)
     try:
         files = _files_of(corpus)
-        output = folder / _fingerprint(files, flags, load_tokenizer(args))
+        output = folder / _fingerprint(files, flags, identity)
         prefix = f"{output}_{key}_document"
         if not _is_complete(prefix):
             notice(f"Tokenizing {corpus} into {prefix}. Later runs reuse it.")
@@ -102,13 +104,16 @@ def _tokenizer_flags(args: Any) -> list[str]:
     return flags
 
 
-def _fingerprint(files: list[Path], flags: list[str], tokenizer: Any) -> str:
-    """Of what decides the tokens. Reading a corpus would take too long, so its times stand in."""
-    stamps = [(str(path), (stat := path.stat()).st_size, stat.st_mtime_ns) for path in files]
+def _identity_of(tokenizer: Any) -> tuple[Any, ...]:
     rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else None
     marks = tokenizer("").input_ids, tokenizer.eos_token_id
-    described = stamps, flags, rules or sorted(tokenizer.get_vocab().items()), marks
-    return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
+    return rules or sorted(tokenizer.get_vocab().items()), marks
+
+
+def _fingerprint(files: list[Path], flags: list[str], identity: tuple[Any, ...]) -> str:
+    """Of what decides the tokens. Reading a corpus would take too long, so its times stand in."""
+    stamps = [(str(path), (stat := path.stat()).st_size, stat.st_mtime_ns) for path in files]
+    return hashlib.sha256(repr((stamps, flags, *identity)).encode()).hexdigest()[:16]
 
 
 def _is_complete(prefix: str) -> bool:

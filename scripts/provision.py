@@ -41,12 +41,14 @@ def create(environment: Path, purpose: str) -> None:
         return
     print(f"Installing torch and the rest into {environment}", flush=True)
     venv.create(environment, with_pip=True, symlinks=True)
-    if not any(pip(environment, "install", *source, check=False) for source in TORCH_SOURCES):
+    # The tests import a small part of what they install, and Python compiles that when they do.
+    install = ("install", "--no-compile") if purpose == "test" else ("install",)
+    if not any(pip(environment, *install, *source, check=False) for source in TORCH_SOURCES):
         sys.exit(f"Cannot install torch {TORCH}.")
     if purpose == "demo":
         pip(environment, "install", "--editable", ".")
     else:
-        pip(environment, "install", "-r", requirements)
+        pip(environment, *install, "-r", requirements)
         # Without its dependencies: a second Megatron would merge with the one under test.
         pip(environment, "install", "--no-deps", "--editable", ".")
     stamp.touch()

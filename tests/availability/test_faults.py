@@ -44,6 +44,7 @@ def test_a_slow_disk_and_timers_with_barriers(tmp_path):
 
 
 @pytest.mark.host
+@pytest.mark.exhaustive
 def test_without_a_whole_state_the_regular_checkpoint_is_loaded(tmp_path):
     fault = {"where": "forward", "step": 5, "ranks": [0]}
     faults = [

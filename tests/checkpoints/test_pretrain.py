@@ -99,7 +99,9 @@ def test_stocks_optimizer_state_by_position_is_refused_by_the_other_layers(pretr
     assert list(steps) == [3, 4]
 
 
-@pytest.mark.parametrize("ckpt_format", ["torch", "torch_dist"])
+@pytest.mark.parametrize(
+    "ckpt_format", [pytest.param("torch", marks=pytest.mark.exhaustive), "torch_dist"]
+)
 def test_a_save_killed_half_way_leaves_the_previous_checkpoint_loadable(
     pretrainers, tmp_path, ckpt_format
 ):

@@ -12,6 +12,7 @@ def demo(*args):
 
 @pytest.mark.host
 @pytest.mark.newest
+@pytest.mark.exhaustive
 def test_the_demo_beats_a_bigram():
     result = demo()
     assert result["first_loss"] == pytest.approx(math.log(256), abs=0.2)

@@ -42,6 +42,7 @@ sys.exit(main(["doctor", "--json"]))
 @pytest.mark.newest
 @pytest.mark.npu
 @needs_emulator
+@pytest.mark.exhaustive
 def test_under_torchrun_it_names_a_kernel_that_is_wrong_on_one_rank_and_passes_the_rest(tmp_path):
     write_files(tmp_path, {"script.py": BREAK_RANK_1})
     result = run(*torchrun(2), tmp_path / "script.py", check=False)

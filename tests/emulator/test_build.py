@@ -16,6 +16,7 @@ EMULATE = [sys.executable, "-m", "megatron_npu", "emulate", "--"]
 @pytest.mark.newest
 @pytest.mark.npu
 @needs_emulator
+@pytest.mark.exhaustive
 def test_a_killed_build_is_redone_once_by_ranks_that_start_together(tmp_path):
     environment = os.environ | {"MEGATRON_NPU_CACHE": str(tmp_path)}
     killed = subprocess.Popen([*EMULATE, "true"], env=environment, stderr=subprocess.DEVNULL)

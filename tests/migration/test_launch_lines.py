@@ -56,7 +56,11 @@ def assert_learns(pool, flags):
     assert steps[5][0] < steps[1][0] - 0.1
 
 
-@pytest.mark.parametrize("family", LINES)
+def all_but_one_exhaustive(names, quick):
+    return [n if n == quick else pytest.param(n, marks=pytest.mark.exhaustive) for n in names]
+
+
+@pytest.mark.parametrize("family", all_but_one_exhaustive(LINES, "qwen3_moe"))
 def test_a_mindspeed_launch_line_trains(pretrainers, tmp_path, family):
     # Our tiny Llama has biases, which this line has not.
     start = tmp_path if family == "llama" else families.converted(family)
@@ -119,7 +123,7 @@ def recipe(name, folder, **environment):
     )
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", all_but_one_exhaustive(RECIPES, "deepseek_mla"))
 def test_a_recipe_trains(pretrainers, tmp_path, name):
     launcher, _, flags = recipe(name, tmp_path, TORCHRUN="echo", NNODES=4).stdout.partition(
         "pretrain_gpt"

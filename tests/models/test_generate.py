@@ -99,6 +99,7 @@ def test_bad_requests_are_refused(model_parallel):
     ],
     ids=["SmolLM2", "GPT-2"],
 )
+@pytest.mark.exhaustive
 def test_a_published_model_writes_transformers_text(tmp_path, name, prompt):
     from transformers import AutoTokenizer
 

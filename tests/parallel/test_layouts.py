@@ -66,7 +66,9 @@ def test_a_layout_equals_one_stock_rank(oracle, ranks, name):
 
 
 @pytest.mark.parametrize("recompute", [FULL, SELECTIVE], ids=["full", "selective"])
-@pytest.mark.parametrize("sequence", [{}, SP], ids=["tensor", "sequence"])
+@pytest.mark.parametrize(
+    "sequence", [pytest.param({}, marks=pytest.mark.exhaustive), SP], ids=["tensor", "sequence"]
+)
 def test_recomputation_repeats_the_dropout(ranks, recompute, sequence):
     job = Job(tp=2, dropout=0.2, config=sequence)
     expected = ranks(2).call(workload.train, job)

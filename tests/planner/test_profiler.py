@@ -64,6 +64,7 @@ def test_a_model_with_dense_and_sparse_layers(pretrainers, tmp_path):
 
 @needs_emulator
 @pytest.mark.newest
+@pytest.mark.exhaustive
 def test_running_out_of_memory_ends_a_layout_and_not_the_run(tmp_path):
     flags = f"{DENSE} {QUICK} --prof-path {tmp_path} --prof-mbs-list 1 256"
     command = [*torchrun(1), "-m", "megatron_npu", "profile", *flags.split()]

@@ -9,7 +9,7 @@ import subprocess
 import sys
 
 from megatron_npu.backends import EMULATOR_VARIABLE
-from tests.harness.ranks import torchrun
+from tests.harness.launch import torchrun
 
 COUNT = (
     "--num-layers 4 --hidden-size 128 --ffn-hidden-size 352 --num-attention-heads 8 "

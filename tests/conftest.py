@@ -11,6 +11,8 @@ os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 gc.disable()  # until the tests are collected: it would walk torch's and Megatron's objects in vain
 ADAPTATION = megatron_npu.exec_adaptation()  # before any test module imports Megatron
 
+pytest.register_assert_rewrite("tests.skips")
+
 import torch  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
@@ -18,24 +20,37 @@ from megatron_npu.releases import NEWEST, Releases  # noqa: E402
 from tests.harness import ranks as pools  # noqa: E402
 from tests.harness import workload  # noqa: E402
 from tests.harness.job import Job  # noqa: E402
+from tests.skips import TOO_FEW_DEVICES, release_in  # noqa: E402
+
+pytest_plugins = ["tests.skips"]
 
 settings.register_profile("quick", max_examples=25, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 
 
+def _applies(item):
+    """Whether a test is for this backend and this release of Megatron."""
+    if item.get_closest_marker("host" if ADAPTATION.backend == "npu" else "npu"):
+        return False
+    if item.get_closest_marker("newest") and not release_in(since=NEWEST):
+        return False
+    return all(ADAPTATION.megatron_version in span for span in _releases_of(item))
+
+
+def _releases_of(item):
+    marks = item.iter_markers("releases")
+    return [Releases(mark.kwargs.get("since"), mark.kwargs.get("before")) for mark in marks]
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m chooses
 def pytest_collection_modifyitems(config, items):
     gc.freeze()
     gc.enable()
-    elsewhere = {
-        "npu": ADAPTATION.backend != "npu",
-        "host": ADAPTATION.backend == "npu",
-        "newest": ADAPTATION.megatron_version not in Releases(since=NEWEST),
-    }
-    dropped = [
-        i for i in items if any(i.get_closest_marker(m) for m, off in elsewhere.items() if off)
-    ]
-    config.hook.pytest_deselected(items=dropped)
-    items[:] = [item for item in items if item not in dropped]
+    for item in items:
+        if any(NEWEST not in span for span in _releases_of(item)):
+            item.add_marker("oldest")
+    config.hook.pytest_deselected(items=[item for item in items if not _applies(item)])
+    items[:] = filter(_applies, items)
 
 
 def pytest_report_header():
@@ -81,7 +96,7 @@ def stock():
 
 def skip_without_devices(count):
     if ADAPTATION.backend != "cpu" and torch.cuda.device_count() < count:
-        pytest.skip(f"needs {count} devices")
+        pytest.skip(TOO_FEW_DEVICES)
 
 
 @pytest.fixture(scope="session")
@@ -91,7 +106,7 @@ def ranks():
 
     def pool_of(size):
         skip_without_devices(size)
-        return started.setdefault(size, pools.adapted_ranks(size))
+        return started.setdefault(size, pools.forked_ranks(size))
 
     yield pool_of
     for pool in started.values():
@@ -102,7 +117,7 @@ def ranks():
 def pretrainers():
     """Two ranks of their own, because `pretrain` leaves much behind in a process."""
     skip_without_devices(2)
-    pool = pools.adapted_ranks(2)
+    pool = pools.forked_ranks(2)
     yield pool
     pool.close()
 

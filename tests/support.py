@@ -1,6 +1,7 @@
 """What several test files share."""
 
 import collections
+import contextlib
 import os
 import subprocess
 import sys
@@ -12,8 +13,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import megatron_npu
-from megatron_npu.releases import Releases
-from tests.harness.ranks import ROOT, end
+from tests.harness.forkserver import ROOT
+from tests.harness.launch import RANK_VARIABLES, Launch, end
 
 ADAPTATION = megatron_npu.exec_adaptation()
 DEVICE = ADAPTATION.backend
@@ -23,21 +24,6 @@ FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 2e-2, torch.float16: 3e-3}
 # On the loss of a training step.
 LIMITS = {"float32": 1e-4, "bfloat16": 2e-3, "float16": 2e-3}
-
-needs_training = pytest.mark.skipif(
-    not (ADAPTATION.megatron_path.parent / "training").is_dir(),
-    reason="before 0.17 megatron.training needs a checkout: run tox with MEGATRON_LM_PATH set",
-)
-CHECKOUT = os.environ.get("MEGATRON_LM_PATH")
-needs_checkout = pytest.mark.skipif(
-    not CHECKOUT or not ADAPTATION.megatron_path.is_relative_to(Path(CHECKOUT).resolve()),
-    reason="NVIDIA's scripts need a checkout: run tox -e checkout-cpu with MEGATRON_LM_PATH set",
-)
-needs_emulator = pytest.mark.skipif(not ADAPTATION.emulated, reason="tests the emulator itself")
-
-
-def release_in(since=None, before=None):
-    return ADAPTATION.megatron_version in Releases(since, before)
 
 
 class Calls(TorchDispatchMode):
@@ -92,11 +78,32 @@ def check_against_fp64(function, formula, *inputs, kernels=()):
         assert_close(grad + shift, wanted + shift, dtype)
 
 
+def _variables(changes):
+    """A variable given as None is taken out of the environment."""
+    merged = os.environ | changes
+    return {name: str(value) for name, value in merged.items() if value is not None}
+
+
+def _checked(result, check):
+    assert not (check and result.returncode), f"{result.stdout[-2000:]}\n{result.stderr[-6000:]}"
+    return result
+
+
+def forked(*arguments, ranks=1, check=True, cwd=ROOT, timeout=600, **environment):
+    """Run `python ARGUMENTS` to its end, on ranks that have adapted Megatron already.
+
+    That saves the imports. So it cannot show a program's start-up, and variables that are read
+    during the imports have no effect: use `run` for those.
+    """
+    variables = _variables(RANK_VARIABLES | environment)
+    with contextlib.closing(Launch(ranks, arguments, variables, cwd=cwd)) as launch:
+        status = launch.wait(timeout)
+        return _checked(subprocess.CompletedProcess(arguments, status, *launch.output()), check)
+
+
 def run(*command, check=True, cwd=ROOT, timeout=600, **environment):
-    """Run a command to its end. A variable given as None is taken out of its environment."""
-    variables = {
-        name: str(value) for name, value in (os.environ | environment).items() if value is not None
-    }
+    """Run a command to its end."""
+    variables = _variables(environment)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     process = subprocess.Popen(list(map(str, command)), cwd=cwd, env=variables, **pipes)
     try:
@@ -112,8 +119,7 @@ def run(*command, check=True, cwd=ROOT, timeout=600, **environment):
         )
         raise
     result.returncode = process.returncode
-    assert not (check and result.returncode), f"{result.stdout[-2000:]}\n{result.stderr[-6000:]}"
-    return result
+    return _checked(result, check)
 
 
 def python(source, *args, **settings):

@@ -7,6 +7,7 @@ from tests.harness import workload
 from tests.harness.job import Job
 from tests.support import LIMITS, ON_NPU, Calls, assert_trains_like
 
+pytestmark = [pytest.mark.each_backend, pytest.mark.oldest]
 FORWARD_AND_BACKWARD = {
     "llama": {
         *("npu_fusion_attention", "npu_fusion_attention_grad"),

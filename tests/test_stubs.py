@@ -11,6 +11,7 @@ from megatron_npu.stubs.adam import FusedAdam
 from megatron_npu.stubs.multi_tensor import multi_tensor_l2norm, multi_tensor_scale
 from tests.support import DEVICE, Calls, assert_close
 
+pytestmark = pytest.mark.each_backend
 SETTINGS = {"lr": 0.05, "betas": (0.8, 0.95), "eps": 1e-3, "weight_decay": 0.3}
 
 

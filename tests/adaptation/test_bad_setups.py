@@ -1,12 +1,12 @@
 """Each bad set-up gets one clear message."""
 
-import importlib.util
 import sys
 
 import pytest
 
 import megatron_npu
 from megatron_npu.errors import OptionError
+from tests.skips import needs_torch_npu
 from tests.support import (
     ADAPTATION,
     DEVICE,
@@ -53,7 +53,7 @@ def test_cuda_without_a_gpu():
     assert "sees no GPU" in failure(MEGATRON_NPU_BACKEND="cuda", CUDA_VISIBLE_DEVICES="")
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("torch_npu"), reason="needs torch-npu installed")
+@needs_torch_npu
 @pytest.mark.parametrize("autoload", [None, "0"])
 def test_torch_npu_without_cann_is_never_a_quiet_run_on_the_cpu(autoload):
     message = failure(

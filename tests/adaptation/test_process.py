@@ -6,7 +6,8 @@ import sys
 import pytest
 import torch
 
-from tests.support import DEVICE, before_python_path, python, release_in, run, write_files
+from tests.skips import release_in
+from tests.support import DEVICE, before_python_path, python, run, write_files
 
 TRAIN = """
 import torch
@@ -196,6 +197,7 @@ print(losses)
     assert json.loads(result.stdout.splitlines()[-1]) == facts["losses"]
 
 
+@pytest.mark.each_backend
 def test_other_libraries_keep_working():
     def function(x):
         return torch.zeros(3, device=x.device) + x.sin()

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from tests.support import ADAPTATION, before_python_path, command_line, python, release_in
+from tests.support import ADAPTATION, before_python_path, command_line, forked, python
 
 pytestmark = pytest.mark.host
 
@@ -25,7 +25,7 @@ def test_every_patch_finds_its_target():
 
 
 def test_patches_lists_every_patch_with_its_status():
-    patches = json.loads(command_line("patches", "--json").stdout)
+    patches = json.loads(forked("-m", "megatron_npu", "patches", "--json").stdout)
     assert [patch["target"] for patch in patches] == [patch.target for patch in ADAPTATION.patches]
     assert [patch["status"] for patch in patches] == [patch.status for patch in ADAPTATION.patches]
     for patch in patches:
@@ -43,14 +43,14 @@ def future(tmp_path):
     return tmp_path
 
 
-@pytest.mark.skipif(not release_in(since="0.21"), reason="a newer release starts from the newest")
+@pytest.mark.releases(since="0.21", reason="a newer release starts from the newest")
 def test_a_newer_release_is_tried_with_a_warning(future):
     result = command_line("patches", PYTHONPATH=before_python_path(future))
     assert "Megatron 0.99.0 is newer than 0.21" in result.stderr
     assert "applied" in result.stdout
 
 
-@pytest.mark.skipif(not release_in(since="0.21"), reason="a newer release starts from the newest")
+@pytest.mark.releases(since="0.21", reason="a newer release starts from the newest")
 def test_a_moved_target_fails_clearly_and_leaves_no_patch_behind(future):
     with (future / "megatron/core/datasets/utils.py").open("a") as file:
         file.write("\ndel compile_helpers\n")

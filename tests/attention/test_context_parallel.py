@@ -20,7 +20,7 @@ from tests.attention.test_module import build
 from tests.harness import workload
 from tests.harness.batches import document_mask, model_inputs, own_rows, packed_params
 from tests.harness.job import Job
-from tests.support import ON_NPU, Calls, assert_close, assert_trains_like, release_in
+from tests.support import ON_NPU, Calls, assert_close, assert_trains_like
 
 MODES = ["p2p", "a2a", "all_gather"]
 LEVELS = {"hierarchical_context_parallel_sizes": [2, 2]}
@@ -276,7 +276,7 @@ def test_what_cannot_be_split_is_refused(ranks, config, message):
     assert message in ranks(2).call(refusal, config, [6, 10])
 
 
-@pytest.mark.skipif(not release_in(since="0.16"), reason="Megatron splits packed batches from 0.16")
+@pytest.mark.releases(since="0.16", reason="Megatron splits packed batches from 0.16")
 def test_megatron_can_split_a_packed_batch():
     index = utils.tex.thd_get_partitioned_indices(packed_params([4, 8]).cu_seqlens_q, 12, 2, 0)
     assert index.tolist() == [0, 3, 4, 5, 10, 11]

@@ -16,7 +16,8 @@ from tests.harness import workload
 from tests.harness.batches import packed_params
 from tests.harness.job import Job
 from tests.ops import test_rotary
-from tests.support import ON_NPU, Calls, assert_close, assert_trains_like, release_in
+from tests.skips import release_in
+from tests.support import ON_NPU, Calls, assert_close, assert_trains_like
 
 MLA = {
     "multi_latent_attention": True,
@@ -169,7 +170,7 @@ def train_after_a_loose_load(job):
         return workload.train(job)
 
 
-@pytest.mark.skipif(release_in(before="0.17"), reason="the fusion came with 0.17")
+@pytest.mark.releases(since="0.17", reason="the fusion came with 0.17")
 @pytest.mark.parametrize("config", [{}, SP], ids=["tensor", "sequence"])
 def test_mla_with_one_down_projection_trains_as_on_one_rank(ranks, alone, config):
     job, expected = alone("fused mla")
@@ -200,7 +201,7 @@ def train_with_yarn(job):
             return str(error)
 
 
-@pytest.mark.skipif(release_in(before="0.15"), reason="a GPT has YaRN from 0.15")
+@pytest.mark.releases(since="0.15", reason="a GPT has YaRN from 0.15")
 def test_yarn_on_packed_input_under_context_parallelism(ranks, tmp_path):
     job = Job(layers=1, steps=1, positions="yarn", documents=(8, 24))
     train_with_yarn(job.but(steps=0, save=str(tmp_path)))
@@ -217,7 +218,7 @@ def refusal(job):
     return str(caught.value)
 
 
-@pytest.mark.skipif(release_in(since="0.14"), reason="it works from 0.14")
+@pytest.mark.releases(before="0.14", reason="it works from 0.14")
 def test_mtp_is_refused_where_it_would_not_shift_tokens_between_ranks():
     with pytest.raises(UnsupportedError, match=r"from Megatron 0\.14"):
         workload.make_config(Job(cp=2, config={"mtp_num_layers": 1}))

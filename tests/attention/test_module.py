@@ -9,9 +9,9 @@ from megatron_npu.errors import OptionError
 from tests.attention.oracle import KERNELS, SCALE, formula, operands
 from tests.harness import workload
 from tests.harness.job import Job
-from tests.support import DEVICE, ON_NPU, Calls, assert_close, check_against_fp64, release_in
+from tests.support import DEVICE, ON_NPU, Calls, assert_close, check_against_fp64
 
-pytestmark = pytest.mark.usefixtures("model_parallel")
+pytestmark = [pytest.mark.usefixtures("model_parallel"), pytest.mark.each_backend]
 FUTURE = torch.ones(12, 12, dtype=torch.bool).triu(1)
 PADDING = (torch.arange(12) >= torch.tensor([[12], [9]]))[:, None, None]
 DOCUMENTS = FUTURE | ((torch.arange(12) >= 5)[:, None] & (torch.arange(12) < 5))
@@ -95,7 +95,7 @@ def test_a_sliding_window(mask, level):
     check(build(window_size=(3, 0), optimization_level=level), mask, hidden, fused=level > 0)
 
 
-@pytest.mark.skipif(not release_in(since="0.15"), reason="softmax offsets came with 0.15")
+@pytest.mark.releases(since="0.15", reason="softmax offsets came with 0.15")
 def test_a_softmax_offset_takes_megatrons_attention_with_a_notice(notices):
     def with_a_sink(query, key, value):  # one more key, with score 0 and value 0
         key, value = (torch.cat([torch.zeros_like(x[:1]), x]) for x in (key, value))

@@ -8,6 +8,7 @@ from megatron_npu.ops.attention.blockwise import BLOCK
 from tests.attention.oracle import KERNELS, SCALE, formula, operands, outside, packed_mask
 from tests.support import DEVICE, FLOATS, ON_NPU, Calls, assert_close, check_against_fp64
 
+pytestmark = pytest.mark.each_backend
 SLOPES = (0.5, 0.25, 0.1, 0.01)
 REACHES = st.none() | st.integers(0, 9)
 WINDOWS = st.sampled_from([FULL, CAUSAL]) | st.tuples(REACHES, REACHES)

@@ -20,8 +20,9 @@ from tests.support import (
     assert_close,
     assert_trains_like,
     check_against_fp64,
-    release_in,
 )
+
+pytestmark = pytest.mark.each_backend
 
 with_fixtures = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 
@@ -67,7 +68,7 @@ def test_packed_cross_attention(model_parallel):
     )
 
 
-@pytest.mark.skipif(not release_in(since="0.15"), reason="softmax offsets came with 0.15")
+@pytest.mark.releases(since="0.15", reason="softmax offsets came with 0.15")
 def test_megatrons_own_attention_keeps_packed_sequences_apart(model_parallel):
     module, inputs = build(softmax_type="off-by-one"), [x.to(DEVICE) for x in operands(9, 9, 1)]
     apart = [module(*parts, None) for parts in zip(*(x.split([4, 5]) for x in inputs), strict=True)]

@@ -3,8 +3,8 @@
 import pytest
 
 from tests.harness.pretraining import run_pretrain
-from tests.support import CHECKOUT, needs_checkout, needs_training, release_in
-from tests.training.scripts import STYLES, data_flags, logged, pretrain
+from tests.skips import CHECKOUT, needs_checkout, needs_training
+from tests.training.scripts import STYLES, data_flags, logged, pretrain_forked
 
 pytestmark = needs_training
 EXACT = "--hidden-dropout 0 --attention-dropout 0 --init-method-std 0.1 --eval-iters 0"
@@ -42,7 +42,7 @@ def test_context_parallelism_trains_as_data_parallelism(steps, flags):
 @needs_checkout
 def test_nvidias_script_trains_under_context_parallelism(steps):
     script, flags = ("-m", "megatron_npu.run", f"{CHECKOUT}/pretrain_gpt.py"), STYLES["llama"]
-    theirs = logged(pretrain(f"{EXACT} {flags} --context-parallel-size 2", script, ranks=2))
+    theirs = logged(pretrain_forked(f"{EXACT} {flags} --context-parallel-size 2", script, ranks=2))
     values = [value for step in theirs.values() for value in step]
     assert values == pytest.approx(steps(flags), abs=1.1e-3)
 
@@ -63,10 +63,15 @@ def test_alibi_changes_the_model_and_both_its_forms_agree(steps):
 
 
 @pytest.mark.parametrize(
-    "layout", ["--pipeline-model-parallel-size 2", "--context-parallel-size 2"]
+    "layout",
+    [
+        "--pipeline-model-parallel-size 2",
+        pytest.param(
+            "--context-parallel-size 2",
+            marks=pytest.mark.releases(since="0.14", reason="MTP works beside it from 0.14"),
+        ),
+    ],
 )
 def test_a_deepseek_style_model_trains(steps, layout):
-    if "context" in layout and release_in(before="0.14"):
-        pytest.skip("MTP works under context parallelism from 0.14")
     history = steps(f"{DEEPSEEK} {layout} --bf16 --attention-dropout 0.1")
     assert history[-2] < history[0] - 0.1

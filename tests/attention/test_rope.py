@@ -6,7 +6,7 @@ from tests.harness import workload
 from tests.harness.batches import packed_params
 from tests.harness.job import Job
 from tests.ops.test_rotary import KERNELS, complex_product
-from tests.support import check_against_fp64, release_in
+from tests.support import check_against_fp64
 
 pytestmark = pytest.mark.usefixtures("model_parallel")
 
@@ -39,7 +39,7 @@ def test_rope_is_a_complex_product(percent, interleaved, stretch, mscale, length
     )
 
 
-@pytest.mark.skipif(not release_in(since="0.15"), reason="Megatron takes such angles from 0.15")
+@pytest.mark.releases(since="0.15", reason="Megatron takes such angles from 0.15")
 def test_packed_input_may_bring_an_angle_for_each_token():
     config, angles = workload.make_model(Job(layers=1)).config, torch.randn(12, 1, 1, 8)
     both, ends = torch.cat([angles, angles], -1).cuda(), packed_params([5, 7]).cu_seqlens_q

@@ -11,8 +11,9 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.harness.ranks import ROOT, torchrun
-from tests.support import ON_NPU, before_python_path, run
+from tests.harness.forkserver import ROOT
+from tests.harness.launch import can_fork, torchrun
+from tests.support import before_python_path, forked, run
 from tests.training.scripts import SMALL, STYLES, data_flags
 
 MODEL = f"{STYLES['llama']} --bf16 --global-batch-size 8 --eval-iters 0"
@@ -28,6 +29,7 @@ LAYOUTS = {
     ),
     "dp4": (4, ""),
 }
+VICTIM = Path(__file__).with_name("victim.py")
 PLACES = ("forward", "backward", "optimizer", "save")
 SAVE_INTERVAL = 3
 HA, REPLICAS = (
@@ -43,12 +45,21 @@ class Outcome(NamedTuple):
     folder: Path
 
 
+def _restarting(ranks, restarts):
+    return [*torchrun(ranks), f"--max-restarts={restarts}", "--monitor-interval=0.1"]
+
+
+def forking_torchrun(ranks, restarts):
+    """The arguments of `forked` for a torchrun that forks its ranks in turn."""
+    return ["-m", "tests.availability.launcher", *_restarting(ranks, restarts)[3:]]
+
+
 def suffer(layout, faults, steps, folder, flags=HA, forks=True, **variables):
     size, layout_flags = LAYOUTS[layout]
-    launch = [*torchrun(size), f"--max-restarts={len(faults)}", "--monitor-interval=0.1"]
-    script = Path(__file__).with_name("victim.py")
-    if forks and not ON_NPU:  # torch_npu refuses a fork
-        launch[2] = "tests.availability.launcher"
+    if forks and can_fork():
+        launch = functools.partial(forked, *forking_torchrun(size, len(faults)))
+    else:
+        launch = functools.partial(run, *_restarting(size, len(faults)))
     words = (
         f"{SMALL} {data_flags()} {MODEL} {layout_flags} --train-iters {steps} --save {folder}/save"
     )
@@ -58,9 +69,8 @@ def suffer(layout, faults, steps, folder, flags=HA, forks=True, **variables):
         "FAULTS": json.dumps(faults),
         "GLOO_SOCKET_IFNAME": "lo",
     }
-    result = run(
-        *launch,
-        script,
+    result = launch(
+        VICTIM,
         *words.split(),
         PYTHONPATH=before_python_path(ROOT),
         **environment | variables,

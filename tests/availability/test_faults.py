@@ -4,7 +4,7 @@ import pytest
 
 from megatron_npu.emulator.environment import MEMORY_ERROR_VARIABLE
 from tests.availability.faults import HA, assert_no_step_is_lost, seeded_faults, suffer, unbroken
-from tests.support import needs_emulator, needs_training
+from tests.skips import needs_emulator, needs_training
 
 pytestmark = needs_training
 COPY = f"{HA} --enable-optimizer-state-local-copy"
@@ -44,7 +44,6 @@ def test_a_slow_disk_and_timers_with_barriers(tmp_path):
 
 
 @pytest.mark.host
-@pytest.mark.exhaustive
 def test_without_a_whole_state_the_regular_checkpoint_is_loaded(tmp_path):
     fault = {"where": "forward", "step": 5, "ranks": [0]}
     faults = [
@@ -64,7 +63,7 @@ def test_without_a_whole_state_the_regular_checkpoint_is_loaded(tmp_path):
     ("layout", "where", "flags", "attempts"),
     [
         ("dp", "backward", HA, 1),
-        pytest.param("dp", "optimizer", COPY, 1, marks=pytest.mark.exhaustive),
+        ("dp", "optimizer", COPY, 1),
         pytest.param("dp", "optimizer", HA, 2, marks=pytest.mark.exhaustive),
         *(
             pytest.param(name, "backward", HA, 1, marks=pytest.mark.exhaustive)
@@ -83,7 +82,6 @@ def test_a_memory_error_is_repaired_in_place(tmp_path, layout, where, flags, att
 
 
 @needs_emulator
-@pytest.mark.exhaustive
 def test_the_emulator_injects_one_at_a_collective(tmp_path):
     """Which collective that is depends on the release. One outside a step costs a restart."""
     never = {"where": "forward", "step": 99, "ranks": [0]}  # but it allows that restart

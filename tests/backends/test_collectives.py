@@ -5,8 +5,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
 
-from tests.support import DEVICE
+from tests.skips import not_on_cuda
 
+pytestmark = pytest.mark.each_backend
 NOW = 1798203223.123456  # fp32 would round this timestamp to 128 seconds
 
 
@@ -45,7 +46,7 @@ def other_reductions():
     return root.item(), share.item(), count.item(), bits.item()
 
 
-@pytest.mark.skipif(DEVICE == "cuda", reason="NCCL has no bitwise reductions")
+@not_on_cuda
 def test_reduce_reduce_scatter_and_bitwise_operators(ranks):
     first, second = ranks(2).call_all(other_reductions)
     assert first[1:] == (2 * NOW, 2, 0b1010)

@@ -5,6 +5,8 @@ import torch
 
 from tests.support import DEVICE
 
+pytestmark = pytest.mark.each_backend
+
 
 @pytest.mark.parametrize("device", ["cuda", "cuda:0", torch.device("cuda"), 0], ids=str)
 def test_cuda_means_the_backends_device(device):

@@ -1,6 +1,7 @@
 """Checkpoints through Megatron's own `pretrain`, run again and again in a pretrainers of ranks."""
 
 import os
+import signal
 from pathlib import Path
 from unittest import mock
 
@@ -8,8 +9,8 @@ import pytest
 import torch
 
 from tests.harness.pretraining import run_pretrain
-from tests.harness.ranks import RankError
-from tests.support import needs_training, release_in
+from tests.harness.ranks import RankDiedError
+from tests.skips import needs_training, release_in
 from tests.training.scripts import STYLES, data_flags, logged, pretrain
 
 pytestmark = needs_training
@@ -42,7 +43,7 @@ def test_a_resumed_run_ends_with_the_same_bits(pretrainers, tmp_path, case):
     assert [weights for _, weights in resumed] == [weights for _, weights in whole]
 
 
-@pytest.mark.skipif(release_in(since="0.20"), reason="needs nvidia-resiliency-ext from 0.20")
+@pytest.mark.releases(before="0.20", reason="needs nvidia-resiliency-ext from 0.20")
 def test_async_save_resumes_with_the_same_bits(pretrainers, tmp_path):
     flags = f"{DISTRIBUTED} --hidden-dropout 0.1"
     saving = f"--save {tmp_path} --save-interval 2 --async-save --use-persistent-ckpt-worker"
@@ -99,17 +100,17 @@ def test_stocks_optimizer_state_by_position_is_refused_by_the_other_layers(pretr
     assert list(steps) == [3, 4]
 
 
-@pytest.mark.parametrize(
-    "ckpt_format", [pytest.param("torch", marks=pytest.mark.exhaustive), "torch_dist"]
-)
+@pytest.mark.parametrize("ckpt_format", ["torch", "torch_dist"])
 def test_a_save_killed_half_way_leaves_the_previous_checkpoint_loadable(
     pretrainers, tmp_path, ckpt_format
 ):
     flags = f"{data_flags()} {LLAMA} --ckpt-format {ckpt_format}"
     _, expected = pretrainers.call(run_pretrain, flags)
     flags += f" --save {tmp_path} --save-interval 2 --load {tmp_path}"
-    with pytest.raises((RuntimeError, RankError), match=r"ranks? died|Connection"):
+    with pytest.raises(RankDiedError) as caught:
         pretrainers.call(run_pretrain, flags, 4)
+    assert set(caught.value.statuses) - {None} == {-signal.SIGKILL}
+    assert (tmp_path / "latest_checkpointed_iteration.txt").read_text() == "2"
     assert list((tmp_path / "iter_0000004").rglob("*"))
     steps, weights = pretrainers.call_all(run_pretrain, flags)[-1]
     assert (list(steps), weights) == ([3, 4], expected)

@@ -11,7 +11,8 @@ import torch
 from megatron_npu.errors import CheckpointError
 from tests.harness import checkpoints, workload
 from tests.harness.job import Job
-from tests.support import assert_trains_like, release_in
+from tests.skips import release_in
+from tests.support import assert_trains_like
 
 BY_POSITION = "dp_reshardable" if release_in(since="0.15") else "dp_zero_gather_scatter"
 BY_NAME = "fully_reshardable" if release_in(since="0.15") else "fully_sharded_model_space"
@@ -59,6 +60,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.oldest
 def test_four_steps_equal_two_a_save_a_load_and_two_more(ranks, tmp_path, case):
     job, sharding = CASES[case]
     arguments = job.but(dropout=0.1), str(tmp_path), sharding
@@ -67,6 +69,7 @@ def test_four_steps_equal_two_a_save_a_load_and_two_more(ranks, tmp_path, case):
 
 
 @pytest.mark.parametrize("distributed", [False, True])
+@pytest.mark.oldest
 def test_weights_and_optimizer_state_load_under_another_layout(ranks, tmp_path, distributed):
     job, folder = Job(distributed_optimizer=distributed), str(tmp_path)
     expected, _ = ranks(2).call(save_half_way, job.but(tp=2), folder, BY_NAME)
@@ -129,9 +132,7 @@ def save_while_training(job, folder, persistent):
         return result
 
 
-needs_async = pytest.mark.skipif(
-    release_in(since="0.20"), reason="needs nvidia-resiliency-ext from 0.20"
-)
+needs_async = pytest.mark.releases(before="0.20", reason="needs nvidia-resiliency-ext from 0.20")
 
 
 @needs_async

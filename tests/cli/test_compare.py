@@ -6,7 +6,7 @@ import pytest
 from megatron_npu.cli.compare.logs import LONGEST_LINE, read_log
 from megatron_npu.cli.main import main
 from tests.harness.pretraining import printed_and_weights
-from tests.support import needs_training
+from tests.skips import needs_training
 from tests.training.scripts import data_flags
 
 pytestmark = pytest.mark.host

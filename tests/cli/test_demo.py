@@ -3,18 +3,17 @@ import math
 
 import pytest
 
-from tests.support import ADAPTATION, command_line
+from tests.support import ADAPTATION, command_line, forked
 
 
-def demo(*args):
-    return json.loads(command_line("demo", "--json", *args).stdout.splitlines()[-1])
+def results(run):
+    return json.loads(run.stdout.splitlines()[-1])
 
 
 @pytest.mark.host
 @pytest.mark.newest
-@pytest.mark.exhaustive
 def test_the_demo_beats_a_bigram():
-    result = demo()
+    result = results(command_line("demo", "--json"))
     assert result["first_loss"] == pytest.approx(math.log(256), abs=0.2)
     assert result["held_out_loss"] < 2.3
     assert result["tokens_per_second"] > 0
@@ -22,7 +21,8 @@ def test_the_demo_beats_a_bigram():
 
 def test_the_demo_learns_a_users_text_and_says_where_it_ran(tmp_path):
     (tmp_path / "text.txt").write_text("Größe ist nicht alles.\r\n" * 200, encoding="utf-8-sig")
-    result = demo("--steps", "15", "--text", tmp_path / "text.txt")
+    words = "--steps", "15", "--text", tmp_path / "text.txt"
+    result = results(forked("-m", "megatron_npu", "demo", "--json", *words))
     assert (result["backend"], result["emulated"]) == (ADAPTATION.backend, ADAPTATION.emulated)
     assert (result["tokens_per_second"] is None) == ADAPTATION.emulated
     assert result["held_out_loss"] < result["first_loss"] - 2

@@ -11,8 +11,8 @@ from megatron_npu.cli.doctor import installation, machine, operators, training
 from megatron_npu.cli.doctor.findings import Finding, WrongResultError
 from megatron_npu.cli.doctor.team import Team
 from megatron_npu.ops.usage import KERNELS
-from tests.harness.ranks import torchrun
-from tests.support import ADAPTATION, command_line, needs_emulator, run, write_files
+from tests.skips import needs_emulator, needs_torch_npu
+from tests.support import ADAPTATION, command_line, forked, write_files
 
 COLLECTIVES = {"all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all", "send_recv"}
 
@@ -42,10 +42,9 @@ sys.exit(main(["doctor", "--json"]))
 @pytest.mark.newest
 @pytest.mark.npu
 @needs_emulator
-@pytest.mark.exhaustive
-def test_under_torchrun_it_names_a_kernel_that_is_wrong_on_one_rank_and_passes_the_rest(tmp_path):
+def test_on_two_ranks_it_names_a_kernel_that_is_wrong_on_one_rank_and_passes_the_rest(tmp_path):
     write_files(tmp_path, {"script.py": BREAK_RANK_1})
-    result = run(*torchrun(2), tmp_path / "script.py", check=False)
+    result = forked(tmp_path / "script.py", ranks=2, check=False)
     report = json.loads(result.stdout.splitlines()[0])
     assert (result.returncode, report["version"], report["ok"]) == (1, 1, False)
     assert (report["backend"], report["emulated"]) == ("npu", True)
@@ -142,6 +141,18 @@ def test_a_kernel_that_raises_fails_and_the_remedy_works(monkeypatch):
     assert "without adamw" in training.check(["adamw"])
 
 
+def test_training_passes_where_bf16_has_random_numbers_of_its_own(monkeypatch):
+    """As on torch 2.7, whose `normal_` does not round fp32's."""
+    normal = torch.Tensor.normal_
+
+    def drawing_by_dtype(tensor, *args, **kwargs):
+        drawn = normal(tensor, *args, **kwargs)
+        return drawn if tensor.dtype == torch.float32 else drawn.copy_(drawn.flip(0) * 4)
+
+    monkeypatch.setattr(torch.Tensor, "normal_", drawing_by_dtype)
+    assert "follow plain operators" in training.check([])
+
+
 def test_training_that_goes_astray_fails(monkeypatch):
     monkeypatch.setattr(torch, "_fused_adamw_", lambda *args, **kwargs: None)
     with pytest.raises(WrongResultError, match="the fused losses in fp32"):
@@ -220,7 +231,7 @@ def test_saturating_arithmetic_is_a_warning_and_other_variables_stay_private(mon
 
 
 @pytest.mark.host
-@pytest.mark.skipif(not installation._version("torch_npu"), reason="needs torch-npu installed")
+@needs_torch_npu
 def test_without_cann_it_still_reports_the_versions():
     unset = dict.fromkeys(
         ("MEGATRON_NPU_BACKEND", "TORCH_DEVICE_BACKEND_AUTOLOAD", "LD_LIBRARY_PATH")

@@ -11,7 +11,8 @@ from tests.harness import workload
 from tests.harness.job import Job
 from tests.ops.test_activations import SWIGLU, swiglu_formula
 from tests.ops.test_softmax import KERNELS as SOFTMAX
-from tests.support import DEVICE, ON_NPU, Calls, assert_close, check_against_fp64, release_in
+from tests.skips import release_in
+from tests.support import DEVICE, ON_NPU, Calls, assert_close, check_against_fp64
 
 
 def fused_layer_norm():
@@ -115,7 +116,7 @@ def test_weighted_swiglu():
     )
 
 
-@pytest.mark.skipif(not release_in(since="0.20"), reason="clamping came with 0.20")
+@pytest.mark.releases(since="0.20", reason="clamping came with 0.20")
 def test_a_clamped_swiglu_stays_megatrons(notices):
     x = 4 * torch.randn(4, 16)
     result = fused_bias_swiglu.bias_swiglu_impl(x.to(DEVICE), None, False, False, 1.0)

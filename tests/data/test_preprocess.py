@@ -19,7 +19,8 @@ from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatase
 from megatron_npu.cli.preprocess import indexed, pipeline, records
 from tests.data import corpus
 from tests.data.corpus import json_lines, parquet, preprocess, written
-from tests.support import needs_checkout, run
+from tests.skips import needs_checkout
+from tests.support import run
 
 pytestmark = pytest.mark.host
 TEXTS = corpus.sentences(40)

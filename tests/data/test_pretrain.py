@@ -12,8 +12,8 @@ import torch.distributed as dist
 from megatron_npu.errors import MegatronNpuError
 from tests.data import corpus
 from tests.harness.pretraining import printed_and_weights, run_pretrain
-from tests.harness.ranks import torchrun
-from tests.support import needs_checkout, needs_training, run
+from tests.skips import needs_checkout, needs_training
+from tests.support import forked
 from tests.training.scripts import SMALL, STYLES, logged
 
 pytestmark = needs_training
@@ -208,5 +208,5 @@ def test_a_resumed_run_goes_on_at_the_right_conversation(pretrainers, flags, tmp
 def test_nvidias_script_trains_on_conversations_as_ours(pretrainers, flags):
     chat = f"{flags['chat']} --tensor-model-parallel-size 2 --tokenizer-padding-side left"
     script = Path(os.environ["MEGATRON_LM_PATH"], "pretrain_gpt.py")
-    theirs = run(*torchrun(2), "-m", "megatron_npu.run", script, *f"{SMALL} {chat}".split())
+    theirs = forked("-m", "megatron_npu.run", script, *f"{SMALL} {chat}".split(), ranks=2)
     assert logged(theirs) == pretrainers.call_all(run_pretrain, chat)[-1][0]

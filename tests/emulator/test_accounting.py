@@ -6,7 +6,8 @@ import sys
 import pytest
 import torch
 
-from tests.support import command_line, needs_emulator, write_files
+from tests.skips import needs_emulator
+from tests.support import command_line, write_files
 
 pytestmark = [pytest.mark.npu, needs_emulator]
 MIB = 2**20

@@ -7,8 +7,9 @@ import time
 
 import pytest
 
-from tests.harness.ranks import end
-from tests.support import before_python_path, command_line, needs_emulator, write_files
+from tests.harness.launch import end
+from tests.skips import needs_emulator
+from tests.support import before_python_path, command_line, write_files
 
 EMULATE = [sys.executable, "-m", "megatron_npu", "emulate", "--"]
 

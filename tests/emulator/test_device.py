@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from tests.support import needs_emulator
+from tests.skips import needs_emulator
 
 pytestmark = [pytest.mark.npu, needs_emulator]
 

@@ -5,7 +5,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d  # past our redirect
 
-from tests.support import needs_emulator, python
+from tests.skips import needs_emulator
+from tests.support import python
 
 pytestmark = [pytest.mark.npu, needs_emulator]
 npu = torch.ops.npu

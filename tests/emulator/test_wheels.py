@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from megatron_npu.cli.doctor import operators
-from tests.support import needs_emulator
+from tests.skips import needs_emulator, needs_older_wheels
 
 pytestmark = [pytest.mark.npu, needs_emulator]
 ROOT = Path(__file__).parents[2]
@@ -113,14 +113,14 @@ def library_of(version):
         import torch_npu
 
         return (Path(torch_npu.__file__).parents[1] / LIBRARY).read_bytes()
-    if "TORCH_NPU_WHEELS" not in os.environ:
-        pytest.skip("tox downloads the older wheels")
     (wheel,) = Path(os.environ["TORCH_NPU_WHEELS"]).glob(f"torch_npu-{version}-*.whl")
     with zipfile.ZipFile(wheel) as archive:
         return archive.read(LIBRARY)
 
 
-@pytest.mark.parametrize("version", ["2.7.1", "2.9.0", "2.13.0"])
+@pytest.mark.parametrize(
+    "version", [*(pytest.param(v, marks=needs_older_wheels) for v in ("2.7.1", "2.9.0")), "2.13.0"]
+)
 def test_our_calls_fit_the_schemas_and_derivatives_of_each_wheel(recorded, version):
     library = library_of(version)
     texts = re.findall(rb"\0(npu_\w+)(\(Tensor[ -~]*? -> [ -~]+)(?=\0)", library)

@@ -6,19 +6,14 @@ import re
 import sys
 from pathlib import Path
 
-import pytest
 import torch
 
 from megatron_npu.stored.torch_dist import Reader
 from tests.harness.groups import reuse_groups
 from tests.harness.pretraining import run_pretrain
-from tests.support import ADAPTATION, CHECKOUT
+from tests.skips import CHECKOUT
 from tests.training.scripts import SMALL, data_flags
 
-needs_legacy = pytest.mark.skipif(
-    not (CHECKOUT and (ADAPTATION.megatron_path.parent / "legacy/model").is_dir()),
-    reason="needs a checkout of 0.12 to 0.17: run tox -e legacy-cpu with MEGATRON_LM_PATH set",
-)
 PLAIN = "--hidden-dropout 0 --attention-dropout 0 --eval-iters 0 --lr 2e-3"
 LEGACY = f"--use-legacy-models {PLAIN}"
 SCRIPT = str(Path(CHECKOUT or "", "pretrain_gpt.py"))

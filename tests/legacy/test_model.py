@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 
 from megatron_npu.stored.torch_dist import Reader
-from tests.legacy.support import load_core_weights, megatron_with, needs_legacy, write
+from tests.legacy.support import load_core_weights, megatron_with, write
 from tests.models import families
-from tests.support import ON_NPU, Calls, assert_close, check_against_fp64, release_in
+from tests.skips import needs_legacy
+from tests.support import ON_NPU, Calls, assert_close, check_against_fp64
 
 pytestmark = needs_legacy
 ROTARY = (
@@ -180,7 +181,7 @@ def test_experts_drop_what_exceeds_their_capacity(k):
         assert_close(grad, wanted)
 
 
-@pytest.mark.skipif(not release_in(since="0.15"), reason="Megatron refuses experts with biases")
+@pytest.mark.releases(since="0.15", reason="Megatron refuses experts with biases")
 def test_stocks_experts_convert_with_their_biases(tmp_path):
     flags = "--num-experts 2 --moe-router-topk 1 --moe-router-load-balancing-type sinkhorn"
     with megatron_with(f"{SIZE} {flags} --no-bias-gelu-fusion --init-method-std 0.1") as provider:

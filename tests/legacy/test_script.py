@@ -8,9 +8,10 @@ import torch
 
 from tests.checkpoints.test_pretrain import rewind
 from tests.harness import ranks as pools
-from tests.legacy.support import FILE, LEGACY, SCRIPT, needs_legacy, split, train, train_core
+from tests.legacy.support import FILE, LEGACY, SCRIPT, split, train, train_core
 from tests.models.families import command, convert
 from tests.sharding.test_pretrain import assert_same_steps, refusal
+from tests.skips import needs_legacy
 from tests.training.scripts import SMALL, STYLES, assert_learns, data_flags, logged, pretrain
 
 pytestmark = needs_legacy
@@ -23,7 +24,7 @@ MODELS = {
 
 @pytest.fixture(scope="module")
 def alone():
-    with contextlib.closing(pools.adapted_ranks(1)) as pool:
+    with contextlib.closing(pools.forked_ranks(1)) as pool:
         yield pool
 
 

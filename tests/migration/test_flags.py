@@ -8,7 +8,7 @@ import torch
 
 from megatron_npu.errors import CheckpointError, UnsupportedError
 from megatron_npu.training.mindspeed.declarations import FLAGS
-from tests.support import needs_training, release_in
+from tests.skips import needs_training, release_in
 from tests.training.test_arguments import config_of, parse  # noqa: F401
 
 pytestmark = [needs_training, pytest.mark.host]

@@ -9,12 +9,13 @@ import torch
 from megatron_npu.generation.loading import load_model
 from megatron_npu.stored.model import StoredModel
 from tests.data.corpus import parquet, sentences
+from tests.harness.forkserver import ROOT
 from tests.harness.pretraining import run_pretrain
-from tests.harness.ranks import ROOT
 from tests.migration.test_flags import MLA, YARN
 from tests.models import families
 from tests.sharding.test_pretrain import assert_same_steps
-from tests.support import needs_training, release_in, run
+from tests.skips import needs_training
+from tests.support import run
 from tests.training.scripts import data_flags, logged
 
 pytestmark = needs_training
@@ -60,7 +61,7 @@ def all_but_one_exhaustive(names, quick):
     return [n if n == quick else pytest.param(n, marks=pytest.mark.exhaustive) for n in names]
 
 
-@pytest.mark.parametrize("family", all_but_one_exhaustive(LINES, "qwen3_moe"))
+@pytest.mark.parametrize("family", LINES)
 def test_a_mindspeed_launch_line_trains(pretrainers, tmp_path, family):
     # Our tiny Llama has biases, which this line has not.
     start = tmp_path if family == "llama" else families.converted(family)
@@ -89,7 +90,7 @@ def test_a_checkpoint_keeps_yarns_settings(pretrainers, model_parallel, tmp_path
     assert (rope.beta_fast, rope.beta_slow, rope.original_max_position_embeddings) == (8, 2, 64)
 
 
-@pytest.mark.skipif(release_in(before="0.13"), reason="no layouts of virtual stages")
+@pytest.mark.releases(since="0.13", reason="no layouts of virtual stages")
 def test_empty_layers_beside_virtual_stages(pretrainers, tmp_path):
     steps_of(pretrainers, f"--num-layers 6 --save {tmp_path} --save-interval 2")
     start = f"--load {tmp_path} --finetune"

@@ -10,7 +10,7 @@ from megatron.core.datasets.indexed_dataset import IndexedDataset
 
 from megatron_npu.errors import DataError, UnsupportedError
 from tests.data import corpus
-from tests.support import needs_training
+from tests.skips import needs_training
 from tests.training.scripts import data_flags
 from tests.training.test_arguments import parse  # noqa: F401
 

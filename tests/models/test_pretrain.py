@@ -25,7 +25,7 @@ from tests.models.families import (
     reference,
     tensors_in,
 )
-from tests.support import needs_training
+from tests.skips import needs_training
 from tests.training.scripts import STYLES, data_flags
 
 pytestmark = needs_training
@@ -176,7 +176,6 @@ def test_runs_that_would_lose_a_model_are_refused(pretrainers, tmp_path):
 
 @pytest.mark.host
 @pytest.mark.newest
-@pytest.mark.exhaustive
 def test_a_fine_tune_of_smollm2_as_the_manual_has_it(pretrainers, tmp_path):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     base, saved = convert(name, tmp_path / "base"), tmp_path / "adapter"

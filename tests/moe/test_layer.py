@@ -11,7 +11,8 @@ from megatron_npu.errors import CheckpointError
 from megatron_npu.ops.grouped_matmul import as_stack
 from tests.harness import workload
 from tests.moe.layers import DISPATCHERS, GROUPED, make_layer, results_and_expected, sparse
-from tests.support import ON_NPU, Calls, assert_close, release_in
+from tests.skips import release_in
+from tests.support import ON_NPU, Calls, assert_close
 
 ASYNC = {"moe_permutation_async_comm": True}
 EP2 = {"expert_model_parallel_size": 2}

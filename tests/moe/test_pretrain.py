@@ -4,7 +4,7 @@ import pytest
 
 from tests.checkpoints.test_pretrain import save_as_stock_would
 from tests.harness.pretraining import run_pretrain
-from tests.support import needs_training, release_in
+from tests.skips import needs_training, release_in
 from tests.training.scripts import STYLES, data_flags
 
 pytestmark = needs_training

@@ -5,7 +5,7 @@ from megatron.core.transformer.moe import router
 from megatron_npu.errors import OptionError, UnsupportedError
 from tests.harness import workload
 from tests.moe.layers import make_layer, sparse
-from tests.support import DEVICE, assert_close, release_in
+from tests.support import DEVICE, assert_close
 
 
 def test_softmax_topk_neither_renormalises_nor_adds_a_loss(model_parallel):
@@ -55,7 +55,7 @@ def test_bad_settings_are_refused_with_the_config(settings, error, message):
         workload.make_config(sparse(**settings))
 
 
-@pytest.mark.skipif(release_in(before="0.13"), reason="0.12 has this dispatcher")
+@pytest.mark.releases(since="0.13", reason="0.12 has this dispatcher")
 def test_alltoall_seq_names_its_successor():
     with pytest.raises(UnsupportedError, match="Use its successor, alltoall"):
         workload.make_config(sparse(moe_token_dispatcher_type="alltoall_seq"))

@@ -1,12 +1,16 @@
 """Sparse models train as stock's sequential experts do on one rank, from stock's checkpoint."""
 
+from unittest import mock
+
 import pytest
+import torch
 
 from megatron_npu.errors import CheckpointError
 from tests.checkpoints.test_resume import BY_NAME, BY_POSITION, resume, save_half_way
 from tests.harness import workload
 from tests.moe.layers import DISPATCHERS, GROUPED, sparse
-from tests.support import ON_NPU, Calls, assert_trains_like, release_in
+from tests.skips import release_in
+from tests.support import ON_NPU, Calls, assert_trains_like
 
 FUSED = GROUPED | {"gradient_accumulation_fusion": True}
 EP2 = {"expert_model_parallel_size": 2}
@@ -81,7 +85,7 @@ def test_further_layouts(oracle, ranks, name):
     assert_trains_like(ranks(2).call(workload.train, job), expected)
 
 
-@pytest.mark.skipif(release_in(since="0.13"), reason="only 0.12 has this dispatcher")
+@pytest.mark.releases(before="0.13", reason="only 0.12 has this dispatcher")
 @pytest.mark.parametrize(
     "job", [MIXTRAL.but(config=EP2), PADDING.but(tp=2, config={"sequence_parallel": True})]
 )
@@ -91,7 +95,7 @@ def test_alltoall_seq(oracle, ranks, job):
     assert_trains_like(ranks(2).call(workload.train, job), expected)
 
 
-@pytest.mark.skipif(release_in(before="0.15"), reason="experts have biases from 0.15")
+@pytest.mark.releases(since="0.15", reason="experts have biases from 0.15")
 def test_grouped_experts_with_biases_equal_sequential_ones(ranks, tmp_path):
     # Stock's own fail in autograd without Transformer Engine.
     job = sparse().but(style="gpt2", lr=1e-2)
@@ -122,7 +126,7 @@ def test_bf16(oracle, impl):
     assert ("npu_grouped_matmul" in calls.npu) == (ON_NPU and is_grouped)
 
 
-# Every token goes to every expert: in bf16, the last bit of a weight can tip a choice among them.
+# Every token goes to every expert here. The next test has the router choose.
 BF16 = MIXTRAL.but(dtype="bfloat16", moe=MIXTRAL.moe | {"moe_router_topk": 4})
 
 
@@ -142,6 +146,43 @@ def test_a_checkpoint_resumes_under_another_expert_layout(ranks, tmp_path, job, 
     limit = 1e-5 if job.dtype == "float32" else 5e-3
     assert sum(steps, ()) == pytest.approx(sum(expected, ()), abs=limit)
     assert saved != resumed or final_weights == weights
+
+
+def routed(run, arguments, imposed=None):
+    """Return what `run` does, and the experts that the routers chose, call by call.
+
+    With `imposed`, which has such choices for each rank, the tokens follow those instead.
+    """
+    chosen, topk = [], torch.topk
+
+    def recording(scores, *args, **kwargs):
+        experts = topk(scores, *args, **kwargs)[1].cpu().sort().values
+        chosen.append(experts.tolist())
+        if imposed:
+            experts = torch.tensor(imposed[torch.distributed.get_rank()][len(chosen) - 1])
+        return scores.gather(-1, experts.cuda()), experts.cuda()
+
+    with mock.patch.object(torch, "topk", recording):
+        return run(*arguments), chosen
+
+
+@pytest.mark.parametrize(("saved", "resumed"), [(EP2, {}), ({}, EP2)], ids=["2 to 1", "1 to 2"])
+def test_in_bf16_it_resumes_with_the_same_routing(ranks, tmp_path, saved, resumed):
+    """Layouts round their gradients differently, so after an update a near tie may tip. One such
+    token would move the loss more than a fault does, so the unbroken run's choices are imposed."""
+    job = MIXTRAL.but(dtype="bfloat16", config=FUSED | A2A | {"moe_router_dtype": "fp32"})
+    before, after = (job.but(config=job.config | layout) for layout in (saved, resumed))
+    unbroken = ranks(2).call_all(routed, save_half_way, (before, str(tmp_path), BY_NAME))
+    choices = [chosen[len(chosen) // 2 :] for _, chosen in unbroken]  # of the last two steps
+    results = ranks(2).call_all(routed, resume, (after, str(tmp_path), BY_NAME, False), choices)
+
+    (expected, _), (steps, _) = unbroken[0][0], results[0][0]
+    assert sum(steps, ()) == pytest.approx(sum(expected, ()), abs=5e-3)
+    for wanted, (_, chosen) in zip(choices, results, strict=True):
+        assert len({tuple(pair) for call in wanted for pair in call}) == 6  # any 2 of 4 experts
+        first_step, second_step = (torch.tensor(chosen) != torch.tensor(wanted)).any(-1).chunk(2)
+        assert not first_step.any()
+        assert second_step.float().mean() < 0.02
 
 
 def refusal(job, folder):

@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.moe import count_layer
 from tests.harness import workload
 from tests.moe.layers import DISPATCHERS, GROUPED, sparse
-from tests.support import needs_emulator
+from tests.skips import needs_emulator
 
 pytestmark = [pytest.mark.npu, needs_emulator]
 CONFIG = GROUPED | {"gradient_accumulation_fusion": True}

@@ -5,6 +5,7 @@ from megatron_npu.ops.gelu import exact_gelu
 from megatron_npu.ops.swiglu import swiglu
 from tests.support import DEVICE, FLOATS, check_against_fp64
 
+pytestmark = pytest.mark.each_backend
 SWIGLU = ("npu_swiglu", "npu_swiglu_backward")
 
 

@@ -8,6 +8,7 @@ from megatron_npu.ops.groups import Groups
 from megatron_npu.ops.permutation import Permutation
 from tests.support import DEVICE, FLOATS, ON_NPU, Calls, check_against_fp64
 
+pytestmark = pytest.mark.each_backend
 GROUPED = ["npu_grouped_matmul"]
 
 

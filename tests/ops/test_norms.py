@@ -7,6 +7,7 @@ from megatron_npu.ops.layer_norm import layer_norm
 from megatron_npu.ops.rms_norm import rms_norm
 from tests.support import DEVICE, FLOATS, Calls, assert_close, check_against_fp64
 
+pytestmark = pytest.mark.each_backend
 KERNELS = ("npu_rms_norm", "npu_rms_norm_backward")
 EPS = 1e-2  # large enough to matter
 

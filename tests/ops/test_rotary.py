@@ -4,6 +4,7 @@ import torch
 from megatron_npu.ops.rotary import rotary
 from tests.support import DEVICE, FLOATS, Calls, assert_close, check_against_fp64
 
+pytestmark = pytest.mark.each_backend
 KERNELS = ("npu_rotary_mul", "npu_rotary_mul_backward")
 
 

@@ -4,6 +4,7 @@ import torch
 from megatron_npu.ops.softmax import scaled_masked_softmax
 from tests.support import DEVICE, FLOATS, check_against_fp64
 
+pytestmark = pytest.mark.each_backend
 KERNELS = ("npu_scaled_masked_softmax", "npu_scaled_masked_softmax_backward")
 
 

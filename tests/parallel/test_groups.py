@@ -5,7 +5,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 
 from tests.harness import workload
-from tests.support import DEVICE
+from tests.skips import not_on_cuda
 
 
 def expert_group(tp):
@@ -60,7 +60,7 @@ def test_the_groups_are_logged(caplog):
         assert "tensor [0], pipeline [0], data [0], expert [0]" in caplog.text
 
 
-@pytest.mark.skipif(DEVICE == "cuda", reason="there it applies")
+@not_on_cuda
 def test_nccls_tuning_is_set_aside_with_a_notice(tmp_path, notices):
     (tmp_path / "nccl.yaml").write_text("tp: {cga_cluster_size: 2, max_ctas: 8}")
     parallel_state.initialize_model_parallel(

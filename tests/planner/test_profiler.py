@@ -3,9 +3,9 @@
 import pytest
 
 from megatron_npu.planner.profile import read_profile
-from tests.harness.ranks import torchrun
 from tests.planner import runs
-from tests.support import ADAPTATION, ON_NPU, needs_emulator, needs_training, run
+from tests.skips import needs_emulator, needs_training
+from tests.support import ADAPTATION, ON_NPU, forked
 
 pytestmark = needs_training
 QUICK = "--prof-warmup-times 0 --prof-repeat-times 1"
@@ -64,10 +64,9 @@ def test_a_model_with_dense_and_sparse_layers(pretrainers, tmp_path):
 
 @needs_emulator
 @pytest.mark.newest
-@pytest.mark.exhaustive
 def test_running_out_of_memory_ends_a_layout_and_not_the_run(tmp_path):
     flags = f"{DENSE} {QUICK} --prof-path {tmp_path} --prof-mbs-list 1 256"
-    command = [*torchrun(1), "-m", "megatron_npu", "profile", *flags.split()]
-    result = run(*command, MEGATRON_NPU_EMULATOR_MEMORY=64 << 20)
+    command = ["-m", "megatron_npu", "profile", *flags.split()]
+    result = forked(*command, MEGATRON_NPU_EMULATOR_MEMORY=64 << 20)
     assert "micro-batch 256: out of memory" in result.stdout
     assert [point.micro_batch for point in read_profile(tmp_path).points] == [1]

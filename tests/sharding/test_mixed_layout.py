@@ -10,9 +10,8 @@ import torch
 from examples import image_and_text as example
 from megatron_npu.errors import MegatronNpuError, UnsupportedError
 from tests.harness import workload
-from tests.support import release_in
 
-has_groups = pytest.mark.skipif(release_in(before="0.14"), reason="no process groups per module")
+has_groups = pytest.mark.releases(since="0.14", reason="no process groups per module")
 
 
 def mean_forward_step(forward_step, *args):
@@ -112,7 +111,7 @@ def test_bad_layouts(model_parallel, layouts, message):
         example.build(hetero_parallel=True, module_layouts=layouts)
 
 
-@pytest.mark.skipif(release_in(since="0.14"), reason="has process groups per module")
+@pytest.mark.releases(before="0.14", reason="has process groups per module")
 def test_old_releases_are_refused(model_parallel):
     with pytest.raises(UnsupportedError, match=r"need 0\.14"):
         example.build(hetero_parallel_cp=True)

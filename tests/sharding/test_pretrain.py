@@ -13,7 +13,8 @@ from megatron_npu.errors import MegatronNpuError
 from megatron_npu.stored.torch_dist import Reader
 from tests.checkpoints.test_pretrain import LLAMA, rewind
 from tests.harness.pretraining import printed_and_weights, run_pretrain
-from tests.support import command_line, needs_training
+from tests.models.families import convert
+from tests.skips import needs_training
 from tests.training.scripts import data_flags
 
 pytestmark = needs_training
@@ -119,7 +120,7 @@ def test_a_checkpoint_without_optimizer_and_its_conversion(pretrainers, tmp_path
         pretrainers, f"{FSDP2} --load {tmp_path}/dcp --skip-train --no-load-rng --no-load-optim"
     )
     expected = steps_of(pretrainers, f"{NO_DROPOUT} {FSDP1} --load {tmp_path}/dcp --finetune")
-    command_line("convert", tmp_path / "dcp", tmp_path / "dist")
+    convert(tmp_path / "dcp", tmp_path / "dist")
     assert_same_steps(steps_of(pretrainers, f"{NO_DROPOUT} --load {tmp_path}/dist"), expected)
 
 

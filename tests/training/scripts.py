@@ -8,8 +8,8 @@ import numpy
 import torch
 from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
-from tests.harness.ranks import torchrun
-from tests.support import run
+from tests.harness.launch import torchrun
+from tests.support import forked, run
 
 SMALL = (
     "--num-layers 2 --hidden-size 64 --num-attention-heads 4 --seq-length 32 "
@@ -45,7 +45,13 @@ def data_flags():
 
 
 def pretrain(flags, script=OURS, ranks=1, **settings):
+    """Under real torchrun, from a cold start."""
     return run(*torchrun(ranks), *script, *f"{SMALL} {data_flags()} {flags}".split(), **settings)
+
+
+def pretrain_forked(flags, script=OURS, ranks=1, **settings):
+    words = f"{SMALL} {data_flags()} {flags}".split()
+    return forked(*script, *words, ranks=ranks, **settings)
 
 
 def logged(result):

@@ -6,7 +6,8 @@ import pytest
 from megatron.core.transformer.module import MegatronModule
 
 from megatron_npu.errors import OptionError, SetupError, UnsupportedError
-from tests.support import ADAPTATION, DEVICE, needs_training, release_in
+from tests.harness.parsing import cache_help_texts
+from tests.skips import needs_no_legacy, needs_training, not_on_cuda
 from tests.training.scripts import SMALL, STYLES
 
 pytestmark = needs_training
@@ -15,6 +16,8 @@ pytestmark = needs_training
 @pytest.fixture
 def parse(monkeypatch):
     from megatron.training import arguments
+
+    cache_help_texts()
 
     def parse(flags="", world_size=1, provider=None):
         monkeypatch.setattr(sys, "argv", ["pretrain.py", *SMALL.split(), *flags.split()])
@@ -133,7 +136,7 @@ def test_virtual_stages_that_interleave_nothing_are_refused(parse):
     assert parse(f"{flags} --num-layers 4", 2).virtual_pipeline_model_parallel_size == 2
 
 
-@pytest.mark.skipif(DEVICE == "cuda", reason="a GPU has an architecture of its own")
+@not_on_cuda
 def test_tensor_parallelism_validates_without_cudas_variable(parse, monkeypatch):
     from megatron.training.utils import get_device_arch_version
 
@@ -153,7 +156,7 @@ def test_a_yaml_config_gets_the_same_checks():
         validate_yaml(args)
 
 
-@pytest.mark.skipif(DEVICE == "cuda", reason="there they work")
+@not_on_cuda
 def test_cudas_memory_history_is_refused_early(parse):
     with pytest.raises(UnsupportedError, match="--profile-with-memory"):
         parse("--record-memory-history")
@@ -164,7 +167,7 @@ def test_an_empty_profiling_window_is_refused_early(parse):
         parse("--profile --profile-step-start 12")
 
 
-@pytest.mark.skipif(release_in(before="0.13"), reason="0.12 has this dispatcher")
+@pytest.mark.releases(since="0.13", reason="0.12 has this dispatcher")
 def test_the_flag_alltoall_seq_means_its_successor(parse):
     args = parse("--num-experts 2 --moe-token-dispatcher-type alltoall_seq")
     assert args.moe_token_dispatcher_type == "alltoall"
@@ -181,9 +184,7 @@ def test_uneven_stages_pass_megatrons_validation(parse):
         parse(f"{flags} 2,2", 2)
 
 
-@pytest.mark.skipif(
-    (ADAPTATION.megatron_path.parent / "legacy/model").is_dir(), reason="legacy is installed"
-)
+@needs_no_legacy
 def test_legacy_models_say_what_to_install(parse):
     with pytest.raises(SetupError, match=r"Megatron-LM checkout of 0\.12 to 0\.17"):
         parse("--use-legacy-models")

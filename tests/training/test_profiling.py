@@ -12,9 +12,11 @@ from megatron_npu.backends import Backend
 from megatron_npu.backends.chips import peak_tflops
 from megatron_npu.training import profiling, throughput
 from tests.harness.pretraining import printed_and_weights, run_pretrain
-from tests.support import ADAPTATION, ON_NPU, needs_training
+from tests.skips import needs_training
+from tests.support import ADAPTATION, ON_NPU
 from tests.training.scripts import data_flags
 
+pytestmark = pytest.mark.each_backend
 WINDOW = "--train-iters 6 --eval-iters 0 --profile --profile-step-start 2 --profile-step-end 4"
 
 

@@ -3,7 +3,8 @@ import logging
 import pytest
 import torch
 
-from tests.support import DEVICE, needs_training
+from tests.skips import needs_training
+from tests.support import DEVICE
 
 pytestmark = needs_training
 

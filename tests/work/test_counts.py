@@ -7,15 +7,21 @@ import pytest
 from benchmarks.count import count
 from megatron_npu.emulator.tally import Tally
 from tests.harness.pretraining import printed_and_weights
-from tests.support import needs_emulator, needs_training, release_in
+from tests.skips import needs_emulator, needs_training
 from tests.training.scripts import STYLES, data_flags
 
 pytestmark = [pytest.mark.npu, needs_emulator, needs_training]
 
 
-@pytest.mark.skipif(release_in("0.13", "0.21"), reason="the targets are for 0.12 and 0.21")
-def test_the_count_workload():
-    assert count() == (829 if release_in(before="0.13") else 805, 6)
+@pytest.mark.parametrize(
+    "operations",
+    [
+        pytest.param(829, marks=pytest.mark.releases(before="0.13", reason="its target")),
+        pytest.param(805, marks=pytest.mark.releases(since="0.21", reason="its target")),
+    ],
+)
+def test_the_count_workload(operations):
+    assert count() == (operations, 6)
 
 
 def waits_of_an_iteration(flags):

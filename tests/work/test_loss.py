@@ -12,14 +12,7 @@ from megatron.core.tensor_parallel import vocab_parallel_cross_entropy
 from megatron_npu.ops import linear_cross_entropy as operator
 from tests.harness import workload
 from tests.harness.job import Job
-from tests.support import (
-    FLOATS,
-    Calls,
-    assert_close,
-    assert_trains_like,
-    check_against_fp64,
-    release_in,
-)
+from tests.support import FLOATS, Calls, assert_close, assert_trains_like, check_against_fp64
 
 FUSION = {"gradient_accumulation_fusion": True}
 SP = {"sequence_parallel": True}
@@ -122,7 +115,7 @@ def test_a_hosts_own_loss_still_gets_logits(run, monkeypatch):
     assert_close(run()[0], torch.full((2, 32), 2048.0).log())
 
 
-@pytest.mark.skipif(release_in(before="0.20"), reason="the slot came with 0.20")
+@pytest.mark.releases(since="0.20", reason="the slot came with 0.20")
 def test_a_cross_entropy_in_the_models_slot_is_used(run):
     def own(logits, *args, **kwargs):
         return logits[..., 0] * 0 + 42

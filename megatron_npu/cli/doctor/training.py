@@ -16,7 +16,8 @@ _LIMITS = {"fp32": 2e-3, "bf16": 5e-2}  # on each step's loss
 def _losses(**settings: Any) -> list[float]:
     generator = torch.Generator().manual_seed(0)
     batch = torch.randint(64, (2, small_gpt.LENGTH + 1), generator=generator)
-    model = small_gpt.build_model(**settings)
+    # On the host the weights are drawn in fp32, so that every dtype starts from the same ones.
+    model = small_gpt.build_model(use_cpu_initialization=True, **settings)
     return list(small_gpt.fit(model, itertools.repeat(batch), STEPS, warmup_steps=STEPS))
 
 

@@ -1,12 +1,17 @@
 PYTHON ?= python3
 
-.PHONY: demo test test-npu bench clean
+.PHONY: demo test test-all test-npu bench clean
 
 demo: .venv/.ready
 	.venv/bin/megatron-npu demo
 
 test: .venv-tox/.ready
 	.venv-tox/bin/tox run-parallel --parallel 2 --parallel-no-spinner -m ci
+
+test-all: .venv-tox/.ready
+	@test -f "$(MEGATRON_LM_PATH)/pretrain_gpt.py" || { \
+		echo "Set MEGATRON_LM_PATH to a checkout of NVIDIA/Megatron-LM at core_v0.12.1."; exit 1; }
+	.venv-tox/bin/tox run-parallel --parallel 2 --parallel-no-spinner -m all
 
 # In your own environment, on real NPUs. Several pools of ranks share each device.
 test-npu:

@@ -1,7 +1,8 @@
-"""Create a virtual environment with what the demo or the tests need, unless it is there.
+"""Create an environment with what the demo or the tests need, unless it is there.
 
     python scripts/provision.py demo FOLDER
     python scripts/provision.py test FOLDER MEGATRON_RELEASE
+    python scripts/provision.py mindspeed FOLDER
 
 A requirements file cannot say "the CPU build of torch, from whichever index has it", nor install
 a Megatron that declares a newer Python than it needs.
@@ -17,6 +18,7 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
+REQUIREMENTS = ROOT / "tests" / "requirements.txt"
 TORCH = "2.13.0"
 OLDER_TORCH_NPU = ("2.7.1", "2.9.0")
 TORCH_SOURCES = (
@@ -24,6 +26,8 @@ TORCH_SOURCES = (
     [f"torch=={TORCH}+cpu", "--index-url=https://download.pytorch.org/whl/cpu", "--retries=1"],
     [f"torch=={TORCH}"],  # macOS's only build; on Linux a CUDA one, which the emulator refuses
 )
+# What MindSpeed's users have. conda-forge has this Python, and a CPU build of this torch.
+MINDSPEED_STACK = ("python=3.10", "pytorch-cpu=2.7.1", "pip")
 
 
 def pip(environment: Path, *arguments: object, check: bool = True) -> bool:
@@ -33,25 +37,51 @@ def pip(environment: Path, *arguments: object, check: bool = True) -> bool:
     return result.returncode == 0
 
 
-def create(environment: Path, purpose: str) -> None:
-    requirements = ROOT / "tests" / "requirements.txt"
-    digest = hashlib.sha256(requirements.read_bytes() + (ROOT / "setup.py").read_bytes())
-    stamp = environment / f"provisioned-{digest.hexdigest()[:12]}"
-    if stamp.exists():
-        return
-    print(f"Installing torch and the rest into {environment}", flush=True)
+def create_with_torch(environment: Path, *options: str) -> None:
     venv.create(environment, with_pip=True, symlinks=True)
-    # The tests import a small part of what they install, and Python compiles that when they do.
-    install = ("install", "--no-compile") if purpose == "test" else ("install",)
+    install = ("install", *options)
     if not any(pip(environment, *install, *source, check=False) for source in TORCH_SOURCES):
         sys.exit(f"Cannot install torch {TORCH}.")
-    if purpose == "demo":
-        pip(environment, "install", "--editable", ".")
-    else:
-        pip(environment, *install, "-r", requirements)
-        # Without its dependencies: a second Megatron would merge with the one under test.
-        pip(environment, "install", "--no-deps", "--editable", ".")
-    stamp.touch()
+
+
+def add_test_tools(environment: Path, *packages: str) -> None:
+    # The tests import a small part of what they install, and Python compiles that when they do.
+    pip(environment, "install", "--no-compile", "-r", REQUIREMENTS, *packages)
+    # Without its dependencies: a second Megatron would merge with the one under test.
+    pip(environment, "install", "--no-deps", "--editable", ".")
+
+
+def create_for_demo(environment: Path) -> None:
+    create_with_torch(environment)
+    pip(environment, "install", "--editable", ".")
+
+
+def create_for_test(environment: Path) -> None:
+    create_with_torch(environment, "--no-compile")
+    add_test_tools(environment, f"torch-npu=={TORCH}; sys_platform == 'linux'")
+
+
+def create_for_mindspeed(environment: Path) -> None:
+    if shutil.which("micromamba") is None:
+        sys.exit("This environment comes from conda-forge. Install micromamba.")
+    if not (environment / "conda-meta").is_dir():
+        where = ("--prefix", str(environment), "--override-channels", "--channel", "conda-forge")
+        subprocess.run(
+            ["micromamba", "create", "--yes", "-q", *where, *MINDSPEED_STACK], check=True
+        )
+    add_test_tools(environment)
+
+
+CREATORS = {"demo": create_for_demo, "test": create_for_test, "mindspeed": create_for_mindspeed}
+
+
+def create(environment: Path, purpose: str) -> None:
+    digest = hashlib.sha256(REQUIREMENTS.read_bytes() + (ROOT / "setup.py").read_bytes())
+    stamp = environment / f"provisioned-{digest.hexdigest()[:12]}"
+    if not stamp.exists():
+        print(f"Installing torch and the rest into {environment}", flush=True)
+        CREATORS[purpose](environment)
+        stamp.touch()
 
 
 def add_older_torch_npu(environment: Path) -> None:
@@ -76,8 +106,8 @@ def add_megatron(environment: Path, release: str) -> None:
 
 def main(purpose: str, folder: str, release: str = "") -> None:
     environment = Path(folder).absolute()
-    environment.mkdir(parents=True, exist_ok=True)
-    with (environment / "provision.lock").open("w") as lock:
+    environment.parent.mkdir(parents=True, exist_ok=True)
+    with environment.with_name(f"{environment.name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # tox runs environments that share this one in parallel
         create(environment, purpose)
         if release:

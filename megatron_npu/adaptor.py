@@ -1,14 +1,107 @@
-"""The table of contents: everything that `exec_adaptation()` does to Megatron, in order."""
+"""`exec_adaptation()`, the one `Adaptation` that a process has, and the list of all patches."""
 
-from megatron_npu.patching import Patcher
+import os
+import sys
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from megatron_npu import backends, releases
+from megatron_npu.patching import Patch, Patcher
+from megatron_npu.settings import options
+from megatron_npu.settings.options.files import read_options
 from megatron_npu.stubs.imports import import_megatron
+
+_lock = threading.RLock()
+_active: "Adaptation | None" = None
+
+
+@dataclass(frozen=True, eq=False)
+class Adaptation:
+    """What `exec_adaptation()` did."""
+
+    backend: str
+    emulated: bool
+    megatron_version: str
+    megatron_path: Path
+    patches: tuple[Patch, ...] = field(repr=False)
+    _patcher: Patcher = field(repr=False)
+
+    def report(self) -> str:
+        """The backend, the Megatron in use, and every patch with its status and reason."""
+        lines = [
+            f"backend: {self._patcher.backend}",
+            f"Megatron: {self.megatron_version} in {self.megatron_path}",
+        ]
+        lines += [
+            f"{patch.status:8}{patch.target}\n{'':8}  {patch.reason}" for patch in self.patches
+        ]
+        return "\n".join(lines)
+
+    def undo(self) -> None:
+        """Give Megatron its own attributes back. The device redirect stays."""
+        global _active
+        with _lock:
+            if _active is self:
+                self._patcher.undo()
+                options.reset_defaults()
+                _active = None
+
+
+def exec_adaptation(
+    *,
+    backend: str | None = None,
+    config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    **option_values: Any,
+) -> Adaptation:
+    """Make Megatron run on this machine's device, on fused operators.
+
+    Safe to repeat: a later call only changes the defaults that it names.
+
+    Args:
+        backend: "npu", "cuda" or "cpu". By default MEGATRON_NPU_BACKEND, else the first of
+            those that is installed.
+        config: a JSON or YAML file, or a mapping, whose `patch` object holds options.
+        **option_values: defaults for the options, such as `optimization_level=0`. They win over
+            `config`; a command-line flag or a field of a TransformerConfig wins over them.
+    """
+    global _active
+    values = {**read_options(config), **options.checked(option_values)}
+    for name in options.OPTIONS:
+        options.default(name)  # refuses a bad environment variable
+    with _lock:
+        if _active is None:
+            _active = _adapt(backend, script=sys._getframe(1).f_globals)
+        else:
+            backends.activate(backend)  # refuses a change of backend
+        options.set_defaults(values)
+        return _active
+
+
+def _adapt(backend_name: str | None, script: dict[str, Any]) -> Adaptation:
+    version, path = releases.find_megatron()
+    releases.check_megatron(version, path)
+    backend = backends.activate(backend_name)
+    patcher = Patcher(version, backend, script)
+    try:
+        patch_megatron(patcher)
+    except BaseException:
+        patcher.undo()
+        raise
+    return Adaptation(
+        backend.name, backend.emulated, version, path, tuple(patcher.patches), patcher
+    )
 
 
 def patch_megatron(patcher: Patcher) -> None:
+    """The table of contents: everything that the adaptation does to Megatron, in order."""
     import_megatron(patcher)
 
     # The mirrors subclass Megatron, so they can be imported only now.
-    from megatron_npu import availability, core, legacy, lora, training
+    from megatron_npu import core, legacy, training
+    from megatron_npu.features import availability, lora
 
     core.patch_jit(patcher)
     core.patch_transformer_engine(patcher)

@@ -25,12 +25,12 @@ from megatron.core.transformer.transformer_block import TransformerBlock
 from torch import Tensor, nn
 
 from megatron_npu.core.optimizer.clip_grads import choose_clipping
-from megatron_npu.core.packed_seq_params import read_unpacked
 from megatron_npu.core.process_groups_config import Grid
 from megatron_npu.errors import OptionError, UnsupportedError
+from megatron_npu.layers.packed_seq_params import read_unpacked
 from megatron_npu.ops.packing import held_rows
-from megatron_npu.options.sections import suggestion
 from megatron_npu.releases import Releases
+from megatron_npu.settings.options.sections import suggestion
 
 
 class Encoder(nn.Module):

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from megatron_npu import exec_adaptation
-from megatron_npu.options import OPTIONS
 from megatron_npu.releases import NEWEST, OLDEST, Releases
+from megatron_npu.settings.options import OPTIONS
 
 DOCS = Path(__file__).parents[1] / "docs"
 _BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -50,7 +50,7 @@ def releases() -> str:
 
 def mindspeed() -> str:
     exec_adaptation()
-    from megatron_npu.training.mindspeed.declarations import FLAGS, IMPLEMENTED, REFUSED_VALUES
+    from megatron_npu.settings.mindspeed.declarations import FLAGS, IMPLEMENTED, REFUSED_VALUES
 
     rows = [(f"`{OPTIONS[name].flag}`", "Implemented", OPTIONS[name].help) for name in IMPLEMENTED]
     for flag in FLAGS:

@@ -1,12 +1,7 @@
 """Mirrors megatron.core.datasets."""
 
-from megatron_npu.core.datasets import (
-    blended_megatron_dataset_builder,
-    gpt_dataset,
-    index_cache,
-    instruction_dataset,
-    utils,
-)
+from megatron_npu.core.datasets import blended_megatron_dataset_builder, gpt_dataset, utils
+from megatron_npu.data import index_cache, instruction_dataset
 from megatron_npu.patching import Patcher
 
 

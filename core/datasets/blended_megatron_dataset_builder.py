@@ -10,8 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megatron_npu import options
 from megatron_npu.patching import ModuleOverlay, Patcher
+from megatron_npu.settings import options
 
 _ASKING_FOR_RANK_0 = (
     "blended_megatron_dataset_builder",

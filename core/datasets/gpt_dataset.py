@@ -5,9 +5,9 @@ from typing import Any
 
 from megatron.core.datasets import gpt_dataset
 
-from megatron_npu import options
 from megatron_npu.patching import Patcher
 from megatron_npu.releases import Releases
+from megatron_npu.settings import options
 
 
 def dataset_init(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:

@@ -9,9 +9,9 @@ from megatron.core.dist_checkpointing import serialization
 from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
 from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedObject
 
+from megatron_npu.checkpoints.formats.torch_dist import MLP_NORM_KEYS
 from megatron_npu.errors import CheckpointError
 from megatron_npu.patching import Patcher
-from megatron_npu.stored.torch_dist import MLP_NORM_KEYS
 
 # Experts that are spread over ranks have an optimizer of their own, and both get a prefix.
 _CHAINS = ("", "chained_0.", "chained_1.")

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from megatron_npu import options
-from megatron_npu.core.dist_checkpointing.weights import innermost
+from megatron_npu.checkpoints.weights import innermost
 from megatron_npu.ops import main_grad
 from megatron_npu.patching import Patcher, shadowing
+from megatron_npu.settings import options
 
 
 def make_backward_post_hook(

@@ -15,16 +15,16 @@ from megatron.core.transformer.module import Float16Module
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from megatron_npu import options
-from megatron_npu.core.distributed.sharding.mesh import shard_group
-from megatron_npu.core.distributed.sharding.placement import materialize, share_buffers
-from megatron_npu.core.distributed.sharding.settings import Settings
-from megatron_npu.core.distributed.sharding.units import lacks_main_copy
 from megatron_npu.errors import UnsupportedError
+from megatron_npu.features.fsdp.mesh import shard_group
+from megatron_npu.features.fsdp.placement import materialize, share_buffers
+from megatron_npu.features.fsdp.settings import Settings
+from megatron_npu.features.fsdp.units import lacks_main_copy
 from megatron_npu.log import notice
 from megatron_npu.ops import flat
 from megatron_npu.patching import Patcher
 from megatron_npu.releases import Releases
+from megatron_npu.settings import options
 
 
 class TorchFullyShardedDataParallel(distributed.TorchFullyShardedDataParallel):
@@ -64,7 +64,7 @@ class TorchFullyShardedDataParallel(distributed.TorchFullyShardedDataParallel):
         return self.module.module if isinstance(self.module, Float16Module) else self.module
 
     def _shard(self, model: Any, further_units: Iterable[type]) -> tuple[nn.Module, Any, list[Any]]:
-        from megatron_npu.core.distributed.sharding import fsdp1, fsdp2  # slow to import
+        from megatron_npu.features.fsdp import fsdp1, fsdp2  # slow to import
 
         config, group = self.config, self.process_group
         if config.use_fsdp1:

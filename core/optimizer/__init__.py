@@ -6,14 +6,15 @@ from typing import Any
 
 from megatron.core.utils import get_model_config
 
-from megatron_npu import options
 from megatron_npu.core.distributed.torch_fully_sharded_data_parallel import (
     TorchFullyShardedDataParallel,
 )
-from megatron_npu.core.optimizer import clip_grads, distrib_optimizer, optimizer, sharded
+from megatron_npu.core.optimizer import clip_grads, distrib_optimizer, optimizer
 from megatron_npu.errors import UnsupportedError
+from megatron_npu.features.fsdp import sharded
 from megatron_npu.ops import usage
 from megatron_npu.patching import Patcher
+from megatron_npu.settings import options
 from megatron_npu.stubs.adam import MAIN_COPY, FusedAdam
 from megatron_npu.stubs.multi_tensor import multi_tensor_l2norm, multi_tensor_scale
 

@@ -9,11 +9,11 @@ import torch.distributed as dist
 from megatron.core import utils
 from torch import Tensor
 
-from megatron_npu import options
 from megatron_npu.errors import CheckpointError, OptionError, UnsupportedError
 from megatron_npu.log import is_first_rank, logger, notice
 from megatron_npu.ops import flat
 from megatron_npu.patching import Patcher
+from megatron_npu.settings import options
 from megatron_npu.stubs.multi_tensor import multi_tensor_l2norm
 
 # The statistics live in the parameter groups, which every checkpoint format saves.

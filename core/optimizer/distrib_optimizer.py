@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from megatron.core.transformer.moe.moe_layer import MoELayer
 
-from megatron_npu.core.extensions.layers import transformer_impl
+from megatron_npu.core.extensions.transformer_engine.layers import transformer_impl
 from megatron_npu.errors import CheckpointError
 from megatron_npu.ops import flat
 from megatron_npu.patching import Patcher

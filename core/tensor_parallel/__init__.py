@@ -1,6 +1,7 @@
 """Mirrors megatron.core.tensor_parallel."""
 
-from megatron_npu.core.tensor_parallel import layers, mc2, random
+from megatron_npu.core.tensor_parallel import layers, random
+from megatron_npu.features import mc2
 from megatron_npu.patching import Patcher
 
 

@@ -12,16 +12,16 @@ from megatron.core.transformer.dot_product_attention import (
 from megatron.core.transformer.enums import AttnBackend
 from torch import Tensor
 
-from megatron_npu import options
-from megatron_npu.core.packed_seq_params import is_packed, read_params, read_unpacked
 from megatron_npu.core.parallel_state import tensor_parallel_group
-from megatron_npu.core.transformer.attention_mask import Masking, Scores, read_mask
-from megatron_npu.core.transformer.context_parallel import ContextParallel
 from megatron_npu.errors import OptionError, UnsupportedError
+from megatron_npu.layers.attention_mask import Masking, Scores, read_mask
+from megatron_npu.layers.context_parallel import ContextParallel
+from megatron_npu.layers.packed_seq_params import is_packed, read_params, read_unpacked
 from megatron_npu.ops import usage
 from megatron_npu.ops.attention import FULL, Spec, attention
 from megatron_npu.ops.packing import Packing, padding_rows
 from megatron_npu.patching import Patcher
+from megatron_npu.settings import options
 
 
 class DotProductAttention(StockDotProductAttention):

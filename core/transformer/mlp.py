@@ -7,9 +7,9 @@ from typing import Any
 
 import torch.nn.functional as F
 
-from megatron_npu import options
 from megatron_npu.ops.gelu import exact_gelu
 from megatron_npu.patching import Patcher
+from megatron_npu.settings import options
 
 
 def gelu_of(config: Any) -> Callable[..., Any]:

@@ -5,12 +5,12 @@ from typing import Any
 
 from megatron.core.transformer.transformer_config import TransformerConfig
 
-from megatron_npu import options
 from megatron_npu.backends.determinism import request_deterministic_algorithms
-from megatron_npu.core.tensor_parallel.mc2 import check_mc2
-from megatron_npu.core.transformer.config_checks import check_config
-from megatron_npu.core.transformer.fusion_choices import choose_fusions
+from megatron_npu.features.mc2 import check_mc2
 from megatron_npu.patching import Patcher, overriding
+from megatron_npu.settings import options
+from megatron_npu.settings.config import check_config
+from megatron_npu.settings.fusions import choose_fusions
 
 
 def settle(config: Any) -> None:

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from megatron_npu import options
 from megatron_npu.log import is_first_rank, logger
 from megatron_npu.ops import usage
 from megatron_npu.patching import Patcher
+from megatron_npu.settings import options
 
 
 class Summary:

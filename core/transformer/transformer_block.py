@@ -5,10 +5,10 @@ from typing import Any
 
 from megatron.core import parallel_state
 
-from megatron_npu import options
 from megatron_npu.errors import OptionError
 from megatron_npu.ops.cache import one_forward_pass
 from megatron_npu.patching import Patcher
+from megatron_npu.settings import options
 
 # Megatron's other ways to place layers, as a config and as the command line name them.
 _OTHER_PLACEMENTS = (

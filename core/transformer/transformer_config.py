@@ -8,11 +8,11 @@ from typing import Any
 
 from megatron.core.transformer.transformer_config import TransformerConfig
 
-from megatron_npu import options
-from megatron_npu.core.transformer.config_checks import check_config
-from megatron_npu.core.transformer.fusion_choices import SWITCHES
 from megatron_npu.patching import Patcher
 from megatron_npu.patching.patcher import wrapped
+from megatron_npu.settings import options
+from megatron_npu.settings.config import check_config
+from megatron_npu.settings.fusions import SWITCHES
 
 
 def post_init(original: Callable[[Any], None], self: Any) -> None:

@@ -9,12 +9,12 @@ from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.identity_op import IdentityOp
 from torch import Tensor, nn
 
-from megatron_npu import options
 from megatron_npu.core.models.common.embeddings.alibi import alibi_slopes
 from megatron_npu.core.transformer.dot_product_attention import DotProductAttention
 from megatron_npu.errors import UnsupportedError
 from megatron_npu.ops.attention import FULL, Spec, attention
 from megatron_npu.patching import Patcher
+from megatron_npu.settings import options
 
 
 class CoreAttention(DotProductAttention):

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from megatron_npu import options
 from megatron_npu.core.fusions import fused_bias_gelu, fused_softmax
 from megatron_npu.core.ops.norm.torch_norm import Norm, normalize
 from megatron_npu.patching import ModuleOverlay, Patcher
+from megatron_npu.settings import options
 from megatron_npu.stubs.layer_norm import FastLayerNormFN, FusedLayerNormAffineFunction
 
 

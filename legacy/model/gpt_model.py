@@ -10,14 +10,14 @@ from megatron.core import parallel_state
 from megatron.core.package_info import __version__ as release
 from torch import Tensor
 
-from megatron_npu import options
+from megatron_npu.checkpoints.formats.torch_dist import tracked
 from megatron_npu.core.models.gpt.gpt_model import fused_loss
 from megatron_npu.errors import OptionError, UnsupportedError
-from megatron_npu.lora.models import add_adapters
+from megatron_npu.features.lora.models import add_adapters
 from megatron_npu.ops.main_grad import main_grad_of
 from megatron_npu.patching import Patcher, shadowing
 from megatron_npu.releases import Releases
-from megatron_npu.stored.torch_dist import tracked
+from megatron_npu.settings import options
 
 
 def model_init(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
@@ -77,7 +77,7 @@ def from_pretrained(
     cls: type, model_provider: Callable[..., Any], pretrained_model_name_or_path: Any = None
 ) -> Any:
     """Build this rank's part, and load the named checkpoint or else the one at --load."""
-    from megatron_npu.training.weights import load_file
+    from megatron_npu.checkpoints.any_format import load_file
 
     training, flags = importlib.import_module("megatron.training"), options.parsed_arguments()
     if not (folder := pretrained_model_name_or_path or flags.load):
@@ -92,7 +92,7 @@ def generate(
     self: Any, input_ids: Any, *, max_length: int = 128, stream: bool = False, **settings: Any
 ) -> Iterator[int] | list[int]:
     """The tokens after one prompt. `settings` are those of `megatron_npu.generation.generate`."""
-    from megatron_npu.generation import search
+    from megatron_npu.features.decoding import search
 
     if parallel_state.get_data_parallel_world_size() > 1:
         raise UnsupportedError("Generation runs on one replica. Launch only the model's ranks.")

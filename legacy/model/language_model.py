@@ -5,10 +5,10 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
-from megatron_npu import options
 from megatron_npu.core.models.common.embeddings.language_model_embedding import add_options
 from megatron_npu.core.transformer.module import settle
 from megatron_npu.patching import Patcher, shadowing
+from megatron_npu.settings import options
 
 _MODULE = "megatron.legacy.model.language_model"
 

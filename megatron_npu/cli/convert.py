@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     hide_torch_npu()  # so that this also runs where CANN is not set up
-    from megatron_npu.stored.adapter import read_adapter
+    from megatron_npu.checkpoints.formats.adapter import read_adapter
 
     source, adapter = Path(args.source), read_adapter(args.source)
     _check_destination(args, [source, *([Path(adapter.base)] if adapter else [])])
@@ -42,13 +42,13 @@ def run(args: argparse.Namespace) -> int:
 
 def _convert(args: argparse.Namespace, folder: Path, adapter: Any) -> str:
     """Return what the user can do next."""
-    from megatron_npu.stored.repacking import repack_files, repack_torch_dcp
-    from megatron_npu.stored.torch_dist import Reader, is_checkpoint, tracked
-    from megatron_npu.stored.torch_file import holds_files
+    from megatron_npu.checkpoints.formats.torch_dist import Reader, is_checkpoint, tracked
+    from megatron_npu.checkpoints.formats.torch_file import holds_files
+    from megatron_npu.checkpoints.repacking import repack_files, repack_torch_dcp
 
     source = Path(args.source)
     if not (adapter or is_checkpoint(source)):
-        from megatron_npu.huggingface.importing import import_model
+        from megatron_npu.checkpoints.huggingface.importing import import_model
 
         import_model(args.source, folder, args)
     elif holds_files(tracked(source)):
@@ -58,7 +58,7 @@ def _convert(args: argparse.Namespace, folder: Path, adapter: Any) -> str:
     elif (reader := Reader(source)).is_torch_dcp:
         repack_torch_dcp(reader, folder)
     else:
-        from megatron_npu.huggingface.exporting import export_model
+        from megatron_npu.checkpoints.huggingface.exporting import export_model
 
         export_model(source, folder, args)
         return "PEFT loads it." if adapter and not args.merge else "Transformers loads it."

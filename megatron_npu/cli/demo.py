@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
         raise OptionError("The demo trains on one device. Run it without torchrun.")
     text = read_text(args.text)
     adaptation = exec_adaptation()
-    from megatron_npu.cli.demo_training import train
+    from megatron_npu.diagnostics.demo_training import train
 
     device = "an emulated NPU" if adaptation.emulated else f"the {adaptation.backend} backend"
     print(

@@ -34,7 +34,8 @@ def run(args: argparse.Namespace) -> int:
         exec_adaptation()
         import torch
 
-        from megatron_npu.generation import Generator, search
+        from megatron_npu.features.decoding import search
+        from megatron_npu.generation import Generator
 
         settings = {n: value for n, value in vars(args).items() if n in (*_SETTINGS, "do_sample")}
         search.Settings(**settings)

@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from megatron_npu.cli.figures import check_plot_path, save_figure
 from megatron_npu.cli.values import flag_type, memory_size, positive, whole
 from megatron_npu.errors import OptionError
-from megatron_npu.options import parsers
+from megatron_npu.figures import check_plot_path, save_figure
+from megatron_npu.settings.options import parsers
 
 _LIMITS = {"devices": 1 << 20, "global_batch_size": 1 << 20}
 _SIZES = {

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from megatron_npu.options import parsers
+from megatron_npu.settings.options import parsers
 
 
 def flag_type(parse: Callable[[Any], Any]) -> Callable[[str], Any]:

@@ -13,11 +13,11 @@ from megatron.core import parallel_state, tensor_parallel
 
 from megatron_npu import backends
 from megatron_npu.backends.groups import init_process_group
+from megatron_npu.checkpoints.model import StoredModel
+from megatron_npu.data.tokenizer import load_tokenizer
 from megatron_npu.errors import OptionError
-from megatron_npu.generation import search
+from megatron_npu.features.decoding import search
 from megatron_npu.generation.loading import load_model
-from megatron_npu.huggingface.tokenizer import load_tokenizer
-from megatron_npu.stored.model import StoredModel
 
 
 @dataclass(frozen=True)

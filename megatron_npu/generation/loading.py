@@ -10,12 +10,12 @@ from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 
-from megatron_npu.core.dist_checkpointing.weights import load_weights
+from megatron_npu.checkpoints.model import StoredModel
+from megatron_npu.checkpoints.weights import load_weights
 from megatron_npu.errors import UnsupportedError
-from megatron_npu.lora.models import is_adapter
+from megatron_npu.features.lora.models import is_adapter
 from megatron_npu.patching.signatures import taken_by
-from megatron_npu.stored import architecture
-from megatron_npu.stored.model import StoredModel
+from megatron_npu.settings import architecture
 
 _NOT_BUILT_HERE = (
     "experimental_attention_variant",

@@ -1,5 +1,6 @@
 """Mirrors megatron.training, which may not be installed: nothing here imports it at the top."""
 
+from megatron_npu.settings.mindspeed import patch_mindspeed_flags
 from megatron_npu.training.arguments import patch_arguments
 from megatron_npu.training.checkpoint_args import patch_checkpoint_args
 from megatron_npu.training.checkpointing import patch_checkpointing
@@ -7,7 +8,6 @@ from megatron_npu.training.data_samplers import patch_data_loaders
 from megatron_npu.training.devices import patch_devices
 from megatron_npu.training.initialize import patch_initialize
 from megatron_npu.training.log_handler import patch_logging
-from megatron_npu.training.mindspeed import patch_mindspeed_flags
 from megatron_npu.training.model_building import patch_model_building
 from megatron_npu.training.profiling import patch_profiling
 from megatron_npu.training.throughput import patch_throughput

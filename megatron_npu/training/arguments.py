@@ -8,23 +8,23 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
-from megatron_npu import options
-from megatron_npu.availability.flags import check_availability_flags
 from megatron_npu.backends.determinism import request_deterministic_algorithms, seed_everything
-from megatron_npu.core.extensions.unsupported import refuse_unsupported
-from megatron_npu.core.transformer.moe.settings import check_moe
 from megatron_npu.core.transformer.transformer_block import check_num_layer_list
+from megatron_npu.data.raw_corpus import tokenize_raw_corpora
 from megatron_npu.errors import OptionError, check_all
-from megatron_npu.lora.checkpointing import check_lora_flags
-from megatron_npu.options.files import read_options
+from megatron_npu.features.availability.flags import check_availability_flags
+from megatron_npu.features.lora.checkpointing import check_lora_flags
 from megatron_npu.patching import Patcher, overriding
+from megatron_npu.settings import options
+from megatron_npu.settings.mindspeed import add_mindspeed_flags, translate_mindspeed_flags
+from megatron_npu.settings.moe import check_moe
+from megatron_npu.settings.options.files import read_options
+from megatron_npu.settings.unsupported import refuse_unsupported
 from megatron_npu.training.attention_flags import check_attention_flags
 from megatron_npu.training.checkpoint_args import note_defaults, pad_vocabulary
 from megatron_npu.training.data_flags import check_data_flags
 from megatron_npu.training.initial_weights import find_initial_weights
 from megatron_npu.training.legacy_flags import check_legacy_flags
-from megatron_npu.training.mindspeed import add_mindspeed_flags, translate_mindspeed_flags
-from megatron_npu.training.mindspeed.corpus import tokenize_raw_corpora
 from megatron_npu.training.profiling import take_over_profiling
 from megatron_npu.training.sharding_flags import check_sharding_flags
 from megatron_npu.training.tokenizer import GROUP, add_later_flags, name_megatrons_tokenizer

@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
-from megatron_npu import options
 from megatron_npu.errors import OptionError, UnsupportedError
 from megatron_npu.log import notice
+from megatron_npu.settings import options
 from megatron_npu.training.data_flags import pads_on_the_left
 
 

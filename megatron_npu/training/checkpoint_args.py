@@ -7,12 +7,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from megatron_npu import options
+from megatron_npu.checkpoints.formats import legacy, origin
+from megatron_npu.checkpoints.formats.torch_dist import is_checkpoint
 from megatron_npu.files import atomic_folder
 from megatron_npu.log import is_first_rank, notice
 from megatron_npu.patching import Patcher
-from megatron_npu.stored import architecture, legacy, origin
-from megatron_npu.stored.torch_dist import is_checkpoint
+from megatron_npu.settings import architecture, options
 
 _unset: dict[str, Any] = {}
 

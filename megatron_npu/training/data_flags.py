@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from megatron_npu import options
 from megatron_npu.errors import OptionError, UnsupportedError
+from megatron_npu.settings import options
 
 _FOR_DOCUMENTS = ("mock_data", "eod_mask_loss", "reset_attention_mask", "reset_position_ids", "sft")
 

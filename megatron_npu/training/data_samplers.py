@@ -11,9 +11,9 @@ from megatron.core.datasets.blended_dataset import BlendedDataset
 from megatron.core.datasets.megatron_dataset import MegatronDataset
 from torch.utils.data import DataLoader
 
-from megatron_npu import options
+from megatron_npu.data.collation import InstructionCollator, within_vocabulary
 from megatron_npu.patching import Patcher
-from megatron_npu.training.collation import InstructionCollator, within_vocabulary
+from megatron_npu.settings import options
 from megatron_npu.training.data_flags import pads_on_the_left
 
 _VARIABLE_LENGTH_MULTIPLE = 32

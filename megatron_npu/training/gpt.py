@@ -17,9 +17,9 @@ from megatron.core.rerun_state_machine import get_rerun_state_machine
 from megatron.core.transformer.spec_utils import import_module
 from torch import Tensor
 
-from megatron_npu.core.datasets.instruction_dataset import InstructionDataset
-from megatron_npu.core.packed_seq_params import read_unpacked
+from megatron_npu.data.instruction_dataset import InstructionDataset
 from megatron_npu.errors import SetupError, UnsupportedError
+from megatron_npu.layers.packed_seq_params import read_unpacked
 from megatron_npu.ops.packing import held_rows
 from megatron_npu.patching.signatures import taken_by
 from megatron_npu.patching.targets import is_installed

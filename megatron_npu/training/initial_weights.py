@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from megatron_npu import options
+from megatron_npu.checkpoints.formats.torch_dist import TRACKER, tracked
+from megatron_npu.checkpoints.formats.torch_file import holds_files
 from megatron_npu.errors import CheckpointError, OptionError, UnsupportedError
-from megatron_npu.stored.torch_dist import TRACKER, tracked
-from megatron_npu.stored.torch_file import holds_files
+from megatron_npu.settings import options
 
 
 def find_initial_weights(args: Any) -> None:

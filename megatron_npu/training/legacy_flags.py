@@ -4,13 +4,12 @@ from typing import Any
 
 from megatron.core.package_info import __version__ as release
 
-from megatron_npu import options
+from megatron_npu.checkpoints.formats.legacy import as_stock_computed
 from megatron_npu.errors import CheckpointError, SetupError, UnsupportedError
 from megatron_npu.log import notice
 from megatron_npu.patching.targets import is_installed
 from megatron_npu.releases import Releases
-from megatron_npu.stored import architecture
-from megatron_npu.stored.legacy import as_stock_computed
+from megatron_npu.settings import architecture, options
 
 _IMPLIED = {"transformer_impl": "local", "ckpt_format": "torch"}
 _CORE_HAS = {

@@ -9,15 +9,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megatron_npu import options
-from megatron_npu.core.distributed.sharding.placement import (
-    parameters_off_the_device,
-)
+from megatron_npu.checkpoints.any_format import load_any_format
+from megatron_npu.checkpoints.formats.torch_file import holds_files
+from megatron_npu.features.fsdp.placement import parameters_off_the_device
 from megatron_npu.log import notice
 from megatron_npu.patching import Patcher
 from megatron_npu.releases import Releases
-from megatron_npu.stored.torch_file import holds_files
-from megatron_npu.training.weights import load_any_format
+from megatron_npu.settings import options
 
 
 def _provide(provider: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

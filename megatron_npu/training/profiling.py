@@ -9,11 +9,11 @@ from typing import Any
 
 import torch.distributed as dist
 
-from megatron_npu import options
 from megatron_npu.backends.profiler import create_profiler
 from megatron_npu.errors import OptionError, UnsupportedError
 from megatron_npu.log import notice
 from megatron_npu.patching import Patcher
+from megatron_npu.settings import options
 
 _profiler: ContextVar[Any] = ContextVar("profiler", default=None)
 

@@ -3,15 +3,15 @@
 from pathlib import Path
 from typing import Any
 
-from megatron_npu import options
-from megatron_npu.core.distributed.sharding.settings import Settings
+from megatron_npu.checkpoints.formats.torch_dist import tracked
 from megatron_npu.core.distributed.torch_fully_sharded_data_parallel import (
     refuse_beside_fsdp,
     stop_accumulation_fusion,
 )
 from megatron_npu.errors import CheckpointError, OptionError, UnsupportedError
+from megatron_npu.features.fsdp.settings import Settings
 from megatron_npu.log import notice
-from megatron_npu.stored.torch_dist import tracked
+from megatron_npu.settings import options
 
 
 def check_sharding_flags(args: Any) -> None:

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from megatron_npu import options
 from megatron_npu.backends import Backend
 from megatron_npu.backends.chips import peak_tflops
 from megatron_npu.log import notice
 from megatron_npu.patching import Patcher
+from megatron_npu.settings import options
 
 _THROUGHPUT = re.compile(r"\(TFLOP/s/GPU\): (\S+) \|")
 

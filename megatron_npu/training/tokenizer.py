@@ -9,12 +9,12 @@ from unittest import mock
 
 from megatron.core.package_info import __version__ as release
 
-from megatron_npu import options
+from megatron_npu.data.tokenizer import load_tokenizer
 from megatron_npu.errors import OptionError
-from megatron_npu.huggingface import require
-from megatron_npu.huggingface.tokenizer import load_tokenizer
+from megatron_npu.extras import require
 from megatron_npu.patching import Patcher
 from megatron_npu.releases import Releases
+from megatron_npu.settings import options
 
 OURS, MEGATRONS = "PretrainedFromHF", "HuggingFaceTokenizer"
 GROUP = "megatron_npu"

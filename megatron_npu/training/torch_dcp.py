@@ -7,11 +7,11 @@ from typing import Any
 
 from megatron.core.rerun_state_machine import get_rerun_state_machine
 
-from megatron_npu import options
+from megatron_npu.checkpoints.formats.torch_dist import TRACKER, read_metadata, tracked
 from megatron_npu.core.optimizer.clip_grads import STATISTICS
 from megatron_npu.errors import CheckpointError
 from megatron_npu.patching import Patcher
-from megatron_npu.stored.torch_dist import TRACKER, read_metadata, tracked
+from megatron_npu.settings import options
 
 # In the place of the optimizer and the scheduler of a run that only evaluates.
 _ABSENT = SimpleNamespace(

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from megatron.core import parallel_state
 
-from megatron_npu.core.distributed.sharding.mesh import shard_group
 from megatron_npu.core.distributed.torch_fully_sharded_data_parallel import (
     TorchFullyShardedDataParallel,
 )
+from megatron_npu.features.fsdp.mesh import shard_group
 from megatron_npu.ops import flat
 from megatron_npu.patching import Patcher
 from megatron_npu.stubs.multi_tensor import multi_tensor_l2norm

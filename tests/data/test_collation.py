@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import DataCollatorForSeq2Seq
 
-from megatron_npu.training.collation import InstructionCollator
+from megatron_npu.data.collation import InstructionCollator
 from tests.data import corpus
 
 pytestmark = pytest.mark.host

@@ -16,7 +16,7 @@ import pyarrow.parquet
 import pytest
 from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
 
-from megatron_npu.cli.preprocess import indexed, pipeline, records
+from megatron_npu.data.preprocessing import indexed, pipeline, records
 from tests.data import corpus
 from tests.data.corpus import json_lines, parquet, preprocess, written
 from tests.skips import needs_checkout

@@ -12,7 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from megatron_npu.cli.doctor import operators
+from megatron_npu.diagnostics.doctor import operators
 from tests.skips import needs_emulator, needs_older_wheels
 
 pytestmark = [pytest.mark.npu, needs_emulator]

@@ -12,9 +12,9 @@ from unittest import mock
 
 import torch
 
-from megatron_npu import options
 from megatron_npu.errors import CheckpointError
 from megatron_npu.ops import flat
+from megatron_npu.settings import options
 from tests.harness.groups import reuse_groups
 from tests.training.scripts import SMALL, logged
 

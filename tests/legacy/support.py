@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from megatron_npu.stored.torch_dist import Reader
+from megatron_npu.checkpoints.formats.torch_dist import Reader
 from tests.harness.groups import reuse_groups
 from tests.harness.pretraining import run_pretrain
 from tests.skips import CHECKOUT

@@ -6,9 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from megatron_npu.stored.torch_dist import Reader
+from megatron_npu.checkpoints.formats.torch_dist import Reader
+from tests.checkpoints import families
 from tests.legacy.support import load_core_weights, megatron_with, write
-from tests.models import families
 from tests.skips import needs_legacy
 from tests.support import ON_NPU, Calls, assert_close, check_against_fp64
 

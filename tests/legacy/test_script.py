@@ -6,13 +6,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.checkpoints.test_pretrain import rewind
+from tests.checkpoints.families import command, convert
+from tests.features.fsdp.test_pretrain import assert_same_steps, refusal
 from tests.harness import ranks as pools
 from tests.legacy.support import FILE, LEGACY, SCRIPT, split, train, train_core
-from tests.models.families import command, convert
-from tests.sharding.test_pretrain import assert_same_steps, refusal
 from tests.skips import needs_legacy
 from tests.training.scripts import SMALL, STYLES, assert_learns, data_flags, logged, pretrain
+from tests.training.test_checkpointing import rewind
 
 pytestmark = needs_legacy
 STOCK_CAN = "--normalization RMSNorm --position-embedding-type rope --swiglu"

@@ -7,9 +7,9 @@ import statistics
 
 import torch
 
+from tests.checkpoints.families import command
 from tests.harness.groups import reuse_groups
 from tests.harness.pretraining import printed_and_weights
-from tests.models.families import command
 from tests.training.scripts import STYLES, data_flags
 
 TRAINING = (

@@ -13,7 +13,7 @@ from megatron_npu.planner import schedule, search
 from megatron_npu.planner.cost import Costs
 from megatron_npu.planner.network import Network
 from megatron_npu.planner.stages import best_split
-from tests.models.families import command
+from tests.checkpoints.families import command
 from tests.planner.synthetic import synthetic_profile
 
 pytestmark = [pytest.mark.host, pytest.mark.newest]

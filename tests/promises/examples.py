@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.availability import faults
 from tests.data import corpus
+from tests.features.availability import faults
 from tests.harness.forkserver import ROOT
 from tests.skips import release_in
 from tests.support import ADAPTATION, before_python_path, forked, write_files

@@ -87,7 +87,7 @@ def python_names():
     from megatron.core import distributed, parallel_state
 
     from megatron_npu import auto, generation, mixed_layout
-    from megatron_npu.generation.search import Settings
+    from megatron_npu.features.decoding.search import Settings
     from megatron_npu.legacy.model import gpt_model as legacy  # no wheel has the class itself
 
     adaptation = megatron_npu.exec_adaptation()
@@ -244,7 +244,7 @@ def options():
     from megatron.core.transformer import TransformerConfig
     from megatron.training import arguments
 
-    from megatron_npu.options import OPTIONS
+    from megatron_npu.settings.options import OPTIONS
 
     sys.argv = ["pretrain_gpt.py"]
     args = arguments.parse_args()

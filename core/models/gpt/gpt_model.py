@@ -10,13 +10,13 @@ import torch
 from megatron.core.tensor_parallel import ColumnParallelLinear, mappings
 from torch import Tensor
 
-from megatron_npu import options
 from megatron_npu.core.models.gpt.logits import mask_padding
 from megatron_npu.core.parallel_state import tensor_parallel_group
 from megatron_npu.ops.linear_cross_entropy import linear_cross_entropy
 from megatron_npu.ops.main_grad import main_grad_of
 from megatron_npu.patching import Patcher, shadowing
 from megatron_npu.patching.signatures import taken_by
+from megatron_npu.settings import options
 
 # Whatever of these is set reads the logits, or changes them.
 _OTHER_ARGUMENTS = ("inference_context", "inference_params", "output_processor")

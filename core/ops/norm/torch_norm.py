@@ -5,10 +5,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from megatron_npu import options
 from megatron_npu.errors import UnsupportedError
 from megatron_npu.ops.layer_norm import layer_norm
 from megatron_npu.ops.rms_norm import rms_norm
+from megatron_npu.settings import options
 
 
 def parameter_device(config: Any) -> Any:

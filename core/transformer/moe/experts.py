@@ -10,13 +10,13 @@ import torch.nn.functional as F
 from megatron.core.transformer.moe.experts import TEGroupedMLP
 from torch import Tensor
 
-from megatron_npu import options
-from megatron_npu.core.extensions.grouped_linear import bias_of_rows
+from megatron_npu.core.extensions.transformer_engine.grouped_linear import bias_of_rows
 from megatron_npu.core.transformer.mlp import mlp_init
 from megatron_npu.ops.grouped_matmul import grouped_matmul
 from megatron_npu.ops.groups import Groups
 from megatron_npu.patching import Patcher
 from megatron_npu.releases import Releases
+from megatron_npu.settings import options
 
 _is_fused = ContextVar("is_fused", default=True)
 

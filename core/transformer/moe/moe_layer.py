@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from megatron_npu.core.extensions.grouped_linear import TEGroupedLinear
+from megatron_npu.core.extensions.transformer_engine.grouped_linear import TEGroupedLinear
 from megatron_npu.core.transformer.moe import experts, router, token_dispatcher
 from megatron_npu.errors import CheckpointError
 from megatron_npu.patching import Patcher

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from megatron_npu import options
 from megatron_npu.patching import Patcher
+from megatron_npu.settings import options
 
 
 def apply_input_jitter(original: Callable[..., Tensor], self: Any, input: Tensor) -> Tensor:

@@ -13,13 +13,13 @@ from megatron.core.transformer.moe import token_dispatcher as stock
 from megatron.core.transformer.moe.moe_utils import get_capacity
 from torch import Tensor
 
-from megatron_npu import options
-from megatron_npu.core.extensions.grouped_linear import ExpertsLastFirst
-from megatron_npu.core.transformer.moe.gathers import Gather
+from megatron_npu.core.extensions.transformer_engine.grouped_linear import ExpertsLastFirst
+from megatron_npu.layers.gathers import Gather
 from megatron_npu.ops.groups import Groups
 from megatron_npu.ops.permutation import Permutation
 from megatron_npu.patching import Patcher
 from megatron_npu.releases import Releases
+from megatron_npu.settings import options
 
 
 @functools.cache

@@ -8,14 +8,14 @@ import torch
 from megatron.core import parallel_state
 from torch import Tensor
 
-from megatron_npu.core.packed_seq_params import read_packing
-from megatron_npu.core.transformer.fusion_choices import fuses_rope
+from megatron_npu.layers.packed_seq_params import read_packing
 from megatron_npu.ops.cache import once_per_tensor
 from megatron_npu.ops.packing import Packing, held_rows
 from megatron_npu.ops.rotary import rotary
 from megatron_npu.ops.rows import Rows
 from megatron_npu.patching import Patcher
 from megatron_npu.releases import Releases
+from megatron_npu.settings.fusions import fuses_rope
 
 _LATER_PARAMETERS = (
     "cp_group",

@@ -5,8 +5,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from megatron_npu.core.packed_seq_params import is_packed
 from megatron_npu.errors import UnsupportedError
+from megatron_npu.layers.packed_seq_params import is_packed
 from megatron_npu.patching import Patcher
 from megatron_npu.releases import Releases
 

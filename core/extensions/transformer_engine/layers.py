@@ -1,0 +1,176 @@
+"""Layers with Transformer Engine's names, parameters, order and attributes.
+
+The linear layers are Megatron's own underneath. Checkpoints and LoRA code see TE's.
+"""
+
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import tensor_parallel
+from megatron.core.tensor_parallel.layers import ColumnParallelLinear, RowParallelLinear
+from megatron.core.tensor_parallel.random import get_data_parallel_rng_tracker_name
+from torch import Tensor, nn
+
+from megatron_npu.core.ops.norm import torch_norm
+from megatron_npu.core.parallel_state import tensor_parallel_group
+from megatron_npu.core.transformer.dot_product_attention import DotProductAttention
+from megatron_npu.errors import UnsupportedError
+from megatron_npu.layers.attention_mask import Masking, Scores, read_mask
+
+
+class ExtraState(nn.Module):
+    """TE's modules save an `_extra_state` for fp8. Ours is empty, and optional when loading."""
+
+    def get_extra_state(self) -> None:
+        return None
+
+    def set_extra_state(self, state: Any) -> None:
+        pass
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        state_dict.setdefault(f"{prefix}_extra_state")
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+class LayerNorm(ExtraState, torch_norm.LayerNorm):
+    pass
+
+
+class RMSNorm(ExtraState, torch_norm.RMSNorm):
+    pass
+
+
+class TENorm(torch_norm.Norm):
+    classes = (LayerNorm, RMSNorm)
+
+
+def _describe(layer: Any, parallel_mode: str | None) -> None:
+    """Set the attributes that code written for TE's linear layers reads."""
+    layer.out_features, layer.in_features = layer.weight.shape
+    layer.parallel_mode = parallel_mode
+    layer.use_bias = layer.bias is not None
+    layer.return_bias = layer.te_return_bias = layer.skip_bias_add and layer.use_bias
+    layer.tp_size = 1
+    if parallel_mode and torch.distributed.is_initialized():
+        layer.tp_group = layer._tp_group = tensor_parallel_group(layer)
+        layer.tp_size = layer.tp_group.size()
+
+
+class TELinear(ExtraState):
+    """A linear layer that every tensor-parallel rank holds whole."""
+
+    def __init__(
+        self,
+        input_size: int,
+        output_size: int,
+        *,
+        parallel_mode: str | None,
+        config: Any,
+        init_method: Callable[[Tensor], Any],
+        bias: bool,
+        skip_bias_add: bool,
+        **placement: Any,
+    ) -> None:
+        super().__init__()
+        if parallel_mode not in ("duplicated", None):
+            raise UnsupportedError(
+                f"For parallel_mode={parallel_mode!r}, build a TEColumnParallelLinear or a "
+                "TERowParallelLinear."
+            )
+        self.config, self.skip_bias_add = config, skip_bias_add
+        like = {"device": torch_norm.parameter_device(config), "dtype": config.params_dtype}
+        self.weight = nn.Parameter(torch.empty(output_size, input_size, **like))
+        self.bias = nn.Parameter(torch.zeros(output_size, **like)) if bias else None
+        if config.perform_initialization:
+            # This stream of random numbers is the same on every tensor rank.
+            tracker, name = (
+                tensor_parallel.get_cuda_rng_tracker(),
+                get_data_parallel_rng_tracker_name(),
+            )
+            with nullcontext() if config.use_cpu_initialization else tracker.fork(name):
+                init_method(self.weight)
+        for parameter in self.parameters():
+            vars(parameter).update(
+                allreduce=True,
+                sequence_parallel=config.sequence_parallel,
+                tensor_model_parallel=False,
+            )
+        _describe(self, None)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        if self.skip_bias_add:
+            return F.linear(x, self.weight), self.bias
+        return F.linear(x, self.weight, self.bias), None
+
+
+class TEColumnParallelLinear(ColumnParallelLinear):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        _describe(self, "column")
+
+
+class TERowParallelLinear(RowParallelLinear):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        _describe(self, "row")
+
+
+class TELayerNormColumnParallelLinear(ColumnParallelLinear):
+    """A norm and the column-parallel linear layer after it."""
+
+    def __init__(self, input_size: int, output_size: int, *, config: Any, **kwargs: Any) -> None:
+        super().__init__(input_size, output_size, config=config, **kwargs)
+        self.layer_norm_weight, self.layer_norm_bias = torch_norm.norm_parameters(
+            config, input_size
+        )
+        # The norm's parameters come first, as in TE: optimizer state is saved by position.
+        for name in ("weight", "bias"):
+            self._parameters[name] = self._parameters.pop(name)
+        self.normalization, self.eps = config.normalization, config.layernorm_epsilon
+        self.zero_centered_gamma = config.layernorm_zero_centered_gamma
+        self.return_layernorm_output = self.return_layernorm_output_gathered = False
+        self.fused_norm = torch_norm.is_fused(config)
+        _describe(self, "column")
+
+    def forward(self, x: Tensor) -> tuple[Any, ...]:
+        normalized = torch_norm.normalize(
+            x,
+            self.layer_norm_weight,
+            self.layer_norm_bias,
+            self.eps,
+            zero_centered=self.zero_centered_gamma,
+            fused=self.fused_norm,
+        )
+        output, bias = super().forward(normalized)
+        if not self.return_layernorm_output:
+            return output, bias
+        if self.return_layernorm_output_gathered and self.sequence_parallel:
+            normalized = tensor_parallel.gather_from_sequence_parallel_region(
+                normalized, group=self.tp_group
+            )
+        # The two shapes in which Megatron passes TE's results on.
+        return (output, bias, normalized) if self.te_return_bias else ((output, normalized), None)
+
+
+class TEDotProductAttention(ExtraState, DotProductAttention):
+    def masking(self, mask: Any, scores: Scores, causal: bool) -> Masking:
+        """As in TE a causal layer is causal whatever the mask. Unlike TE, it heeds the mask too."""
+        if isinstance(mask, tuple):  # cross attention: the padding of the queries and of the keys
+            mask = mask[1]
+        # Hosts pass their tokenizer's [batch, keys] mask, which shows where True and TE ignores.
+        if causal and mask is not None and mask.shape in scores.shapes_of_tokens:
+            mask = None
+        return read_mask(mask, scores, causal=causal, reader=self)
+
+
+def transformer_impl(models: Iterable[nn.Module]) -> str | None:
+    """Which kind of layers these models have, if they have any."""
+    kinds = {type(module) for model in models for module in model.modules()}
+    if any(issubclass(kind, TEDotProductAttention) for kind in kinds):
+        return "transformer_engine"
+    return "local" if any(issubclass(kind, DotProductAttention) for kind in kinds) else None

@@ -1,5 +1,0 @@
-"""--enable-high-availability: each optimizer shard lives on two ranks, so one may be lost."""
-
-from megatron_npu.availability.run import patch_availability
-
-__all__ = ["patch_availability"]

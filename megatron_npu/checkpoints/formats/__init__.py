@@ -1,0 +1,1 @@
+"""Each format on disk, read and written without Megatron."""

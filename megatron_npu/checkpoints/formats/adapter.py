@@ -1,0 +1,55 @@
+"""The file that marks a folder of checkpoints as an adapter's, and names its base model."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from megatron_npu.checkpoints.formats.torch_dist import Reader
+from megatron_npu.checkpoints.formats.torch_file import Files
+from megatron_npu.errors import CheckpointError
+from megatron_npu.files import atomic_write
+
+NAME, _VERSION = "adapter.json", 1
+
+
+class Adapter(NamedTuple):
+    base: str  # one iteration's folder
+    base_fingerprint: str
+    lora_target_modules: list[str]
+    lora_r: int
+    lora_alpha: float
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {name: value for name, value in self._asdict().items() if "lora" in name}
+
+    def check_base(self, base: Reader | Files) -> None:
+        if base.fingerprint() != self.base_fingerprint:
+            raise CheckpointError(
+                f"The adapter was trained on other weights than those in {base.folder}. Give it "
+                f"the checkpoint that was in {self.base}."
+            )
+
+    def write(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        with atomic_write(folder / NAME) as file:
+            file.write(json.dumps({"version": _VERSION, **self._asdict()}, indent=2).encode())
+
+
+def root_of(checkpoint: Path) -> Path:
+    """The folder that holds this iteration's, if that is what it is."""
+    return checkpoint.absolute().parent if (checkpoint / ".metadata").exists() else checkpoint
+
+
+def read_adapter(checkpoint: str | Path | None) -> Adapter | None:
+    if checkpoint is None or not (path := root_of(Path(checkpoint)) / NAME).is_file():
+        return None
+    try:
+        fields = json.loads(path.read_text(encoding="utf-8-sig"))
+        version = fields["version"]
+        if version <= _VERSION:
+            adapter = Adapter(*(fields[name] for name in Adapter._fields))
+            return adapter._replace(base=str(path.parent / adapter.base))
+    except (ValueError, KeyError, TypeError) as error:
+        raise CheckpointError(f"{path} is damaged: {error!r}. Restore or correct it.") from None
+    raise CheckpointError(f"A newer megatron_npu wrote {path}. Upgrade.")

@@ -1,0 +1,113 @@
+"""A Hugging Face model's files: read from a folder or the Hub, and written in shards."""
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from megatron_npu.errors import CheckpointError
+from megatron_npu.extras import require
+
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_SHARD_BYTES = 2**26, 2**32  # the least and the most
+
+
+class Source:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        if (config := self.json("config.json")) is None:
+            raise CheckpointError(
+                f"{name} is neither a Megatron checkpoint nor a Hugging Face model: it has no "
+                "config.json. Check the path, or the name on the Hub."
+            )
+        self.config: dict[str, Any] = config
+        self._file_of: dict[str, Path] = {}
+
+    def json(self, name: str) -> dict[str, Any] | None:
+        if (path := self.find(name)) is None:
+            return None
+        try:
+            return dict(json.loads(path.read_text(encoding="utf-8-sig")))
+        except (ValueError, TypeError, RecursionError) as error:
+            raise CheckpointError(f"{path} is no JSON object in UTF-8: {error}") from None
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        index, shapes = self.json(_INDEX) or {}, {}
+        for name in sorted({*index.get("weight_map", {}).values()}) or [_WEIGHTS]:
+            if (path := self.find(name)) is None:
+                raise CheckpointError(
+                    f"{self.name} has no {name}. We read only safetensors, since a .bin file can "
+                    "run code: save the model again with Transformers."
+                )
+            with _opened(path) as file:
+                for key in file.keys():  # noqa: SIM118
+                    self._file_of[key], shapes[key] = path, tuple(file.get_slice(key).get_shape())
+        return shapes
+
+    def read(self, key: str) -> Tensor:
+        with _opened(self._file_of[key]) as file:  # anew, or the pages read would stay resident
+            return file.get_tensor(key)
+
+    def find(self, name: str) -> Path | None:
+        if Path(self.name).exists() or self.name.startswith((".", "/")):
+            return path if (path := Path(self.name, name)).is_file() else None
+        hub = require("huggingface_hub")
+        try:
+            return Path(hub.hf_hub_download(self.name, name))
+        except hub.errors.EntryNotFoundError:
+            return None
+        except Exception as error:  # of whichever library makes the request
+            reason = str(error).strip().partition("\n")[0]
+            raise CheckpointError(
+                f"{self.name} is no folder, and the Hub does not give it: {reason}"
+            ) from None
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    safetensors = require("safetensors")
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            yield file
+    except safetensors.SafetensorError as error:
+        raise CheckpointError(f"{path} is damaged or incomplete: {error}. Get it again.") from None
+
+
+def write_json(path: Path, value: Any) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    require("safetensors.torch").save_file(tensors, path, {"format": "pt"})
+
+
+def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]], total: int) -> None:
+    """A shard is held in memory, so it is a small part of the `total` bytes."""
+    limit = min(max(total // 16, _SHARD_BYTES[0]), _SHARD_BYTES[1])
+    written: list[list[str]] = []
+    shard: dict[str, Tensor] = {}
+
+    def flush() -> None:
+        write_tensors(folder / str(len(written)), shard)
+        written.append(list(shard))
+        shard.clear()
+
+    size = 0
+    for name, tensor in tensors:
+        if shard and size + tensor.nbytes > limit:
+            flush()
+            size = 0
+        shard[name], size = tensor, size + tensor.nbytes
+    flush()
+    if len(written) == 1:
+        (folder / "0").rename(folder / _WEIGHTS)
+        return
+    file_of: dict[str, str] = {}
+    for number, names in enumerate(written):
+        file = f"model-{number + 1:05}-of-{len(written):05}.safetensors"
+        (folder / str(number)).rename(folder / file)
+        file_of |= dict.fromkeys(names, file)
+    write_json(folder / _INDEX, {"metadata": {"total_size": total}, "weight_map": file_of})

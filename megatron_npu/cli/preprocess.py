@@ -1,0 +1,36 @@
+"""Tokenize text or conversations into Megatron's .bin and .idx files."""
+
+import argparse
+from pathlib import Path
+
+from megatron_npu.cli.values import positive
+from megatron_npu.settings import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--input",
+        nargs="+",
+        type=Path,
+        required=True,
+        metavar="FILE",
+        help=".jsonl, .json, .parquet or .txt, also as .gz, .bz2, .xz or .zst",
+    )
+    add("--output-prefix", required=True, help="the output's path, up to _text_document.bin")
+    add("--tokenizer-name-or-path", required=True, help="a folder, or a name on the Hub")
+    add("--json-keys", nargs="+", metavar="KEY", help="the fields to tokenize (default: text)")
+    add("--append-eod", action="store_true", help="end each document with the tokenizer's EOS")
+    add("--workers", type=positive, default=1, help="processes that tokenize (default: 1)")
+    add("--is-instruction-dataset", action="store_true", help="the records are conversations")
+    add("--chat-template", type=Path, metavar="FILE", help="in place of the tokenizer's own")
+    add("--trust-remote-code", action="store_true", help="run the code that a tokenizer ships")
+    for name in ("tokenizer_kwargs", "tokenizer_not_use_fast"):
+        options.OPTIONS[name].add_flag(parser, options.default(name))
+
+
+def run(args: argparse.Namespace) -> int:
+    from megatron_npu.data.preprocessing.pipeline import preprocess
+
+    print(preprocess(args))
+    return 0

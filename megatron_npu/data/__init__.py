@@ -1,0 +1,1 @@
+"""Corpora, conversations and tokenizers."""

@@ -1,0 +1,1 @@
+"""Tokenize a corpus into Megatron's indexed datasets."""

@@ -1,0 +1,143 @@
+"""Read a corpus's records one by one, each with its place in the file."""
+
+import functools
+import io
+import json
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from megatron_npu.errors import DataError
+from megatron_npu.extras import require
+
+LARGEST = 2**24  # characters in one record
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
+_PIECE = 2**16
+_TOO_LARGE = f"the record has more than {LARGEST} characters. Split it into several"
+
+
+class Record(NamedTuple):
+    place: str
+    value: Any
+    size: int  # roughly, in characters
+
+
+Reader = Callable[[Any, Path, Sequence[str]], Iterator[Record]]
+
+
+def reader_of(path: Path) -> Reader:
+    if not path.is_file():
+        raise DataError(f"{path} is not a file. Name each file, or use a pattern like *.jsonl.")
+    name = path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path
+    if name.suffix.lower() not in _READERS:
+        raise DataError(
+            f"Cannot tell the format of {path}. End its name in {', '.join(_READERS)}, and after "
+            f"that in {', '.join(_COMPRESSED)} if it is compressed."
+        )
+    return _READERS[name.suffix.lower()]
+
+
+def read(file: BinaryIO, path: Path, keys: Sequence[str]) -> Iterator[Record]:
+    """`keys` are the fields that will be used."""
+    xopen = require("xopen")
+    try:
+        with xopen.xopen(file, "rb", threads=0) as stream:
+            yield from reader_of(path)(stream, path, keys)
+    except DataError:
+        raise
+    except Exception as error:  # each library of compression has errors of its own
+        raise DataError(f"Cannot read {path}, which may be damaged or cut short: {error}") from None
+
+
+def _decoded(stream: Any) -> io.TextIOWrapper:
+    # Bad bytes pass, so that `_pieces` can name their line.
+    return io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape")
+
+
+def _pieces(text: io.TextIOWrapper, path: Path, most: int) -> Iterator[tuple[str, str]]:
+    """Lines, cut into pieces of at most `most` characters, and their places."""
+    number = 1
+    for piece in iter(functools.partial(text.readline, most), ""):
+        place = f"{path}, line {number}"
+        try:
+            piece.isascii() or piece.encode()
+        except UnicodeEncodeError:
+            raise DataError(f"{place}: this is not UTF-8. Save the file as UTF-8.") from None
+        number += piece.endswith("\n")
+        yield place, piece
+
+
+def _lines(stream: Any, path: Path) -> Iterator[tuple[str, str]]:
+    for place, piece in _pieces(_decoded(stream), path, LARGEST + 1):
+        line = piece.removesuffix("\n").removeprefix("\ufeff")  # files joined by cat keep theirs
+        if len(piece.removesuffix("\n")) > LARGEST:
+            raise DataError(f"{place}: {_TOO_LARGE}.")
+        if line and not line.isspace():
+            yield place, line
+
+
+def _text(stream: Any, path: Path, keys: Sequence[str]) -> Iterator[Record]:
+    for place, line in _lines(stream, path):
+        if "\0" in line:  # UTF-16 without its mark passes for UTF-8
+            raise DataError(f"{place}: this holds a NUL character. Save the file as UTF-8.")
+        yield Record(place, {"text": line}, len(line))
+
+
+def _json(stream: Any, path: Path, keys: Sequence[str]) -> Iterator[Record]:
+    """Megatron's users name JSON Lines .json too, so the first character decides."""
+    stream = io.BufferedReader(stream, _PIECE)
+    if stream.peek(_PIECE).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"["):
+        yield from _json_array(stream, path)
+        return
+    for place, line in _lines(stream, path):
+        try:
+            yield Record(place, json.loads(line), len(line))
+        except RecursionError:
+            raise DataError(f"{place}: the record is nested too deeply. Flatten it.") from None
+        except json.JSONDecodeError as error:
+            reason = f"{error.msg} at column {error.colno}"
+            raise DataError(
+                f"{place}: broken JSON ({reason}). Give each record one line, or make the file "
+                "one array."
+            ) from None
+
+
+def _json_array(stream: Any, path: Path) -> Iterator[Record]:
+    ijson = require("ijson")
+    found, place, count, size = ijson.sendable_list(), str(path), 0, 0
+    parser = ijson.items_coro(found, "item")
+    try:
+        for place, piece in _pieces(_decoded(stream), path, _PIECE):
+            parser.send(piece.encode())
+            if (size := size + len(piece)) > LARGEST + _PIECE:
+                raise DataError(f"{place}: {_TOO_LARGE}.")
+            for value in found:
+                count += 1
+                yield Record(f"{place} (the end of record {count})", value, size // len(found))
+            size = 0 if found else size
+            found.clear()
+        parser.close()
+    except (ijson.JSONError, UnicodeDecodeError) as error:
+        reason = str(error).partition("\n")[0]
+        raise DataError(f"{place}: broken JSON after record {count} ({reason}).") from None
+
+
+def _parquet(stream: Any, path: Path, keys: Sequence[str]) -> Iterator[Record]:
+    table = require("pyarrow.parquet").ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+    # With none of the keys, all columns are read, so that the message can list them.
+    columns = [name for name in table.schema_arrow.names if name in keys] or None
+    rows = (row for batch in table.iter_batches(64, columns=columns) for row in batch.to_pylist())
+    for number, row in enumerate(rows, 1):
+        size = sum(len(str(value)) for value in row.values())
+        if size > LARGEST:
+            raise DataError(f"{path}, row {number}: {_TOO_LARGE}.")
+        yield Record(f"{path}, row {number}", row, size)
+
+
+_READERS: dict[str, Reader] = {
+    ".jsonl": _json,
+    ".ndjson": _json,
+    ".json": _json,
+    ".parquet": _parquet,
+    ".txt": _text,
+}

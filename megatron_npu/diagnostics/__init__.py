@@ -1,0 +1,1 @@
+"""Tools that check a machine or a run."""

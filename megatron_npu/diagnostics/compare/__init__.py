@@ -1,0 +1,1 @@
+"""Compare the logs of two runs."""

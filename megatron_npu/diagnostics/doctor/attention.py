@@ -1,0 +1,100 @@
+"""Each way in which we call the attention kernels, and the formula that defines it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from megatron_npu.diagnostics.doctor.accuracy import compare, error_of
+from megatron_npu.diagnostics.doctor.findings import WrongResultError
+from megatron_npu.ops.attention import CAUSAL, FULL, Spec, attention, backward, forward
+
+LENGTH, BATCH, HEADS, GROUPS, WIDTH = 128, 2, 4, 2, 128
+PLAIN = Spec(scale=WIDTH**-0.5)
+PACKED = replace(PLAIN, window=CAUSAL).packed((40, 1, 87), (40, 1, 87))
+
+
+def _operands(dtype: torch.dtype, length: int = LENGTH, batch: int = BATCH) -> list[Tensor]:
+    return [torch.randn(length, batch, n, WIDTH).to(dtype) for n in (HEADS, GROUPS, GROUPS)]
+
+
+def _scores(spec: Spec, q: Tensor, k: Tensor) -> Tensor:
+    k = k.repeat_interleave(q.shape[2] // k.shape[2], dim=2)
+    scores = torch.einsum("ibnd,jbnd->bnij", q, k) * spec.scale
+    ahead = torch.arange(len(k)) - torch.arange(len(k) - len(q), len(k))[:, None]
+    if spec.slopes:
+        scores = scores + torch.tensor(spec.slopes)[:, None, None] * ahead
+    left, right = (len(k) if reach is None else reach for reach in spec.window)
+    hidden = (ahead < -left) | (ahead > right)
+    if spec.query_lengths:
+        hidden |= torch.block_diag(*(torch.ones(n, n) for n in spec.query_lengths)) == 0
+    return scores.masked_fill(hidden if spec.mask is None else spec.mask.cpu(), -torch.inf)
+
+
+def _formula(spec: Spec, q: Tensor, k: Tensor, v: Tensor, kept: Tensor | float = 1) -> Tensor:
+    v = v.repeat_interleave(q.shape[2] // v.shape[2], dim=2)
+    return torch.einsum("bnij,jbnd->ibnd", _scores(spec, q, k).softmax(-1) * kept, v)
+
+
+def _compare(spec: Spec, *operands: Tensor) -> float:
+    return compare(partial(attention, spec=spec), partial(_formula, spec), *operands)
+
+
+def attention_errors(dtype: torch.dtype) -> Iterator[float]:
+    (q, k, v), causal = _operands(dtype), replace(PLAIN, window=CAUSAL)
+    yield _compare(causal, q, k, v)
+    yield _compare(causal, q[-32:], k, v)
+    yield _compare(
+        replace(PLAIN, mask=(torch.rand(BATCH, 1, LENGTH, LENGTH) < 0.3).cuda()), q, k, v
+    )
+    yield _compare(replace(PLAIN, window=(5, 0)), q, k, v)
+    yield _compare(PACKED, *_operands(dtype, batch=1))
+    yield _compare(replace(causal, slopes=(0.5, 0.25, 0.1, 0.01)), q, k, v)
+    if dtype == torch.bfloat16:  # long enough for the compressed bias
+        one_head = (x[:, :, :1] for x in _operands(dtype, 1152, 1))
+        yield _compare(replace(causal, slopes=(0.02,)), *one_head)
+    yield from _statistics(causal, q, k, v)
+    yield from _statistics(PACKED, *_operands(dtype, batch=1))
+    yield _dropout(q, k, v)
+
+
+def _statistics(spec: Spec, *operands: Tensor) -> Iterator[float]:
+    """Ring attention reads them, merges them with other ranks', and hands them back."""
+    (query, key, value), dtype = (x.cuda() for x in operands), operands[0].dtype
+    q, k, v = (x.double().requires_grad_() for x in operands)
+    attended = forward(query, key, value, spec)
+    expected = _scores(spec, q, k).logsumexp(-1).permute(2, 0, 1)
+    yield error_of("the log-sum-exp", attended.maximum + attended.total.log(), expected, dtype)
+
+    moved = attended._replace(maximum=attended.maximum + 1, total=attended.total / torch.e)
+    upstream = torch.randn(q.shape).to(dtype)
+    grads = backward(upstream.cuda(), query, key, value, spec, moved)
+    wanted = torch.autograd.grad(_formula(spec, q, k, v), (q, k, v), upstream.double())
+    for pair in zip(grads, wanted, strict=True):
+        yield error_of("a gradient from merged statistics", *pair, dtype)
+
+
+def _dropout(q: Tensor, k: Tensor, v: Tensor) -> float:
+    def dropping(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        torch.cuda.manual_seed(1)
+        return attention(query, key, value, replace(PLAIN, dropout=0.25))
+
+    # Equal scores and one-hot values show which weights dropout keeps under this seed.
+    one_hot = torch.eye(LENGTH, dtype=q.dtype)[:, None, None].expand_as(v)
+    kept = dropping(*(x.cuda() for x in (q * 0, k, one_hot))).cpu().permute(1, 2, 0, 3) != 0
+    if abs((share := kept.float().mean().item()) - 0.75) > 0.01:
+        raise WrongResultError(f"dropout keeps {share:.1%} of the weights, not 75%")
+    return compare(dropping, partial(_formula, PLAIN, kept=kept.double() / 0.75), q, k, v)
+
+
+def decoding_errors(dtype: torch.dtype) -> Iterator[float]:
+    q, k, v = _operands(dtype)
+    for queries in (1, 5):
+        mask = (torch.rand(BATCH, 1, queries, LENGTH) < 0.3).cuda()
+        for window, hidden in ((CAUSAL, None), ((9, 0), None), (FULL, mask)):
+            spec = replace(PLAIN, window=window, mask=hidden, decoding=True)
+            actual = attention(q[-queries:].cuda(), k.cuda(), v.cuda(), spec)
+            expected = _formula(spec, q[-queries:].double(), k.double(), v.double())
+            yield error_of(f"the result for {queries} queries", actual, expected, dtype)

@@ -1,0 +1,102 @@
+"""The checks that need the device, in order. Each builds on those before it."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+
+import torch
+import torch.distributed as dist
+
+from megatron_npu import Adaptation
+from megatron_npu.backends import npu
+from megatron_npu.backends.groups import process_group
+from megatron_npu.diagnostics.doctor import collectives, installation, operators, training
+from megatron_npu.diagnostics.doctor.findings import Finding, attempt
+from megatron_npu.diagnostics.doctor.team import COLLECTIVE_TIMEOUT, Team
+from megatron_npu.ops import usage
+from megatron_npu.settings import options
+
+_NO_DEVICE = "Check `npu-smi info` and ASCEND_RT_VISIBLE_DEVICES, and start one rank per device."
+_NO_LINK = (
+    "Check HCCL_SOCKET_IFNAME, GLOO_SOCKET_IFNAME and the firewall, and that no other job uses "
+    "these devices or ports."
+)
+_NO_TRAINING = (
+    "Run again with ASCEND_LAUNCH_BLOCKING=1, which names the operator at fault, and report it."
+)
+
+
+def examine(adaptation: Adaptation, team: Team, installed: list[Finding]) -> Iterator[Finding]:
+    yield from (team.merge(finding, must_agree=True) for finding in installed)
+    if adaptation.emulated:
+        yield Finding("CANN", "off", "emulated on host memory: nothing below ran on an NPU")
+    elif adaptation.backend == "npu":
+        yield team.merge(installation.cann(npu.cann_version()), must_agree=True)
+    if adaptation.backend == "npu":
+        yield team.merge(installation.hccl_ports())
+    yield (devices := team.merge(attempt("devices", lambda: _devices(adaptation), _NO_DEVICE)))
+    if devices.status == "fail":
+        return
+
+    broken: list[str] = []
+    for name, check in operators.CHECKS.items():
+        yield _operator(team, name, check, broken)
+    with contextlib.ExitStack() as stack:
+        for finding in _examine_group(team, stack, broken):
+            yield finding
+            if finding.status == "fail":  # the ranks may be out of step from here on
+                stack.pop_all()
+                return
+        yield team.merge(attempt("training", lambda: training.check(_off(broken)), _NO_TRAINING))
+
+
+def _examine_group(team: Team, stack: contextlib.ExitStack, broken: list[str]) -> Iterator[Finding]:
+    if team.size > 1 and team.rank == 0:  # HCCL's watchdog ends a process that is stuck
+        print(f"Next are the collectives. If the ranks die in them: {_NO_LINK}", file=sys.stderr)
+    yield team.merge(attempt("process group", lambda: _join(team, stack), _NO_LINK))
+    if team.size == 1:
+        yield Finding("collectives", "off", "one rank; run the doctor under torchrun for these")
+        return
+    for name, check in collectives.CHECKS.items():
+        yield team.merge(attempt(name, check, _NO_LINK))
+    if team.size % 2 == 0:
+        yield _operator(team, "mc2", collectives.mc2, broken)
+
+
+def _devices(adaptation: Adaptation) -> str:
+    torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
+    torch.ones(1, device="cuda").item()
+    if adaptation.backend == "cpu":
+        return "the cpu backend: nothing below ran on an NPU"
+    free, total = (size / 2**30 for size in torch.cuda.mem_get_info())
+    count, name = torch.cuda.device_count(), torch.cuda.get_device_name()
+    return f"the {adaptation.backend} backend: {count} x {name}, {free:.1f} of {total:.1f} GiB free"
+
+
+def _join(team: Team, stack: contextlib.ExitStack) -> str:
+    store = dist.PrefixStore("group", team.store)
+    stack.enter_context(process_group(store, team.rank, team.size, timeout=COLLECTIVE_TIMEOUT))
+    return f"{dist.get_backend()}, of size {team.size}"
+
+
+def _off(broken: list[str]) -> list[str]:
+    return [*(options.default("disable_ops") or ()), *broken]
+
+
+def _operator(team: Team, name: str, check: Callable[[], str], broken: list[str]) -> Finding:
+    if name in _off([]):
+        return team.merge(Finding(name, "off", "switched off by MEGATRON_NPU_DISABLE_OPS"))
+    names = ",".join(_off([*broken, name]))
+    remedy = f"Set MEGATRON_NPU_DISABLE_OPS={names}, or pass --disable-ops {names}."
+    usage.forms.pop(name, None)
+    usage.fallbacks.pop(name, None)
+    finding = attempt(name, check, remedy)
+    if name in usage.forms:
+        finding.detail = f"{', '.join(sorted(usage.forms[name]))}: {finding.detail}"
+    if finding.status == "ok" and name in usage.fallbacks:
+        why = "; ".join(sorted(usage.fallbacks[name]))
+        finding = Finding(name, "warn", f"{why}, so the PyTorch form ran: {finding.detail}")
+    if (finding := team.merge(finding)).status == "fail":
+        broken.append(name)
+    return finding

@@ -1,0 +1,149 @@
+"""Each fused operator, at a size within its kernel's limits, and the formula that defines it."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_npu.diagnostics.doctor.accuracy import compare, error_of, in_each_dtype
+from megatron_npu.diagnostics.doctor.attention import attention_errors, decoding_errors
+from megatron_npu.ops import main_grad, usage
+from megatron_npu.ops.adamw import adamw_
+from megatron_npu.ops.gelu import exact_gelu
+from megatron_npu.ops.grouped_matmul import grouped_linear
+from megatron_npu.ops.groups import Groups
+from megatron_npu.ops.layer_norm import layer_norm
+from megatron_npu.ops.permutation import Permutation
+from megatron_npu.ops.rms_norm import rms_norm
+from megatron_npu.ops.rotary import rotary
+from megatron_npu.ops.softmax import scaled_masked_softmax
+from megatron_npu.ops.swiglu import swiglu
+
+LENGTH, BATCH, HEADS, WIDTH, HIDDEN = 128, 2, 4, 128, 512
+EPS = 1e-2  # an epsilon large enough to be missed
+
+
+def _random(dtype: torch.dtype, *shapes: tuple[int, ...]) -> list[Tensor]:
+    return [torch.randn(shape).to(dtype) for shape in shapes]
+
+
+def _rms_norm(dtype: torch.dtype) -> Iterator[float]:
+    def formula(x: Tensor, weight: Tensor) -> Tensor:
+        return weight * x / (x.square().mean(-1, keepdim=True) + EPS).sqrt()
+
+    x, weight, upstream = _random(
+        dtype, (LENGTH, BATCH, HIDDEN), (HIDDEN,), (LENGTH, BATCH, HIDDEN)
+    )
+    yield compare(partial(rms_norm, eps=EPS), formula, x, weight)
+    if (trained := weight.cuda().requires_grad_()).device.type == "npu":  # as under DDP
+        total = torch.zeros_like(trained, dtype=torch.float32)
+        vars(trained).update({"main_grad": total, main_grad.MARK: True})
+        rms_norm(x.cuda(), trained, EPS).backward(upstream.cuda())
+        expected = (formula(x.double(), torch.ones(())) * upstream).sum((0, 1))
+        total = total if trained.grad is None else trained.grad  # the PyTorch form's
+        yield error_of("the gradient in main_grad", total, expected, dtype)
+
+
+def _layer_norm(dtype: torch.dtype) -> Iterator[float]:
+    def formula(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        variance, mean = torch.var_mean(x, -1, correction=0, keepdim=True)
+        return (x - mean) / (variance + EPS).sqrt() * weight + bias
+
+    inputs = _random(dtype, (LENGTH, BATCH, HIDDEN), (HIDDEN,), (HIDDEN,))
+    yield compare(partial(layer_norm, eps=EPS), formula, *inputs)
+
+
+def _swiglu(dtype: torch.dtype) -> Iterator[float]:
+    def formula(x: Tensor) -> Tensor:
+        gate, up = x.chunk(2, -1)
+        return gate / (1 + (-gate).exp()) * up
+
+    yield compare(swiglu, formula, *_random(dtype, (LENGTH, BATCH, HIDDEN)))
+
+
+def _gelu(dtype: torch.dtype) -> Iterator[float]:
+    # Below zero the values are small, so that the tanh form would stand out.
+    x = torch.linspace(-4, 1, LENGTH * HIDDEN).view(LENGTH, HIDDEN).to(dtype)
+    yield compare(exact_gelu, lambda x: x * (1 + torch.erf(x / 2**0.5)) / 2, x)
+
+
+def _rotary(dtype: torch.dtype) -> Iterator[float]:
+    angles = torch.rand(LENGTH, 1, 1, WIDTH // 2) * 6
+
+    def formula(pair_axis: int, x: Tensor) -> Tensor:
+        pairs = x.unflatten(-1, (-1, 2) if pair_axis == -1 else (2, -1))
+        turned = torch.complex(*pairs.unbind(pair_axis)) * (1j * angles.double()).exp()
+        return torch.stack([turned.real, turned.imag], pair_axis).flatten(-2)
+
+    for axis in (-2, -1):
+        both = torch.stack([angles, angles], axis).flatten(-2).cuda()
+        turn = partial(rotary, angles=both, interleaved=axis == -1)
+        yield compare(turn, partial(formula, axis), *_random(dtype, (LENGTH, BATCH, HEADS, WIDTH)))
+
+
+def _softmax(dtype: torch.dtype) -> Iterator[float]:
+    mask = torch.rand(BATCH, 1, LENGTH, LENGTH) < 0.3
+    yield compare(
+        partial(scaled_masked_softmax, mask=mask.cuda(), scale=0.5),
+        lambda x: (x * 0.5).masked_fill(mask, -10000).softmax(-1),
+        *_random(dtype, (BATCH, HEADS, LENGTH, LENGTH)),
+    )
+
+
+def _grouped_matmul(dtype: torch.dtype) -> Iterator[float]:
+    sizes = [100, 0, 1, 155]
+
+    def formula(x: Tensor, stack: Tensor) -> Tensor:
+        return torch.cat([rows @ w.t() for rows, w in zip(x.split(sizes), stack, strict=True)])
+
+    groups = Groups(torch.tensor(sizes).cuda())
+    inputs = _random(dtype, (sum(sizes), HIDDEN), (len(sizes), WIDTH, HIDDEN))
+    yield compare(lambda x, stack: grouped_linear(x, stack.unbind(), groups), formula, *inputs)
+    if dtype != torch.float32:  # the kernel also takes 16-bit weights that lie apart
+        yield compare(
+            lambda x, s: grouped_linear(x, [*map(torch.clone, s)], groups), formula, *inputs
+        )
+
+
+def _permutation(dtype: torch.dtype) -> Iterator[float]:
+    keys = torch.rand(LENGTH, 8).topk(2).indices
+    # Each sorted row is scaled by its key, as an expert would change it.
+    scales = (keys.flatten().sort().values[:, None] + 1).to(dtype)
+
+    def there_and_back(x: Tensor) -> Tensor:
+        permutation = Permutation(keys.cuda(), x)
+        return permutation.unpermute(permutation.permute(x) * scales.cuda())
+
+    total = (keys + 1).sum(1, keepdim=True)
+    yield compare(there_and_back, lambda x: x * total, *_random(dtype, (LENGTH, HIDDEN)))
+
+
+def _adamw(dtype: torch.dtype) -> Iterator[float]:
+    usage.ran("adamw", "_fused_adamw_")
+    lr, (beta1, beta2), decay = 0.1, (0.9, 0.95), 0.1
+    start, *grads = _random(dtype, *[(LENGTH, HIDDEN)] * 4)
+    param, m, v = (x.cuda().clone() for x in (start, start * 0, start * 0))
+    exact, exact_m, exact_v = start.double(), torch.tensor(0.0), torch.tensor(0.0)
+    for step, grad in enumerate(grads, 1):
+        settings: dict[str, Any] = {"lr": lr, "eps": EPS, "weight_decay": decay}
+        adamw_([param], [grad.cuda()], [m], [v], step=step, betas=(beta1, beta2), **settings)
+        exact_m = beta1 * exact_m + (1 - beta1) * grad.double()
+        exact_v = beta2 * exact_v + (1 - beta2) * grad.double() ** 2
+        update = exact_m / (1 - beta1**step) / ((exact_v / (1 - beta2**step)).sqrt() + EPS)
+        exact = exact - lr * (update + decay * exact)
+        yield error_of(f"step {step}", param.cpu() - start, exact - start, dtype)
+
+
+CHECKS: dict[str, Callable[[], str]] = {
+    "attention": partial(in_each_dtype, attention_errors),
+    "decoding": partial(in_each_dtype, decoding_errors, [torch.float16, torch.bfloat16]),
+    **{
+        errors.__name__[1:]: partial(in_each_dtype, errors)
+        for errors in (_rms_norm, _layer_norm, _swiglu, _gelu, _rotary, _softmax)
+    },
+    "grouped_matmul": partial(in_each_dtype, _grouped_matmul),
+    "permutation": partial(in_each_dtype, _permutation, [torch.bfloat16]),
+    "adamw": partial(in_each_dtype, _adamw, [torch.float32]),  # Megatron steps fp32 copies
+}

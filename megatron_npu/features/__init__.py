@@ -1,0 +1,1 @@
+"""What Megatron lacks, each feature whole in one place."""

@@ -1,0 +1,5 @@
+"""--enable-high-availability: each optimizer shard lives on two ranks, so one may be lost."""
+
+from megatron_npu.features.availability.run import patch_availability
+
+__all__ = ["patch_availability"]

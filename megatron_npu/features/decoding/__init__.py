@@ -1,0 +1,1 @@
+"""Generate tokens with a GPT, over a cache of keys and values."""

@@ -1,0 +1,119 @@
+"""Choose tokens: greedily, by sampling, or by beam search.
+
+Every rank of the model has the same logits, so each makes the same choices for itself.
+"""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from torch import Tensor
+
+from megatron_npu.errors import OptionError
+from megatron_npu.features.decoding.decoder import Decoder
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The names and the defaults are those of Transformers."""
+
+    max_new_tokens: int = 128
+    eos_token_ids: Collection[int] = ()
+    do_sample: bool = False
+    temperature: float = 1.0
+    top_k: int = 50
+    top_p: float = 1.0
+    seed: int | None = None
+    num_beams: int = 1
+
+    def __post_init__(self) -> None:
+        shapes_sampling = (self.temperature, self.top_k, self.top_p) != (1, 50, 1)
+        demands = {
+            "max_new_tokens and num_beams must be 1 or more": (
+                min(self.max_new_tokens, self.num_beams) >= 1
+            ),
+            "temperature must be above 0": 0 < self.temperature < math.inf,
+            "top_k must be 0, for no limit, or more": self.top_k >= 0,
+            "top_p must be above 0, and at most 1": 0 < self.top_p <= 1,
+            "temperature, top_k and top_p need do_sample": self.do_sample or not shapes_sampling,
+            "do_sample and num_beams exclude each other": not self.do_sample or self.num_beams == 1,
+        }
+        for demand, is_met in demands.items():
+            if not is_met:
+                raise OptionError(f"{demand}.")
+
+
+def generate(model: Any, prompt: Sequence[int], **settings: Any) -> list[int]:
+    """The tokens that follow the prompt, with the EOS if one comes. Call it on all of its ranks."""
+    return list(stream(model, prompt, **settings))
+
+
+def stream(model: Any, prompt: Sequence[int], **settings: Any) -> Iterator[int]:
+    """Like `generate`, token by token. Beam search knows its tokens only at the end."""
+    chosen = Settings(**settings)
+    decoder = Decoder(model, chosen.num_beams, len(prompt) + chosen.max_new_tokens - 1)
+    if not (len(prompt) and 0 <= min(prompt) <= max(prompt) < decoder.vocabulary):
+        raise OptionError(f"A prompt is one or more token ids below {decoder.vocabulary}.")
+    tokens = torch.as_tensor(prompt).repeat(chosen.num_beams, 1)
+    return (_beam_search if chosen.num_beams > 1 else _one_by_one)(decoder, tokens, chosen)
+
+
+def _one_by_one(decoder: Decoder, tokens: Tensor, settings: Settings) -> Iterator[int]:
+    random = _generator(settings.seed) if settings.do_sample else None
+    for _ in range(settings.max_new_tokens):
+        (logits,) = decoder(tokens)
+        token = int(_sample(logits, settings, random) if random else logits.argmax())
+        yield token
+        if token in settings.eos_token_ids:
+            return
+        tokens = torch.tensor([[token]])
+
+
+def _generator(seed: int | None) -> torch.Generator:
+    if seed is None:
+        drawn = torch.randint(2**31 - 1, (1,), dtype=torch.int32).cuda()
+        dist.all_reduce(drawn, dist.ReduceOp.MAX, parallel_state.get_model_parallel_group())
+        seed = int(drawn)
+    return torch.default_generator.clone_state().manual_seed(seed)
+
+
+def probabilities(logits: Tensor, settings: Settings) -> Tensor:
+    ranked, tokens = (logits / settings.temperature).sort(descending=True)
+    kept = ranked[: settings.top_k or None].softmax(0)
+    if settings.top_p < 1:
+        kept = kept[kept.cumsum(0) - kept < settings.top_p]
+    return torch.zeros_like(logits).index_copy(0, tokens[: len(kept)], kept / kept.sum())
+
+
+def _sample(logits: Tensor, settings: Settings, random: torch.Generator) -> Tensor:
+    return torch.multinomial(probabilities(logits, settings), 1, generator=random)
+
+
+def _beam_search(decoder: Decoder, tokens: Tensor, settings: Settings) -> Iterator[int]:
+    """A finished beam scores its mean log-probability, as under Transformers' defaults."""
+    width, ends = settings.num_beams, settings.eos_token_ids
+    beams: list[list[int]] = [[]] * width
+    finished: list[tuple[float, list[int]]] = []
+    scores = torch.tensor([0.0] + [-math.inf] * (width - 1))
+    for length in range(1, settings.max_new_tokens + 1):
+        totals = (scores[:, None] + decoder(tokens).log_softmax(1)).flatten()
+        best, places = totals.topk(min(width * (1 + max(len(ends), 1)), len(totals)))
+        going_on = []
+        for rank, (score, place) in enumerate(zip(best.tolist(), places.tolist(), strict=True)):
+            row, token = divmod(place, decoder.vocabulary)
+            if token not in ends and length < settings.max_new_tokens:
+                going_on.append((score, row, token))
+            elif rank < width:
+                finished.append((score / length, [*beams[row], token]))
+        finished = sorted(finished, reverse=True)[:width]
+        if not going_on or (len(finished) == width and going_on[0][0] / length <= finished[-1][0]):
+            break
+        beams = [[*beams[row], token] for _, row, token in going_on[:width]]
+        scores, rows, last = map(torch.tensor, zip(*going_on[:width], strict=True))
+        decoder.reorder(rows)
+        tokens = last[:, None]
+    yield from finished[0][1]

@@ -1,0 +1,1 @@
+"""Building blocks that the mirrors and the features share."""

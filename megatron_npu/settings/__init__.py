@@ -1,0 +1,1 @@
+"""The run's settings: our options, MindSpeed's flags, and the rules between them."""

@@ -6,8 +6,19 @@ patch states that in its `releases`, which may be one of the traits below.
 """
 
 import functools
+import inspect
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from megatron_npu.releases import Releases, find_megatron
+
+if TYPE_CHECKING:
+    from megatron.core.optimizer import MegatronOptimizer
+    from megatron.core.transformer import TransformerConfig
+    from megatron.core.transformer.multi_latent_attention import MLASelfAttention
+    from torch import Tensor
+    from torch.distributed import ProcessGroup
 
 
 @functools.cache
@@ -23,7 +34,199 @@ class Trait(Releases):
         return release() in self
 
 
+@functools.lru_cache(maxsize=64)
+def _parameters(function: Callable[..., Any]) -> frozenset[str]:
+    return frozenset(inspect.signature(function).parameters)
+
+
+def _taken_by(function: Callable[..., Any], **offered: Any) -> dict[str, Any]:
+    """Return those of the keywords that the installed release's `function` takes."""
+    parameters = _parameters(function)
+    return {name: value for name, value in offered.items() if name in parameters}
+
+
 # megatron.core: layers, parallelism and the optimizer.
+
+# `extensions.transformer_engine` imports Transformer Engine (TE) with no fallback.
+TE_EXTENSION_NEEDS_TE = Trait(before="0.13")
+# Layer specs get their classes from a `TESpecProvider`.
+HAS_TE_SPEC_PROVIDER = Trait(since="0.13")
+# A module, its DDP wrapper and its optimizer accept process groups other than the global ones.
+HAS_GROUPS_PER_MODULE = Trait(since="0.14")
+# A model keeps its process groups in `pg_collection`, where the training loop looks for them.
+MODEL_HAS_PG_COLLECTION = Trait(since="0.15")
+# The global tensor-parallel rank decides who counts a replicated parameter in the gradient norm.
+GRAD_NORM_USES_GLOBAL_TP_RANK = Trait(before="0.16")
+# The distributed optimizer pairs saved parameter groups with its own by their order.
+LOADS_PARAM_GROUPS_BY_POSITION = Trait(before="0.14")
+# RoPE reads from the config that MLA interleaves its channels. Later the caller says so.
+ROPE_INFERS_MLA = Trait(before="0.19")
+# For packed input, RoPE may get one row of angles per token, as multimodal RoPE makes them.
+ROPE_ANGLES_MAY_BE_PER_TOKEN = Trait(since="0.15")
+# MLA gives RoPE the unpadded lengths of packed sequences.
+MLA_ROPE_IGNORES_PADDING = Trait(before="0.14")
+# A layer indexes a `cp_comm_type` list with its number, which counts from 1.
+CP_COMM_TYPE_IS_OFF_BY_ONE = Trait(before="0.17")
+# A sequential expert adds its bias in place to the output of its second linear layer.
+EXPERT_ADDS_BIAS_IN_PLACE = Trait(since="0.15")
+
+# For each module that Megatron moved: its earlier path, and the releases that have it there.
+MOVED_MODULES = {
+    "megatron.core.activation_policy.recompute.checkpointing": (
+        "megatron.core.tensor_parallel.random",
+        Trait(before="0.21"),
+    ),
+    "megatron.core.ops.loss.cross_entropy": (
+        "megatron.core.tensor_parallel.cross_entropy",
+        Trait(before="0.21"),
+    ),
+    "megatron.core.ops.norm.fused_layer_norm": (
+        "megatron.core.fusions.fused_layer_norm",
+        Trait(before="0.21"),
+    ),
+    "megatron.core.ops.norm.torch_norm": (
+        "megatron.core.transformer.torch_norm",
+        Trait(before="0.21"),
+    ),
+}
+
+# Attributes that older releases lack, each with the value that describes how those behave.
+_NEWER_ATTRIBUTES = {
+    "fast_cache_load": False,  # of a dataset's config, from 0.16
+    "gtp_remat_size": 1,  # of a linear layer, from 0.19
+    "local_cp_size": None,  # of PackedSeqParams, from 0.16
+    "output_dtype": None,  # of a linear layer, from 0.20
+    "reshard_after_forward": True,  # of FSDP's config, from 0.13
+    "softcap": None,  # of DotProductAttention, from 0.20
+    "softmax_offset": None,  # of DotProductAttention, from 0.15
+    "use_mup": False,  # of TransformerConfig
+    "window_size": None,  # of FusedScaleMaskSoftmax, from 0.15
+}
+
+
+def installed_path(module: str) -> str:
+    """Return where the installed release keeps one of `MOVED_MODULES`."""
+    earlier_path, is_there = MOVED_MODULES[module]
+    return earlier_path if is_there else module
+
+
+def newer_attribute(owner: object, name: str) -> Any:
+    """Read an attribute that only newer releases have. It must be in `_NEWER_ATTRIBUTES`."""
+    return getattr(owner, name, _NEWER_ATTRIBUTES[name])
+
+
+def tensor_parallel_group(layer: object) -> "ProcessGroup":
+    """Return a layer's tensor-parallel group, which is a global in 0.12 and later its attribute."""
+    if (group := getattr(layer, "tp_group", None)) is not None:
+        return group
+    from megatron.core import parallel_state
+
+    if getattr(layer, "is_expert", False):
+        return parallel_state.get_expert_tensor_parallel_group()
+    return parallel_state.get_tensor_model_parallel_group()
+
+
+def communicate(mapping: Callable[..., "Tensor"], x: "Tensor", group: "ProcessGroup") -> "Tensor":
+    """Call a collective of `tensor_parallel.mappings`. In 0.12 some know only the global group."""
+    return mapping(x, **_taken_by(mapping, group=group))
+
+
+def linear_keywords(layer_class: Any, tp_group: "ProcessGroup") -> dict[str, Any]:
+    """Return the keywords that build a parallel linear layer on `tp_group`, with split input."""
+    return _taken_by(layer_class.__init__, input_is_parallel=True, tp_group=tp_group)
+
+
+def sharding_keywords(
+    function: Callable[..., Any],
+    tp_group: "ProcessGroup",
+    dp_cp_group: "ProcessGroup | None" = None,
+) -> dict[str, Any]:
+    """Return the groups that a builder of sharded state dicts takes from 0.16, as keywords."""
+    return _taken_by(function, tp_group=tp_group, dp_cp_group=dp_cp_group)
+
+
+def stage_keywords(
+    function: Callable[..., Any], vp_stage: int | None, pp_rank: int | None
+) -> dict[str, Any]:
+    """Return the keywords that name a pipeline stage: `vp_stage` from 0.13, `pp_rank` from 0.15."""
+    return _taken_by(function, vp_stage=vp_stage, pp_rank=pp_rank)
+
+
+def rope_keywords(function: Callable[..., Any], **keywords: Any) -> dict[str, Any]:
+    """Return those keywords that `apply_rotary_pos_emb` takes. It gained some in 0.13 to 0.20."""
+    return _taken_by(function, **keywords)
+
+
+def decoder_block_spec(config: "TransformerConfig", use_te: bool, qk_l2_norm: bool) -> Any:
+    """Return the spec of a GPT's layers, with `qk_l2_norm` on the releases that take it."""
+    from megatron.core.models.gpt import gpt_layer_specs
+
+    build = gpt_layer_specs.get_gpt_decoder_block_spec
+    return build(config, use_te, **_taken_by(build, qk_l2_norm=qk_l2_norm))
+
+
+def group_collection(
+    groups: Mapping[str, Any], class_in_0_14: str = "ModelCommProcessGroups"
+) -> Any:
+    """Put process groups into Megatron's collection. 0.14 has a class for each of their uses."""
+    from megatron.core import process_groups_config
+
+    collection_class = getattr(process_groups_config, "ProcessGroupCollection", None)
+    if collection_class is None:
+        collection_class = getattr(process_groups_config, class_in_0_14)
+    collection = collection_class()
+    for name in collection_class.__dataclass_fields__:
+        setattr(collection, name, groups.get(name))
+    return collection
+
+
+def group_keywords(function: Callable[..., Any], groups: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keywords by which `function` takes collections of process groups, from 0.14."""
+    return _taken_by(
+        function,
+        pg_collection=group_collection(groups),
+        model_comm_pgs=group_collection(groups),
+        grad_comm_pgs=group_collection(groups, "GradCommProcessGroups"),
+        grad_finalize_pgs=group_collection(groups, "GradFinalizeProcessGroups"),
+    )
+
+
+def groups_of_attention(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Find the process groups among the arguments of DotProductAttention after `cp_comm_type`.
+
+    0.12 passes none. 0.13 and 0.14 call them `model_comm_pgs`, and later releases `pg_collection`.
+    """
+    if args:
+        return args[0]
+    return kwargs.get("pg_collection", kwargs.get("model_comm_pgs"))
+
+
+def local_attention_has_windows(config: "TransformerConfig") -> bool:
+    """Whether Megatron's own DotProductAttention accepts a sliding window, as from 0.15."""
+    return hasattr(config, "window_attn_skip_freq")
+
+
+def mla_key_down_projection(attention: "MLASelfAttention") -> Any:
+    """Return the layer that compresses MLA's keys. From 0.17 it may compress the queries too."""
+    return getattr(attention, "linear_qkv_down_proj", None) or attention.linear_kv_down_proj
+
+
+def grads_for_norm(optimizer: "MegatronOptimizer") -> "list[Tensor]":
+    """Return the gradients that this rank counts in the norm. 0.19 renamed the method."""
+    if hasattr(optimizer, "get_grads_for_grad_norm"):
+        return optimizer.get_grads_for_grad_norm()
+    return optimizer.get_main_grads_for_grad_norm()
+
+
+def logits_are_observed() -> bool:
+    """Whether Megatron's tensor observation, which came with 0.20, is recording the logits."""
+    observation = sys.modules.get("megatron.core.tensor_observation")
+    return observation is not None and observation.is_observing_tensor("output_logits")
+
+
+def needs_serialization_format(write_item: Callable[..., Any]) -> bool:
+    """Whether torch's `_write_item` has the parameter that Megatron 0.12 does not pass."""
+    return "serialization_format" in _parameters(write_item)
 
 
 # Settings that only some releases honour.

@@ -17,6 +17,7 @@ from megatron_npu.core.pipeline_parallel.p2p_communication import patch_pipeline
 from megatron_npu.core.rerun_state_machine import patch_rerun_state_machine
 from megatron_npu.core.tensor_parallel import patch_tensor_parallel
 from megatron_npu.core.timers import patch_timers
+from megatron_npu.core.tokenizers.utils.build_tokenizer import patch_tokenizer
 from megatron_npu.core.transformer import patch_transformer
 from megatron_npu.core.transformer.moe.moe_layer import patch_moe
 
@@ -38,6 +39,7 @@ __all__ = [
     "patch_rerun_state_machine",
     "patch_tensor_parallel",
     "patch_timers",
+    "patch_tokenizer",
     "patch_transformer",
     "patch_transformer_engine",
 ]

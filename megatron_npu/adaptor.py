@@ -101,7 +101,7 @@ def patch_megatron(patcher: Patcher) -> None:
 
     # The mirrors subclass Megatron, so they can be imported only now.
     from megatron_npu import core, legacy, training
-    from megatron_npu.features import availability, lora
+    from megatron_npu.features import lora
 
     core.patch_jit(patcher)
     core.patch_transformer_engine(patcher)
@@ -122,23 +122,20 @@ def patch_megatron(patcher: Patcher) -> None:
     core.patch_timers(patcher)
     core.patch_dist_checkpointing(patcher)
     core.patch_datasets(patcher)
+    core.patch_tokenizer(patcher)
 
     lora.patch_lora(patcher)
     legacy.patch_legacy(patcher)
 
     training.patch_arguments(patcher)
-    training.patch_mindspeed_flags(patcher)
+    training.patch_yaml_arguments(patcher)
+    training.patch_global_vars(patcher)
     training.patch_initialize(patcher)
+    training.patch_kernel_warmup(patcher)
+    training.patch_signal_handler(patcher)
+    training.patch_logging(patcher)
     training.patch_model_building(patcher)
     training.patch_checkpointing(patcher)
-    training.patch_torch_dcp(patcher)
-    training.patch_checkpoint_args(patcher)
-    training.patch_tokenizer(patcher)
     training.patch_data_loaders(patcher)
-    training.patch_devices(patcher)
-    training.patch_logging(patcher)
-    training.patch_profiling(patcher)
-    training.patch_throughput(patcher)
-    training.patch_step_statistics(patcher)
-
-    availability.patch_availability(patcher)
+    training.patch_utils(patcher)
+    training.patch_training_loop(patcher)

@@ -6,8 +6,10 @@ patch states that in its `releases`, which may be one of the traits below.
 """
 
 import functools
+import importlib
 import inspect
 import sys
+from argparse import Namespace
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -232,6 +234,76 @@ def needs_serialization_format(write_item: Callable[..., Any]) -> bool:
 # Settings that only some releases honour.
 
 HAS_ALLTOALL_SEQ = Trait(before="0.13")
+HAS_PIPELINE_LAYOUTS = Trait(since="0.13")
+HAS_SQRTSOFTPLUS = Trait(since="0.18")
+# It has one mscale, and reads the context before its extension from max_position_embeddings.
+HAS_THE_FIRST_YARN = Trait(before="0.14")
+FUSED_MLA_HAS_TP = Trait(since="0.19")
+LEGACY_HAS_VIRTUAL_STAGES = Trait(before="0.13")
+LOCAL_LAYERS_GROUP_EXPERTS = Trait(before="0.17")
+MTP_HAS_CP = Trait(since="0.14")
+OPTIMIZER_REPLICAS_HAVE_EP = Trait(since="0.13")
 
 
 # megatron.training.
+
+HAS_CORE_TOKENIZERS = Trait(since="0.15")
+# The modules that define a `build_tokenizer`. The first that a release has is the one it uses.
+TOKENIZER_BUILDERS = {
+    "megatron.training.tokenizer.tokenizer": Trait(before="0.17"),
+    "megatron.core.tokenizers.text.utils.build_tokenizer": Trait(since="0.15", before="0.17"),
+    "megatron.core.tokenizers.utils.build_tokenizer": Trait(since="0.17"),
+}
+# Later releases sum a logged loss over the data-parallel ranks themselves.
+SCRIPT_REDUCES_THE_LOGGED_LOSS = Trait(before="0.13")
+# Later releases leave it to the script's loss function.
+SCHEDULE_SCALES_THE_LOSS_FOR_CP = Trait(before="0.13")
+
+
+def counters(args: Namespace) -> Any:
+    """The object that holds the run's iteration and its counts of samples and FLOPs."""
+    if Trait(before="0.20"):
+        return args
+    return importlib.import_module("megatron.training.global_vars").get_train_state()
+
+
+def padded_vocab_size(args: Namespace) -> int | None:
+    """The size of the model's vocabulary, which from 0.20 may be in the run's config alone."""
+    size = getattr(args, "padded_vocab_size", None)
+    if size is None and Trait(since="0.20"):
+        global_vars = importlib.import_module("megatron.training.global_vars")
+        return global_vars.get_run_config().tokenizer.padded_vocab_size
+    return size
+
+
+def pretrain(
+    datasets: Callable[..., Any],
+    build_model: Callable[..., Any],
+    forward_step: Callable[..., Any],
+    defaults: dict[str, Any],
+    check_args: Callable[[Namespace], None],
+) -> None:
+    """Parse the command line and run Megatron's `pretrain`, as this release's GPT script does.
+
+    From 0.19 Megatron builds the model itself. Before 0.18 it also parses, so that `check_args`
+    is not called.
+    """
+    training = importlib.import_module("megatron.training")
+    kind = importlib.import_module("megatron.core.enums").ModelType.encoder_or_decoder
+    if Trait(before="0.18"):
+        training.pretrain(datasets, build_model, kind, forward_step, args_defaults=defaults)
+        return
+    args = training.arguments.parse_and_validate_args(args_defaults=defaults)
+    check_args(args)
+    utils = importlib.import_module("megatron.training.argument_utils")
+    if Trait(before="0.19"):
+        config = utils.pretrain_cfg_container_from_args(args)
+        training.pretrain(config, datasets, build_model, kind, forward_step)
+        return
+    config = utils.pretrain_cfg_container_from_args(args, utils.gpt_config_from_args(args))
+    if Trait(since="0.20"):
+        training.global_vars.set_run_config(config)
+    if Trait(since="0.20", before="0.21"):
+        training.global_vars.initialize_runtime_services(args, training=True)
+        utils.resolve_tokenizer_vocab_size(config, args.padded_vocab_size)
+    training.pretrain(config, datasets, kind, forward_step)

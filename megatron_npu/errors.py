@@ -1,7 +1,6 @@
 """The errors we raise on purpose. Each message names the cause and the remedy."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 
 class MegatronNpuError(Exception):
@@ -32,14 +31,13 @@ class DataError(MegatronNpuError, ValueError):
     """A corpus, a dataset or its cached indices are broken, or do not fit the model."""
 
 
-def check_all(*checks: tuple[Callable[[Any], None], Any]) -> None:
-    """Run each check on its settings, so that one message has all that is wrong."""
-    errors = []
-    for check, settings in checks:
-        try:
-            check(settings)
-        except MegatronNpuError as error:
-            errors.append(error)
+# What a check yields. It raises nothing, so that one message can have all that is wrong.
+Problems = Iterator[MegatronNpuError]
+
+
+def raise_all(problems: Iterable[MegatronNpuError]) -> None:
+    """Raise one error, of the first problem's type, with the messages of all."""
+    errors = list(problems)
     if len(errors) == 1:
         raise errors[0]
     if errors:

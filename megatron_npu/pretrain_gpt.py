@@ -8,7 +8,7 @@ from megatron_npu import MegatronNpuError, exec_adaptation
 def main() -> None:
     try:
         exec_adaptation()
-        from megatron_npu.training.gpt import pretrain_gpt
+        from megatron_npu.features.gpt_script import pretrain_gpt
 
         pretrain_gpt()
     except MegatronNpuError as error:

@@ -77,7 +77,7 @@ def from_pretrained(
     cls: type, model_provider: Callable[..., Any], pretrained_model_name_or_path: Any = None
 ) -> Any:
     """Build this rank's part, and load the named checkpoint or else the one at --load."""
-    from megatron_npu.checkpoints.any_format import load_file
+    from megatron_npu.checkpoints.weights import load_file
 
     training, flags = importlib.import_module("megatron.training"), options.parsed_arguments()
     if not (folder := pretrained_model_name_or_path or flags.load):

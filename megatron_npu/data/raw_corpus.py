@@ -1,9 +1,10 @@
-"""--handler-name: a raw corpus among the data paths is tokenized once, and then reused."""
+"""Make the data paths ready: refuse a missing one, and tokenize a raw one once for reuse."""
 
+import glob
 import hashlib
 import subprocess
 import sys
-from collections.abc import Callable
+from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
@@ -11,60 +12,56 @@ from filelock import FileLock
 
 from megatron_npu.data.tokenizer import load_tokenizer
 from megatron_npu.errors import DataError
-from megatron_npu.log import notice
-from megatron_npu.settings import options
-from megatron_npu.settings.mindspeed.spellings import Given, Refusal, spelling
+from megatron_npu.log import is_first_rank, notice
+from megatron_npu.settings.mindspeed.corpus import BLENDS, RawCorpus, is_raw, is_weight
+from megatron_npu.settings.options import get
+from megatron_npu.settings.options.option import flag_of
 
-BLENDS = ("data_path", "train_data_path", "valid_data_path", "test_data_path")
-_PENDING = "raw_corpus_settings"
 _ENDING = ".tokenized"
 
 
-def accept(args: Any, given: Given) -> None:
-    """The work itself waits until no other flag can be refused."""
-    has_raw = any(_is_raw(word) for name in BLENDS for word in getattr(args, name, None) or ())
-    is_chat = options.value(args, "is_instruction_dataset")
-    if given["handler_name"] != "GeneralPretrainHandler" or (has_raw and is_chat):
-        raise Refusal(
-            "Here it does so for plain text, as GeneralPretrainHandler. Run `megatron-npu "
-            "preprocess` on other data, and pass the flags that it prints."
-        )
-    if not has_raw:
+def refuse_missing_corpora(args: Namespace) -> None:
+    """Megatron would notice only once it has built the model.
+
+    The first rank looks, since a node of middle pipeline stages needs no data.
+    """
+    if not is_first_rank() or get(args, "mock_data"):
         return
-    if not options.value(args, "tokenizer_name_or_path"):
-        raise Refusal("It needs --tokenizer-name-or-path.")
-    if given.get("workers", 1) < 1:
-        raise Refusal("It needs --workers of at least 1.")
-    vars(args)[_PENDING] = given
+    for name in BLENDS:
+        for word in get(args, name) or ():
+            if _is_a_local_path(word) and not glob.glob(glob.escape(word) + "*"):
+                raise DataError(
+                    f"{flag_of(name)} names {word}, and no file starts with that. Give the prefix "
+                    "that `megatron-npu preprocess` printed."
+                )
 
 
-def passed_on(name: str) -> Callable[[Any, Given], None]:
-    def warn_if_idle(args: Any, given: Given) -> None:
-        if _PENDING not in args:
-            notice(f"{spelling(name)} has no effect without --handler-name and a raw corpus.")
+def _is_a_local_path(word: str) -> bool:
+    """A script with a dataset of its own may take a URL, a pattern, or a name on a hub."""
+    if is_weight(word) or any(mark in word for mark in ":*?[{,"):
+        return False
+    return word.startswith(("/", ".")) or word.endswith("_document")
 
-    return warn_if_idle
 
-
-def tokenize_raw_corpora(args: Any) -> None:
-    if given := vars(args).pop(_PENDING, None):
-        identity = _identity_of(load_tokenizer(args))
-        for name in filter(vars(args).get, BLENDS):
-            words = getattr(args, name)
-            blend = [_tokenized(w, args, given, identity) if _is_raw(w) else w for w in words]
+def tokenize_raw_corpora(args: Namespace) -> None:
+    """Put the prefix of its indexed dataset in the place of each raw corpus."""
+    if not (how := get(args, "raw_corpus")):
+        return
+    identity = _identity_of(load_tokenizer(args))
+    for name in BLENDS:
+        if words := get(args, name):
+            blend = [_tokenized(w, args, how, identity) if is_raw(w) else w for w in words]
             setattr(args, name, blend)
+    args.raw_corpus = None
 
 
-def _is_raw(word: str) -> bool:
-    is_weight = word.replace(".", "", 1).isdigit()
-    return not is_weight and Path(word).exists() and not Path(f"{word}.idx").exists()
-
-
-def _tokenized(word: str, args: Any, given: Given, identity: tuple[Any, ...]) -> str:
+def _tokenized(word: str, args: Namespace, how: RawCorpus, identity: tuple[Any, ...]) -> str:
     """Return the indexed dataset's prefix."""
-    corpus, key = Path(word).absolute(), given.get("json_keys", "text")
+    corpus, key = Path(word).absolute(), how["json_key"]
     folder = Path(args.data_cache_path or corpus.parent, corpus.name + _ENDING)
-    flags = [f"--json-keys={key}", *["--append-eod"] * ("append_eod" in given)]
+    flags = [f"--json-keys={key}"]
+    if how["append_eod"]:
+        flags.append("--append-eod")
     flags += _tokenizer_flags(args)
     try:
         files = _files_of(corpus)
@@ -77,7 +74,7 @@ def _tokenized(word: str, args: Any, given: Given, identity: tuple[Any, ...]) ->
             with FileLock(f"{output}.lock"):
                 if not _is_complete(prefix):
                     flags += [f"--tokenizer-name-or-path={args.tokenizer_name_or_path}"]
-                    flags += [f"--workers={given.get('workers', 1)}", f"--output-prefix={output}"]
+                    flags += [f"--workers={how['workers']}", f"--output-prefix={output}"]
                     _preprocess(corpus, [*flags, "--input", *map(str, files)])
     except OSError as error:
         raise DataError(
@@ -96,10 +93,10 @@ def _files_of(corpus: Path) -> list[Path]:
     return files
 
 
-def _tokenizer_flags(args: Any) -> list[str]:
+def _tokenizer_flags(args: Namespace) -> list[str]:
     switches = "tokenizer_not_use_fast", "trust_remote_code"
-    flags = [spelling(name) for name in switches if getattr(args, name, False)]
-    if words := options.value(args, "tokenizer_kwargs"):
+    flags = [flag_of(name) for name in switches if getattr(args, name, False)]
+    if words := get(args, "tokenizer_kwargs"):
         flags += ["--tokenizer-kwargs", *words]
     return flags
 

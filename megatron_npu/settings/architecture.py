@@ -1,40 +1,67 @@
-"""The arguments that define a model, by their names on Megatron's command line."""
+"""The arguments that define a model, by their names on Megatron's command line.
+
+Megatron's own are listed here. One of ours says so itself, with `defines_model`.
+"""
 
 from collections.abc import Mapping
 from typing import Any
 
+from megatron_npu.settings.options import MODEL_OPTIONS
+
 Architecture = dict[str, Any]
 
+_UNSET = (
+    "num_layers",
+    "hidden_size",
+    "ffn_hidden_size",
+    "num_attention_heads",
+    "kv_channels",
+    "max_position_embeddings",
+    "num_query_groups",
+    "activation_func_clamp_value",
+    "activation_func_tanh_clamp_scale",
+    "activation_func_tanh_clamp_scale_linear",
+    "attn_logit_softcapping",
+    "experimental_attention_variant",
+    "heterogeneous_layers_config_encoded_json",
+    "hybrid_layer_pattern",
+    "hybrid_override_pattern",
+    "mtp_num_layers",
+    "no_rope_freq",
+    "num_experts",
+    "softmax_scale",
+    "spec",
+    "window_attn_skip_freq",
+    "window_size",
+)
+_OFF = (
+    "add_qkv_bias",
+    "apply_layernorm_1p",
+    "apply_residual_connection_post_layernorm",
+    "attention_output_gate",
+    "enable_mhc_connections",
+    "group_query_attention",
+    "multi_latent_attention",
+    "qk_l2_norm",
+    "qk_layernorm",
+    "quick_geglu",
+    "squared_relu",
+    "swiglu",
+    "untie_embeddings_and_output_weights",
+    "use_mup",
+)
 # Each with the value that it has when no flag sets it.
 COMMON: Architecture = {
-    **dict.fromkeys(("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads")),
-    **dict.fromkeys(("kv_channels", "max_position_embeddings", "valid_vocab_size")),
-    "group_query_attention": False,
-    "num_query_groups": None,
+    **dict.fromkeys(_UNSET),
+    **dict.fromkeys(_OFF, False),
     "position_embedding_type": "learned_absolute",
     "normalization": "LayerNorm",
     "norm_epsilon": 1e-5,
     "add_bias_linear": True,
     "bias_gelu_fusion": True,  # which makes GELU the tanh form
-    "skip_bias_add": True,
-    "embedding_multiplier_scale": None,
     "glu_linear_offset": 0.0,
     "softmax_type": "vanilla",
-    **dict.fromkeys(
-        """add_dense_bias add_qkv_bias add_rmsnorm_offset apply_layernorm_1p
-        apply_residual_connection_post_layernorm attention_output_gate embed_layernorm geglu
-        gelu_tanh input_embeds_norm multi_latent_attention post_norm qk_l2_norm qk_layernorm
-        quick_geglu squared_relu swiglu untie_embeddings_and_output_weights use_mup
-        enable_mhc_connections""".split(),  # noqa: SIM905
-        False,
-    ),
-    **dict.fromkeys(
-        """activation_func_clamp_value activation_func_tanh_clamp_scale attn_logit_softcapping
-        activation_func_tanh_clamp_scale_linear experimental_attention_variant mtp_num_layers
-        no_rope_freq num_experts output_multiplier_scale sliding_window softmax_scale spec
-        window_attn_skip_freq window_size hybrid_layer_pattern hybrid_override_pattern
-        heterogeneous_layers_config_encoded_json""".split()  # noqa: SIM905
-    ),
+    **{name: option.default for name, option in MODEL_OPTIONS.items()},
 }
 ROPE: Architecture = {
     "rotary_base": 10000,
@@ -50,25 +77,58 @@ EXPERTS: Architecture = {
     "moe_router_score_function": "softmax",
     "moe_num_hash_layers": 0,
     **dict.fromkeys(
-        """moe_apply_probs_on_input moe_router_enable_expert_bias moe_router_pre_softmax
-        moe_shared_expert_gate moe_shortcut_connection""".split(),  # noqa: SIM905
+        (
+            "moe_apply_probs_on_input",
+            "moe_router_enable_expert_bias",
+            "moe_router_pre_softmax",
+            "moe_shared_expert_gate",
+            "moe_shortcut_connection",
+        ),
         False,
     ),
     **dict.fromkeys(
-        """moe_ffn_hidden_size moe_latent_size moe_router_group_topk moe_router_num_groups
-        moe_router_topk_scaling_factor moe_shared_expert_intermediate_size""".split()  # noqa: SIM905
+        (
+            "moe_ffn_hidden_size",
+            "moe_latent_size",
+            "moe_router_group_topk",
+            "moe_router_num_groups",
+            "moe_router_topk_scaling_factor",
+            "moe_shared_expert_intermediate_size",
+        )
     ),
 }
 # These count only under MLA, YaRN, muP and the like, and their defaults vary by release.
-DETAILS = tuple(
-    """attention_latent_norm_epsilon kv_lora_rank q_lora_rank qk_head_dim qk_pos_emb_head_dim
-    v_head_dim rope_type rotary_scaling_factor mscale mscale_all_dim mrope_section
-    yarn_original_max_position_embeddings yarn_beta_fast
-    yarn_beta_slow yarn_correction_range_round_to_int mup_attn_scale_power mup_base_head_dim
-    mup_base_hidden_size mup_embedding_mult mup_output_mult mup_width_mult linear_attention_freq
-    linear_conv_kernel_dim linear_key_head_dim linear_value_head_dim linear_num_key_heads
-    linear_num_value_heads mhc_num_residual_streams mhc_sinkhorn_iterations
-    moe_router_load_balancing_type""".split()  # noqa: SIM905
+DETAILS = (
+    "attention_latent_norm_epsilon",
+    "kv_lora_rank",
+    "q_lora_rank",
+    "qk_head_dim",
+    "qk_pos_emb_head_dim",
+    "v_head_dim",
+    "rope_type",
+    "rotary_scaling_factor",
+    "mscale",
+    "mscale_all_dim",
+    "mrope_section",
+    "yarn_original_max_position_embeddings",
+    "yarn_beta_fast",
+    "yarn_beta_slow",
+    "yarn_correction_range_round_to_int",
+    "mup_attn_scale_power",
+    "mup_base_head_dim",
+    "mup_base_hidden_size",
+    "mup_embedding_mult",
+    "mup_output_mult",
+    "mup_width_mult",
+    "linear_attention_freq",
+    "linear_conv_kernel_dim",
+    "linear_key_head_dim",
+    "linear_value_head_dim",
+    "linear_num_key_heads",
+    "linear_num_value_heads",
+    "mhc_num_residual_streams",
+    "mhc_sinkhorn_iterations",
+    "moe_router_load_balancing_type",
 )
 # Fields of MLA's config that few releases, or none, have a flag for.
 YARN = ("original_max_position_embeddings", "beta_fast", "beta_slow")
@@ -81,6 +141,7 @@ FIELD_NAMES = {
 
 
 def saved_in(args: Mapping[str, Any]) -> Architecture:
+    """Those of a checkpoint's arguments that define its model, and are set."""
     values = {name: args.get(FIELD_NAMES.get(name, name), args.get(name)) for name in NAMES}
     return {name: value for name, value in values.items() if value is not None}
 

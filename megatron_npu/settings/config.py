@@ -1,35 +1,50 @@
-"""All our checks of a config."""
+"""Check a TransformerConfig, and then resolve the fields that follow from the others.
 
-from typing import Any
+This runs when the config is made, and again whenever a module is built from it, because hosts
+change its fields in between.
+"""
 
+import torch.nn.functional as F
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnBackend
 
-from megatron_npu.core.transformer.transformer_block import check_num_layer_list
-from megatron_npu.errors import OptionError, check_all
-from megatron_npu.settings import options
-from megatron_npu.settings.attention import check_attention
-from megatron_npu.settings.layers import check_architecture
-from megatron_npu.settings.moe import check_moe
-from megatron_npu.settings.unsupported import refuse_unsupported
+from megatron_npu.errors import OptionError, Problems, raise_all
+from megatron_npu.settings import attention, moe, options
+from megatron_npu.settings.check import check_model
 
 
-def check_config(config: Any) -> None:
-    """Refuse what is wrong, and put what may be spelt in several ways into one."""
-    values = {name: options.value(config, name) for name in options.CONFIG_OPTIONS}
-    vars(config).update(options.checked(values))
-    check_all(
-        (refuse_unsupported, config),
-        (check_num_layer_list, config),
-        (check_moe, config),
-        (check_attention, config),
-        (check_architecture, config),
-        (_check_attention_backend, config),
-    )
+def check_config(config: TransformerConfig) -> None:
+    """Refuse what is wrong in one message, and put what has several spellings into one."""
+    for name, option in options.CONFIG_OPTIONS.items():
+        setattr(config, name, option.check(options.value(config, name)))
+    raise_all(check(config))
+    resolve(config)
 
 
-def _check_attention_backend(config: Any) -> None:
-    if isinstance(backend := config.attention_backend, str):
-        if backend not in AttnBackend.__members__:
-            names = ", ".join(AttnBackend.__members__)
-            raise OptionError(f"attention_backend must be one of {names}, not {backend!r}.")
-        config.attention_backend = AttnBackend[backend]
+def check(config: TransformerConfig) -> Problems:
+    yield from check_model(config)
+    yield from attention.check(config)
+    for name in ("geglu", "gelu_tanh"):
+        if getattr(config, name) and config.activation_func is not F.gelu:
+            yield OptionError(f"{name} contradicts the other activation that is set. Choose one.")
+    if config.add_rmsnorm_offset and config.normalization != "RMSNorm":
+        yield OptionError("add_rmsnorm_offset needs the normalization RMSNorm.")
+    backend = config.attention_backend
+    if isinstance(backend, str) and backend not in AttnBackend.__members__:
+        names = ", ".join(AttnBackend.__members__)
+        yield OptionError(f"attention_backend must be one of {names}, not {backend!r}.")
+
+
+def resolve(config: TransformerConfig) -> None:
+    attention.resolve(config)
+    if moe.asks_for_softmax_topk(config):
+        moe.set_balancing(config, "none")
+        config.moe_router_pre_softmax = True
+    if config.geglu:
+        config.gated_linear_unit = True
+    if config.add_rmsnorm_offset:
+        config.layernorm_zero_centered_gamma = True
+    if config.lora_target_modules:
+        config.moe_router_bias_update_rate = 0.0  # the router's bias is frozen with the rest
+    if isinstance(config.attention_backend, str):
+        config.attention_backend = AttnBackend[config.attention_backend]

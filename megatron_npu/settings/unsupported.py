@@ -1,45 +1,81 @@
-"""The one list of features that we refuse, most of them Transformer Engine's."""
+"""The features that we refuse whatever else is set, most of them Transformer Engine's."""
 
 from typing import Any
 
 from megatron_npu import backends
-from megatron_npu.errors import UnsupportedError
+from megatron_npu.errors import Problems, UnsupportedError
 
 # Settings that must be off, grouped by what to tell the user.
-_MUST_BE_OFF = {
+MUST_BE_OFF = {
     "Atlas A2 and A3 have no fp8 or fp4; train in bf16": (
-        "fp8 fp8_param fp8_param_gather fp8_dot_product_attention fp8_multi_head_attention "
-        "activation_func_fp8_input_store fp4 fp4_param fp4_param_gather use_kitchen quant_recipe"
+        "fp8",
+        "fp8_param",
+        "fp8_param_gather",
+        "fp8_dot_product_attention",
+        "fp8_multi_head_attention",
+        "activation_func_fp8_input_store",
+        "fp4",
+        "fp4_param",
+        "fp4_param_gather",
+        "use_kitchen",
+        "quant_recipe",
     ),
-    "CUDA graphs are not supported": "enable_cuda_graph external_cuda_graph optimizer_cuda_graph",
+    "CUDA graphs are not supported": (
+        "enable_cuda_graph",
+        "external_cuda_graph",
+        "optimizer_cuda_graph",
+    ),
     "this speed-up is Transformer Engine's; results are the same without it": (
-        "tp_comm_overlap delay_wgrad_compute symmetric_ar_type use_te_activation_func "
-        "use_transformer_engine_op_fuser fused_single_qkv_rope fused_residual_rmsnorm "
-        "moe_router_fusion moe_router_aux_loss_fusion overlap_moe_expert_parallel_comm "
-        "defer_embedding_wgrad_compute moe_shared_expert_overlap "
-        "overlap_dispatch_backward_with_experts_wgrad moe_use_grouped_tensor moe_paged_stash "
-        "moe_single_grouped_weight moe_single_grouped_bias"
+        "tp_comm_overlap",
+        "delay_wgrad_compute",
+        "symmetric_ar_type",
+        "use_te_activation_func",
+        "use_transformer_engine_op_fuser",
+        "fused_single_qkv_rope",
+        "fused_residual_rmsnorm",
+        "moe_router_fusion",
+        "moe_router_aux_loss_fusion",
+        "overlap_moe_expert_parallel_comm",
+        "defer_embedding_wgrad_compute",
+        "moe_shared_expert_overlap",
+        "overlap_dispatch_backward_with_experts_wgrad",
+        "moe_use_grouped_tensor",
+        "moe_paged_stash",
+        "moe_single_grouped_weight",
+        "moe_single_grouped_bias",
     ),
     "this needs DeepEP or another of NVIDIA's MoE libraries; use the alltoall dispatcher": (
-        "moe_enable_deepep moe_megakernel_backend moe_virtual_expert_load_balance "
-        "moe_expert_rank_capacity_factor"
+        "moe_enable_deepep",
+        "moe_megakernel_backend",
+        "moe_virtual_expert_load_balance",
+        "moe_expert_rank_capacity_factor",
     ),
     "offloading activations needs Transformer Engine; recompute them instead": (
-        "cpu_offloading fine_grained_activation_offloading"
+        "cpu_offloading",
+        "fine_grained_activation_offloading",
     ),
     "its schedule needs Transformer Engine; use a fixed context_parallel_size": (
-        "hybrid_context_parallel dynamic_context_parallel"
+        "hybrid_context_parallel",
+        "dynamic_context_parallel",
     ),
-    "this needs FlashMLA; the ordinary cache gives the same results": "cache_mla_latents",
-    "this speed-up is NCCL's; results are the same without it": "nccl_ub use_sharp",
+    "this needs FlashMLA; the ordinary cache gives the same results": ("cache_mla_latents",),
+    "this speed-up is NCCL's; results are the same without it": (
+        "nccl_ub",
+        "use_sharp",
+    ),
     "this needs Transformer Engine's kernels": (
-        "qk_clip log_max_attention_logit batch_invariant_mode use_precision_aware_optimizer "
-        "moe_latent_size moe_ep_invariant_combine moe_training_matches_inference"
+        "qk_clip",
+        "log_max_attention_logit",
+        "batch_invariant_mode",
+        "use_precision_aware_optimizer",
+        "moe_latent_size",
+        "moe_ep_invariant_combine",
+        "moe_training_matches_inference",
     ),
 }
 
 # Settings that are limited to certain values.
-_MUST_BE_AMONG: dict[str, tuple[Any, ...]] = {
+MUST_BE_AMONG: dict[str, tuple[Any, ...]] = {
     "attention_cp_layout": ("zigzag",),
     "cuda_graph_impl": ("none",),
     "expert_gtp_weight_remat_size": (1,),
@@ -49,15 +85,15 @@ _MUST_BE_AMONG: dict[str, tuple[Any, ...]] = {
 }
 
 
-def refuse_unsupported(settings: object) -> None:
-    """Raise one error for all that a TransformerConfig, or the parsed arguments, ask in vain."""
+def check(settings: object) -> Problems:
+    """Yield one error for all that a TransformerConfig, or the parsed arguments, ask in vain."""
     problems = [
         f"{name}={value}: {advice}"
-        for advice, names in _MUST_BE_OFF.items()
-        for name in names.split()
+        for advice, names in MUST_BE_OFF.items()
+        for name in names
         if (value := getattr(settings, name, None))
     ]
-    limited = dict(_MUST_BE_AMONG)
+    limited = dict(MUST_BE_AMONG)
     if getattr(settings, "cross_entropy_loss_fusion", False):
         limited["cross_entropy_fusion_impl"] = ("native",)
     if backends.activate().name == "npu":  # torch_npu's cast to fp64 gives fp32
@@ -71,4 +107,4 @@ def refuse_unsupported(settings: object) -> None:
     ]
     if problems:
         listing = "".join(f"\n  {problem}" for problem in problems)
-        raise UnsupportedError(f"Turn off these settings, which megatron_npu lacks:{listing}")
+        yield UnsupportedError(f"Turn off these settings, which megatron_npu lacks:{listing}")

@@ -1,33 +1,29 @@
 """Mirrors megatron.training, which may not be installed: nothing here imports it at the top."""
 
-from megatron_npu.settings.mindspeed import patch_mindspeed_flags
 from megatron_npu.training.arguments import patch_arguments
-from megatron_npu.training.checkpoint_args import patch_checkpoint_args
 from megatron_npu.training.checkpointing import patch_checkpointing
-from megatron_npu.training.data_samplers import patch_data_loaders
-from megatron_npu.training.devices import patch_devices
+from megatron_npu.training.datasets.data_samplers import patch_data_loaders
+from megatron_npu.training.dist_signal_handler import patch_signal_handler
+from megatron_npu.training.global_vars import patch_global_vars
 from megatron_npu.training.initialize import patch_initialize
+from megatron_npu.training.kernel_warmup import patch_kernel_warmup
 from megatron_npu.training.log_handler import patch_logging
-from megatron_npu.training.model_building import patch_model_building
-from megatron_npu.training.profiling import patch_profiling
-from megatron_npu.training.throughput import patch_throughput
-from megatron_npu.training.tokenizer import patch_tokenizer
-from megatron_npu.training.torch_dcp import patch_torch_dcp
-from megatron_npu.training.utils import patch_step_statistics
+from megatron_npu.training.models.dist_utils import patch_model_building
+from megatron_npu.training.training import patch_training_loop
+from megatron_npu.training.utils import patch_utils
+from megatron_npu.training.yaml_arguments import patch_yaml_arguments
 
 __all__ = [
     "patch_arguments",
-    "patch_checkpoint_args",
     "patch_checkpointing",
     "patch_data_loaders",
-    "patch_devices",
+    "patch_global_vars",
     "patch_initialize",
+    "patch_kernel_warmup",
     "patch_logging",
-    "patch_mindspeed_flags",
     "patch_model_building",
-    "patch_profiling",
-    "patch_step_statistics",
-    "patch_throughput",
-    "patch_tokenizer",
-    "patch_torch_dcp",
+    "patch_signal_handler",
+    "patch_training_loop",
+    "patch_utils",
+    "patch_yaml_arguments",
 ]

@@ -1,15 +1,18 @@
-"""Start-up builds the dataset helper if it must, and no CUDA kernel."""
+"""Start-up builds no CUDA kernel, and joins the ranks of this attempt of torchrun's."""
 
 import importlib
 import os
+from collections.abc import Callable
+from typing import Any
 
 import torch.distributed as dist
 
+from megatron_npu.features.availability.restart import meeting_afresh
 from megatron_npu.patching import Patcher
-from megatron_npu.releases import Releases
 
 
 def compile_dependencies() -> None:
+    """Build the dataset helper if a checkout lacks it, and nothing else."""
     utils = importlib.import_module("megatron.core.datasets.utils")
     # One rank first, in case the nodes share the checkout; then one rank of each node.
     for builds in (dist.get_rank() == 0, os.environ.get("LOCAL_RANK") == "0"):
@@ -19,19 +22,18 @@ def compile_dependencies() -> None:
     importlib.invalidate_caches()
 
 
-def skip_warm_up(*args: object, **kwargs: object) -> None:
-    """The functions that it would compile ahead of time run eagerly."""
+def initialize_distributed(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with meeting_afresh():
+        return original(*args, **kwargs)
 
 
 def patch_initialize(patcher: Patcher) -> None:
+    module = "megatron.training.initialize"
     patcher.replace(
-        "megatron.training.initialize._compile_dependencies",
-        compile_dependencies,
-        why="There is no CUDA compiler",
+        f"{module}._compile_dependencies", compile_dependencies, why="There is no CUDA compiler"
     )
-    patcher.replace(
-        "megatron.training.kernel_warmup.warmup_training_kernels",
-        skip_warm_up,
-        why="Nothing is compiled, and the warm-up ends in calls that need a GPU",
-        releases=Releases(since="0.20"),
+    patcher.wrap(
+        f"{module}._initialize_distributed",
+        initialize_distributed,
+        why="After a restart by torchrun, ranks would connect to the dead ones' addresses",
     )

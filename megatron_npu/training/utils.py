@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from megatron.core import parallel_state
 
+from megatron_npu import backends
+from megatron_npu.backends.redirect import CAPABILITY
 from megatron_npu.core.distributed.torch_fully_sharded_data_parallel import (
     TorchFullyShardedDataParallel,
 )
@@ -39,7 +41,17 @@ def params_norm(original: Callable[..., Any], model: Any, *args: Any, **kwargs: 
     return square.item() ** 0.5
 
 
-def patch_step_statistics(patcher: Patcher) -> None:
+def get_device_arch_version(original: Callable[[], int]) -> int:
+    """The GPU generation by which Megatron gates its features."""
+    return original() if backends.activate().name == "cuda" else CAPABILITY[0]
+
+
+def patch_utils(patcher: Patcher) -> None:
+    patcher.wrap(
+        "megatron.training.utils.get_device_arch_version",
+        get_device_arch_version,
+        why="NPUs have no CUDA capability",
+    )
     patcher.wrap(
         "megatron.training.utils.calc_params_l2_norm",
         params_norm,

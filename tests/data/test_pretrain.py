@@ -39,7 +39,7 @@ def observed(flags, small=SMALL):
     """The log, the tokenizer, and each forward pass's batch and weights."""
     from megatron.training import get_tokenizer
 
-    from megatron_npu.training import gpt
+    from megatron_npu.features import gpt_script as gpt
 
     passes, tokenizers, forward_step = [], [], gpt.forward_step
 

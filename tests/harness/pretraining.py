@@ -31,7 +31,7 @@ def run_pretrain(flags, die_in_save=None, small=SMALL, script=None):
 def printed_and_weights(flags, die_in_save=None, small=SMALL, script=None):
     from megatron.training import training
 
-    from megatron_npu.training.gpt import pretrain_gpt
+    from megatron_npu.features.gpt_script import pretrain_gpt
 
     reuse_groups()
     sys.argv = ["pretrain_gpt.py", *small.split(), *flags.split()]

@@ -35,7 +35,7 @@ def megatron_with(flags):
     """Megatron as a script has it after start-up. Yields its model provider."""
     from megatron.training import initialize_megatron, training
 
-    from megatron_npu.training.gpt import build_model
+    from megatron_npu.features.gpt_script import build_model
 
     reuse_groups()
     sys.argv = ["script.py", *f"{SMALL} --mock-data {LEGACY} {flags}".split()]

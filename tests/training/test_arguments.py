@@ -15,14 +15,18 @@ pytestmark = needs_training
 
 @pytest.fixture
 def parse(monkeypatch):
-    from megatron.training import arguments
+    from megatron.training import arguments, global_vars
 
     cache_help_texts()
 
     def parse(flags="", world_size=1, provider=None):
         monkeypatch.setattr(sys, "argv", ["pretrain.py", *SMALL.split(), *flags.split()])
         monkeypatch.setenv("WORLD_SIZE", str(world_size))
-        return arguments.validate_args(arguments.parse_args(provider))
+        args = arguments.validate_args(arguments.parse_args(provider))
+        monkeypatch.setattr(global_vars, "_GLOBAL_ARGS", None)  # and again after the test
+        global_vars.set_args(args)
+        global_vars.set_args(None)
+        return args
 
     return parse
 

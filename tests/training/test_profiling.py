@@ -10,7 +10,7 @@ import pytest
 
 from megatron_npu.backends import Backend
 from megatron_npu.backends.chips import peak_tflops
-from megatron_npu.training import profiling, throughput
+from megatron_npu.features import profiling, throughput
 from tests.harness.pretraining import printed_and_weights, run_pretrain
 from tests.skips import needs_training
 from tests.support import ADAPTATION, ON_NPU

@@ -1,5 +1,5 @@
 """--enable-high-availability: each optimizer shard lives on two ranks, so one may be lost."""
 
-from megatron_npu.features.availability.run import patch_availability
+from megatron_npu.features.availability.run import start, watching
 
-__all__ = ["patch_availability"]
+__all__ = ["start", "watching"]

@@ -1,18 +1,16 @@
 """The part of a run's state that lives on the host: its counters, schedule and random states."""
 
 import copy
-import importlib
 import random
 from typing import Any
 
 import numpy
 import torch
 from megatron.core import num_microbatches_calculator
-from megatron.core.package_info import __version__ as release
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
 
+from megatron_npu import compat
 from megatron_npu.core.optimizer.clip_grads import STATISTICS
-from megatron_npu.releases import Releases
 from megatron_npu.settings import options
 
 # In plain values and tensors, so that it loads without trusting a pickle.
@@ -22,9 +20,7 @@ FLOPS = "num_floating_point_operations_so_far"
 
 
 def counters() -> Any:
-    if release in Releases(before="0.20"):
-        return options.parsed_arguments()
-    return importlib.import_module("megatron.training.global_vars").get_train_state()
+    return compat.counters(options.parsed_arguments())
 
 
 def capture(iteration: int, flops: float, optimizer: Any, scheduler: Any) -> Progress:

@@ -5,6 +5,7 @@ import os
 import time
 import uuid
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch.distributed as dist
@@ -40,10 +41,10 @@ def _init_process_group(original: Callable[..., None], **kwargs: Any) -> None:
     original(**kwargs)
 
 
-def initialize_distributed(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def meeting_afresh() -> AbstractContextManager[None]:
+    """Within this, the default process group gets a part of the store that no attempt has used."""
     is_on = options.value(options.parsed_arguments(), "enable_high_availability")
     if not (is_on and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"):
-        return original(*args, **kwargs)
+        return nullcontext()
     fresh = functools.partial(_init_process_group, dist.init_process_group)
-    with shadowing(dist, init_process_group=fresh):
-        return original(*args, **kwargs)
+    return shadowing(dist, init_process_group=fresh)

@@ -4,8 +4,9 @@ import functools
 import importlib
 import shutil
 import uuid
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +20,17 @@ from megatron_npu.features.availability import progress
 from megatron_npu.features.availability.repair import Repair
 from megatron_npu.features.availability.replica import Replica
 from megatron_npu.features.availability.rescue import Dump, newest_whole_state
-from megatron_npu.features.availability.restart import initialize_distributed
 from megatron_npu.features.availability.watchdog import Watchdog
-from megatron_npu.patching import Patcher, shadowing
+from megatron_npu.patching import shadowing
 from megatron_npu.patching.patcher import wrapped
 from megatron_npu.settings import options
 
+_until_the_end: ContextVar[ExitStack | None] = ContextVar("until_the_end", default=None)
+
 
 class Run:
+    """One attempt of a job on one rank. Until `stack` closes, it follows Megatron's steps."""
+
     def __init__(self, model: list[Any], optimizer: Any, scheduler: Any, stack: ExitStack) -> None:
         flags, training = options.parsed_arguments(), _training()
         self._replica = Replica(
@@ -147,28 +151,18 @@ def _training() -> Any:
     return importlib.import_module("megatron.training.training")
 
 
-def _set_up(stack: ExitStack, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    model, optimizer, scheduler = original(*args, **kwargs)
-    if options.value(options.parsed_arguments(), "enable_high_availability") and optimizer:
-        Run(model, optimizer, scheduler, stack)
-    return model, optimizer, scheduler
-
-
-def pretrain(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+@contextmanager
+def watching() -> Iterator[None]:
+    """Goes around `pretrain`. A run that starts within it writes its state if a fault ends it."""
     with ExitStack() as stack:
-        set_up = wrapped(_training().setup_model_and_optimizer, functools.partial(_set_up, stack))
-        stack.enter_context(shadowing(_training(), setup_model_and_optimizer=set_up))
-        return original(*args, **kwargs)
+        token = _until_the_end.set(stack)
+        stack.callback(_until_the_end.reset, token)
+        yield
 
 
-def patch_availability(patcher: Patcher) -> None:
-    patcher.wrap(
-        "megatron.training.training.pretrain",
-        pretrain,
-        why="--enable-high-availability saves the last step of a fault, and repairs memory errors",
-    )
-    patcher.wrap(
-        "megatron.training.initialize._initialize_distributed",
-        initialize_distributed,
-        why="After a restart by torchrun, ranks would connect to the dead ones' addresses",
-    )
+def start(model: list[Any], optimizer: Any, scheduler: Any) -> None:
+    """Take up what an earlier fault left, and follow the steps from here on."""
+    stack = _until_the_end.get()
+    is_on = options.value(options.parsed_arguments(), "enable_high_availability")
+    if is_on and optimizer and stack is not None:
+        Run(model, optimizer, scheduler, stack)

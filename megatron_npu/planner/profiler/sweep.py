@@ -19,16 +19,16 @@ from megatron.core.package_info import __version__ as release
 
 from megatron_npu import backends
 from megatron_npu.backends.groups import init_process_group
+from megatron_npu.data.megatron_tokenizer import vocabulary_size
 from megatron_npu.data.raw_corpus import BLENDS
 from megatron_npu.errors import OptionError, SetupError, UnsupportedError
+from megatron_npu.features.gpt_script import arguments, build_model, global_vars
 from megatron_npu.log import is_first_rank
 from megatron_npu.patching import shadowing
 from megatron_npu.planner.profile import NAME, Hardware, Model, Optimizer, Point, Profile
 from megatron_npu.planner.profiler.blocks import Sample
 from megatron_npu.planner.profiler.links import measure_links
 from megatron_npu.planner.profiler.meters import largest
-from megatron_npu.training.gpt import arguments, build_model, global_vars
-from megatron_npu.training.tokenizer import vocabulary_size
 
 # The planner chooses these, so a launch line may be passed as it is.
 _PLANNED = {

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from megatron_npu.data import raw_corpus as corpus
-from megatron_npu.releases import Releases
-from megatron_npu.settings.mindspeed import rope, spellings
+from megatron_npu import compat
+from megatron_npu.settings.mindspeed import corpus, rope, spellings
+from megatron_npu.settings.options.option import flag_of
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Flag:
 
     @property
     def spelling(self) -> str:
-        return spellings.spelling(self.name)
+        return flag_of(self.name)
 
 
 def _refused(name: str, meaning: str, here: str, type: Any = None) -> Flag:
@@ -154,7 +154,7 @@ REFUSED_VALUES = {
     "--position-embedding-type": {"deepseek4": "Is DeepSeek-V4's RoPE. The nearest is rope."},
     "--tokenizer-type": {"MagistralTokenizer": "Is Mistral's own. Use PretrainedFromHF."},
 }
-NATIVE_VALUES = {"sqrtsoftplus": Releases(since="0.18")}
+NATIVE_VALUES = {"sqrtsoftplus": compat.HAS_SQRTSOFTPLUS}
 
 # Those that are options of ours under the same name.
 IMPLEMENTED = (

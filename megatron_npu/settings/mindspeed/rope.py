@@ -1,15 +1,12 @@
 """--rope-scaling-factor is Llama 3's in Megatron, and in MindSpeed what its type says."""
 
-from collections.abc import Callable
-from typing import Any
+from argparse import Namespace
 
-from megatron.core.package_info import __version__ as release
-
+from megatron_npu import compat
 from megatron_npu.log import notice
-from megatron_npu.releases import Releases
-from megatron_npu.settings.mindspeed.spellings import Given, Refusal, spelling
+from megatron_npu.settings.mindspeed.spellings import Given, Refusal
+from megatron_npu.settings.options.option import flag_of
 
-HAS_THE_FIRST_YARN = Releases(before="0.14")
 _LLAMA3_CONTEXT = 8192
 _CONTEXT = "rope_scaling_original_max_position_embeddings"
 # Each field of MLA's config, with MindSpeed's name for it and its value when neither is given.
@@ -26,7 +23,7 @@ _YARN = {
 WATCHED = ("rope_scaling_factor", *_YARN)
 
 
-def warn_of_an_idle_factor(args: Any, given: Given) -> None:
+def warn_of_an_idle_factor(args: Namespace, given: Given) -> None:
     if "rope_scaling_factor" in given and not (
         args.use_rope_scaling or "rope_scaling_type" in given
     ):
@@ -36,12 +33,12 @@ def warn_of_an_idle_factor(args: Any, given: Given) -> None:
         )
 
 
-def needs_a_type(args: Any, given: Given) -> None:
+def needs_a_type(args: Namespace, given: Given) -> None:
     if "rope_scaling_type" not in given:
         raise Refusal("It needs --rope-scaling-type yarn.")
 
 
-def scaling(args: Any, given: Given) -> None:
+def scaling(args: Namespace, given: Given) -> None:
     kind = given["rope_scaling_type"]
     if kind == "llama3" and not args.multi_latent_attention:
         if given.get(_CONTEXT, _LLAMA3_CONTEXT) != _LLAMA3_CONTEXT:
@@ -56,22 +53,15 @@ def scaling(args: Any, given: Given) -> None:
         )
 
 
-def _yarn(args: Any, given: Given) -> None:
+def _yarn(args: Namespace, given: Given) -> None:
     if args.use_rope_scaling:
         raise Refusal("YaRN excludes --use-rope-scaling, which is Llama 3's.")
     for field, (theirs, default) in _YARN.items():
         values = {given[name] for name in (field, theirs) if name in given} or {default}
         if None in values:
-            raise Refusal(f"YaRN needs {spelling(theirs)}.")
+            raise Refusal(f"YaRN needs {flag_of(theirs)}.")
         if len(values) > 1:
-            raise Refusal(f"{spelling(theirs)} contradicts {spelling(field)}. Leave one out.")
+            raise Refusal(f"{flag_of(theirs)} contradicts {flag_of(field)}. Leave one out.")
         setattr(args, field, *values)
-    if release in HAS_THE_FIRST_YARN and args.mscale != args.mscale_all_dim:
+    if compat.HAS_THE_FIRST_YARN and args.mscale != args.mscale_all_dim:
         raise Refusal("Before Megatron 0.14 YaRN needs the two mscales to be equal. Upgrade it.")
-
-
-def config_from_args(original: Callable[..., Any], args: Any, *rest: Any, **kwargs: Any) -> Any:
-    config = original(args, *rest, **kwargs)
-    if config.multi_latent_attention and "original_max_position_embeddings" in vars(args):
-        config.max_position_embeddings = args.original_max_position_embeddings
-    return config

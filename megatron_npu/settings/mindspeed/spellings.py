@@ -1,11 +1,9 @@
 """Set Megatron's arguments to what MindSpeed's mean. `given` holds all of MindSpeed's, by name."""
 
+from argparse import Namespace
 from typing import Any
 
-from megatron.core.package_info import __version__ as release
-
-from megatron_npu.log import notice
-from megatron_npu.releases import Releases
+from megatron_npu import compat
 from megatron_npu.settings.moe import balancing, set_balancing
 
 Given = dict[str, Any]
@@ -15,58 +13,34 @@ class Refusal(Exception):
     """Says what to do instead."""
 
 
-def spelling(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 def indices(text: str) -> set[int]:
     return {int(word) for word in text.split(",")}
 
 
-def respell_values(args: Any) -> None:
-    """Values of Megatron's own flags."""
-    if getattr(args, "moe_layer_freq", 1) == -1:
-        args.moe_layer_freq = 1
-    if getattr(args, "moe_token_dispatcher_type", None) == "alltoall_seq" and release in Releases(
-        since="0.13"
-    ):
-        notice(
-            "Megatron has replaced the dispatcher alltoall_seq by alltoall, with the same results."
-        )
-        args.moe_token_dispatcher_type = "alltoall"
-
-
-def warn_of_sequential_experts(args: Any) -> None:
-    is_local = getattr(args, "transformer_impl", None) == "local"
-    if is_local and getattr(args, "moe_grouped_gemm", False) and release in Releases(since="0.17"):
-        notice(
-            "From Megatron 0.17 --transformer-impl local runs the experts one by one, despite "
-            "--moe-grouped-gemm. Leave it out for grouped experts."
-        )
-
-
-def _sparse_layers(args: Any) -> list[int]:
+def _moe_layers(args: Namespace) -> list[int]:
+    """A 1 for each MoE layer, and a 0 for each dense one."""
     every = args.moe_layer_freq
     return (
         every if isinstance(every, list) else [int(i % every == 0) for i in range(args.num_layers)]
     )
 
 
-def first_layers_dense(args: Any, given: Given) -> None:
+def first_layers_dense(args: Namespace, given: Given) -> None:
     if (count := given["first_k_dense_replace"]) > args.num_layers:
         raise Refusal(f"The model has only {args.num_layers} layers.")
     if count > 0 and args.num_experts:
-        args.moe_layer_freq = [0] * count + _sparse_layers(args)[count:]
+        args.moe_layer_freq = [0] * count + _moe_layers(args)[count:]
 
 
-def without_empty_layers(args: Any, given: Given) -> None:
+def without_empty_layers(args: Namespace, given: Given) -> None:
+    """Drop the layers that only pad the stages, and place the others as they were."""
     if args.num_layer_list or getattr(args, "pipeline_model_parallel_layout", None):
         raise Refusal("The layers are placed already. Leave it out, and lower --num-layers.")
     layers, ranks = args.num_layers, args.pipeline_model_parallel_size
     stages = ranks * (args.num_virtual_stages_per_pipeline_rank or 1)
     if per_stage := args.num_layers_per_virtual_pipeline_stage:
         stages = max(layers // per_stage, ranks)
-    if stages > ranks and release in Releases(before="0.13"):
+    if stages > ranks and not compat.HAS_PIPELINE_LAYOUTS:
         raise Refusal("Beside virtual stages it needs Megatron 0.13. Upgrade, or leave those out.")
     real = sorted({*range(layers)} - given["noop_layers"])
     counts = [sum(i * stages // layers == stage for i in real) for stage in range(stages)]
@@ -74,7 +48,7 @@ def without_empty_layers(args: Any, given: Given) -> None:
     if not (is_even and all(counts)) or len(real) + len(given["noop_layers"]) != layers:
         raise Refusal("They must count from 0 in equal stages, and leave each stage a layer.")
     if args.num_experts:
-        args.moe_layer_freq = [_sparse_layers(args)[i] for i in real]
+        args.moe_layer_freq = [_moe_layers(args)[i] for i in real]
     args.num_layers = len(real)
     args.num_layers_per_virtual_pipeline_stage = args.num_virtual_stages_per_pipeline_rank = None
     if stages > ranks:
@@ -84,7 +58,7 @@ def without_empty_layers(args: Any, given: Given) -> None:
         args.num_layer_list = counts
 
 
-def shared_experts(args: Any, given: Given) -> None:
+def shared_experts(args: Namespace, given: Given) -> None:
     if not (width := args.moe_ffn_hidden_size or args.ffn_hidden_size):
         raise Refusal("It needs --moe-ffn-hidden-size.")
     size = given["n_shared_experts"] * width or None
@@ -93,7 +67,7 @@ def shared_experts(args: Any, given: Given) -> None:
     args.moe_shared_expert_intermediate_size = size
 
 
-def normalized_weights(args: Any, given: Given) -> None:
+def normalized_weights(args: Namespace, given: Given) -> None:
     """A softmax over all experts, renormalised over the top k, is the softmax over the top k."""
     if args.moe_router_topk == 1 or "sinkhorn" in balancing(args):
         raise Refusal("Megatron cannot do so for a top 1 or for sinkhorn. Leave it out.")
@@ -105,7 +79,7 @@ def normalized_weights(args: Any, given: Given) -> None:
     args.moe_router_pre_softmax = False
 
 
-def loss_per_sequence(args: Any, given: Given) -> None:
+def loss_per_sequence(args: Namespace, given: Given) -> None:
     if balancing(args) not in (["none"], ["aux_loss"], ["seq_aux_loss"]):
         raise Refusal("Use --moe-router-load-balancing-type seq_aux_loss.")
     set_balancing(args, "seq_aux_loss")

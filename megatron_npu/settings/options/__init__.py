@@ -10,6 +10,7 @@ from megatron_npu.settings.options.declarations import OPTIONS
 from megatron_npu.settings.options.sections import suggestion
 
 CONFIG_OPTIONS = {name: option for name, option in OPTIONS.items() if option.in_config}
+MODEL_OPTIONS = {name: option for name, option in OPTIONS.items() if option.defines_model}
 
 _defaults: dict[str, Any] = {}
 
@@ -51,6 +52,11 @@ def default(name: str) -> Any:
 def value(settings: object, name: str) -> Any:
     """Read an option from a config or from parsed arguments, which may predate the adaptation."""
     return getattr(settings, name) if hasattr(settings, name) else default(name)
+
+
+def get(settings: object, name: str) -> Any:
+    """Read an option of ours, or a setting of Megatron's, which is None if this release lacks it."""
+    return value(settings, name) if name in OPTIONS else getattr(settings, name, None)
 
 
 def parsed_arguments() -> Any:

@@ -23,12 +23,21 @@ from megatron_npu.settings.options.sections import one_of
 
 
 def _model_switch(name: str, help: str) -> Option:
+    return Option(name, bool, default=False, defines_model=True, help=help)
+
+
+def _config_switch(name: str, help: str) -> Option:
     return Option(name, bool, default=False, help=help)
 
 
 def _multiplier(name: str, what: str) -> Option:
     return Option(
-        name, float, default=None, parse=positive_number, help=f"Multiply {what} by this."
+        name,
+        float,
+        default=None,
+        parse=positive_number,
+        defines_model=True,
+        help=f"Multiply {what} by this.",
     )
 
 
@@ -100,6 +109,7 @@ OPTIONS = {
             int,
             default=None,
             parse=whole_number,
+            defines_model=True,
             help="Each query sees itself and this many keys before it: a window_size of (N, 0).",
         ),
         Option(
@@ -216,6 +226,7 @@ OPTIONS = {
             bool,
             default=True,
             flag_turns_off=True,
+            defines_model=True,
             help="Add that bias after a post-norm. As in ModelLink, the bare flag turns this off.",
         ),
         Option(
@@ -223,6 +234,7 @@ OPTIONS = {
             int,
             default=None,
             parse=positive_whole_number,
+            defines_model=True,
             help="Tokens from this one on only pad the vocabulary, and get no probability.",
         ),
         Option(
@@ -308,11 +320,11 @@ OPTIONS = {
             "enable_optimizer_state_local_copy",
             "With that, also keep the optimizer's state of the step before.",
         ),
-        _model_switch("clip_grad_async", "Clip gradients without waiting for their norm."),
-        _model_switch("ae_float32", "Keep a 16-bit model's child `ae`, and its inputs, in fp32."),
+        _config_switch("clip_grad_async", "Clip gradients without waiting for their norm."),
+        _config_switch("ae_float32", "Keep a 16-bit model's child `ae`, and its inputs, in fp32."),
         Option("infer_fa", bool, default=True, help="Use the fused attention for decoding."),
-        _model_switch("hetero_parallel", "Give each encoder its layout from module_layouts."),
-        _model_switch("hetero_parallel_cp", "The same, with an encoder's CP by all-to-all."),
+        _config_switch("hetero_parallel", "Give each encoder its layout from module_layouts."),
+        _config_switch("hetero_parallel_cp", "The same, with an encoder's CP by all-to-all."),
         Option(
             "module_layouts",
             dict,

@@ -9,8 +9,15 @@ from megatron_npu.errors import OptionError
 from megatron_npu.settings.options.sections import shown
 
 
+def flag_of(name: str) -> str:
+    """The flag that sets an argument of this name."""
+    return "--" + name.replace("_", "-")
+
+
 @dataclass(frozen=True)
 class Option:
+    """One option of ours, declared once."""
+
     name: str
     type: type
     default: Any
@@ -22,6 +29,9 @@ class Option:
     variable: str | None = None
     # Otherwise it concerns the run, and is no field of a TransformerConfig.
     in_config: bool = True
+    # It changes what the model computes. So --use-checkpoint-args restores it, `convert` and
+    # `generate` heed it, and legacy models refuse it unless they are known to have it.
+    defines_model: bool = False
     # Existing scripts pass the bare flag to mean False.
     flag_turns_off: bool = False
     # The flag takes several words, which `parse` gets as a list.
@@ -31,7 +41,7 @@ class Option:
 
     @property
     def flag(self) -> str:
-        return "--" + self.name.replace("_", "-")
+        return flag_of(self.name)
 
     def check(self, value: Any) -> Any:
         """Return `value` in the option's own form, if the option can take it."""

@@ -20,8 +20,8 @@ from megatron.training import training  # noqa: E402
 
 from megatron_npu.checkpoints.formats import rescue  # noqa: E402
 from megatron_npu.features.availability import progress  # noqa: E402
+from megatron_npu.features.gpt_script import pretrain_gpt  # noqa: E402
 from megatron_npu.stubs import adam  # noqa: E402
-from megatron_npu.training.gpt import pretrain_gpt  # noqa: E402
 
 
 def before(owner, name, action):

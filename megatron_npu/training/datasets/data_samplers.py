@@ -3,6 +3,7 @@
 import functools
 import importlib
 import math
+from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
 
@@ -11,10 +12,11 @@ from megatron.core.datasets.blended_dataset import BlendedDataset
 from megatron.core.datasets.megatron_dataset import MegatronDataset
 from torch.utils.data import DataLoader
 
+from megatron_npu import compat
 from megatron_npu.data.collation import InstructionCollator, within_vocabulary
 from megatron_npu.patching import Patcher
 from megatron_npu.settings import options
-from megatron_npu.training.data_flags import pads_on_the_left
+from megatron_npu.settings.resolve import pads_on_the_left
 
 _VARIABLE_LENGTH_MULTIPLE = 32
 
@@ -36,31 +38,22 @@ def build_pretraining_data_loader(
     if is_instruction:
         loader.collate_fn = _instruction_collator(args)
     is_text = is_instruction or isinstance(dataset, MegatronDataset | BlendedDataset)
-    if is_text and (size := _vocabulary(args)):
+    if is_text and (
+        size := options.value(args, "valid_vocab_size") or compat.padded_vocab_size(args)
+    ):
         loader.collate_fn = functools.partial(within_vocabulary, size, loader.collate_fn)
     return loader
 
 
-def _instruction_collator(args: Any) -> InstructionCollator:
+def _instruction_collator(args: Namespace) -> InstructionCollator:
     multiple = args.seq_length
     if options.value(args, "variable_seq_lengths"):
         shares = 2 * args.context_parallel_size * args.tensor_model_parallel_size
         multiple = math.lcm(_VARIABLE_LENGTH_MULTIPLE, shares)
-    tokenizer = _global_vars().get_tokenizer()
+    tokenizer = importlib.import_module("megatron.training").get_tokenizer()
     pad_token = getattr(getattr(tokenizer, "tokenizer", None), "pad_token_id", None)
     pad_token = tokenizer.eod if pad_token is None else pad_token
     return InstructionCollator(pad_token, multiple, args.seq_length, pads_on_the_left(args))
-
-
-def _vocabulary(args: Any) -> int | None:
-    size = options.value(args, "valid_vocab_size") or getattr(args, "padded_vocab_size", None)
-    if size is None and hasattr(_global_vars(), "get_run_config"):
-        return _global_vars().get_run_config().tokenizer.padded_vocab_size
-    return size
-
-
-def _global_vars() -> Any:
-    return importlib.import_module("megatron.training.global_vars")
 
 
 def patch_data_loaders(patcher: Patcher) -> None:

@@ -1,6 +1,5 @@
 """Add the model FLOPs utilisation (MFU) to the throughput that `--log-throughput` prints."""
 
-import functools
 import importlib
 import re
 from collections.abc import Callable
@@ -11,13 +10,13 @@ import torch
 from megatron_npu.backends import Backend
 from megatron_npu.backends.chips import peak_tflops
 from megatron_npu.log import notice
-from megatron_npu.patching import Patcher
 from megatron_npu.settings import options
 
 _THROUGHPUT = re.compile(r"\(TFLOP/s/GPU\): (\S+) \|")
 
 
 def print_rank_last(backend: Backend, original: Callable[[Any], None], message: Any) -> None:
+    """Print a line of the log, with the MFU after its throughput if it has one."""
     if (found := _THROUGHPUT.search(str(message))) and (peak := _peak(backend)):
         utilisation = float(found[1]) / peak
         message = f"{message[: found.end()]} MFU: {utilisation:.1%} |{message[found.end() :]}"
@@ -36,11 +35,3 @@ def _peak(backend: Backend) -> float | None:
     if not (peak := options.value(args, "peak_tflops") or known):
         notice(f"no MFU is logged: pass --peak-tflops, the peak of {device} in this precision.")
     return peak
-
-
-def patch_throughput(patcher: Patcher) -> None:
-    patcher.wrap(
-        "megatron.training.training.print_rank_last",
-        functools.partial(print_rank_last, patcher.backend),
-        why="--log-throughput also logs the MFU",
-    )

@@ -1,4 +1,4 @@
-"""The model, data and loss of a GPT, handed to Megatron's own `pretrain`."""
+"""What `-m megatron_npu.pretrain_gpt` runs: a GPT's model, data and loss, for `pretrain`."""
 
 import dataclasses
 import functools
@@ -10,20 +10,19 @@ import torch
 from megatron.core import parallel_state
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig, MockGPTDataset
-from megatron.core.enums import ModelType
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
-from megatron.core.package_info import __version__ as release
 from megatron.core.rerun_state_machine import get_rerun_state_machine
 from megatron.core.transformer.spec_utils import import_module
 from torch import Tensor
 
+from megatron_npu import compat
 from megatron_npu.data.instruction_dataset import InstructionDataset
-from megatron_npu.errors import SetupError, UnsupportedError
+from megatron_npu.errors import SetupError
 from megatron_npu.layers.packed_seq_params import read_unpacked
 from megatron_npu.ops.packing import held_rows
 from megatron_npu.patching.signatures import taken_by
 from megatron_npu.patching.targets import is_installed
-from megatron_npu.releases import Releases
+from megatron_npu.settings.exclusions import OUR_SCRIPT
 
 if not is_installed("megatron.training"):
     raise SetupError(
@@ -32,15 +31,9 @@ if not is_installed("megatron.training"):
         "put a Megatron-LM checkout on PYTHONPATH."
     )
 
-from megatron.training import arguments, get_args, get_tokenizer, global_vars, pretrain
+from megatron.training import arguments, get_args, get_tokenizer
 from megatron.training.utils import get_blend_and_blend_per_split
 
-# Flags that only a script can honour, and that this one does not.
-_NOT_HERE = (
-    "check_for_spiky_loss dataloader_inter_document_masking experimental_attention_variant "
-    "fim_data heterogeneous_layers_config_path hybrid_layer_pattern logits_load_dir "
-    "per_dataset_sequences_path sft use_varlen_dataset yaml_cfg"
-)
 # Fields of the dataset's config whose flags are named otherwise.
 _DATASET_FLAGS = {
     "create_attention_mask": "create_attention_mask_in_dataloader",
@@ -54,44 +47,16 @@ _INPUTS = ("tokens", "position_ids", "attention_mask", "labels", "loss_mask")
 
 
 def pretrain_gpt() -> None:
-    vars(datasets)["is_distributed"] = True
-    model_type, defaults = ModelType.encoder_or_decoder, {"tokenizer_type": "GPT2BPETokenizer"}
-    if release in Releases(before="0.18"):
-        pretrain(datasets, build_model, model_type, forward_step, args_defaults=defaults)
-        return
-
-    from megatron.training import argument_utils
-
-    args = arguments.parse_and_validate_args(args_defaults=defaults)
-    _refuse_other_scripts_flags(args)
-    if release in Releases(before="0.19"):
-        config = argument_utils.pretrain_cfg_container_from_args(args)
-        pretrain(config, datasets, build_model, model_type, forward_step)
-        return
-
-    # From here on Megatron builds the model itself.
-    model_config = argument_utils.gpt_config_from_args(args)
-    config = argument_utils.pretrain_cfg_container_from_args(args, model_config)
-    if release in Releases(since="0.20"):
-        global_vars.set_run_config(config)
-    if release in Releases(since="0.20", before="0.21"):
-        global_vars.initialize_runtime_services(args, training=True)
-        argument_utils.resolve_tokenizer_vocab_size(config, args.padded_vocab_size)
-    pretrain(config, datasets, model_type, forward_step)
-
-
-def _refuse_other_scripts_flags(args: Any) -> None:
-    if given := [name for name in _NOT_HERE.split() if getattr(args, name, None)]:
-        flags = ", ".join("--" + name.replace("_", "-") for name in given)
-        raise UnsupportedError(
-            f"megatron_npu.pretrain_gpt lacks {flags}. Run NVIDIA's pretrain_gpt.py under "
-            "megatron_npu.run instead."
-        )
+    """Train as the command line says."""
+    vars(datasets)["is_distributed"] = True  # Megatron then calls it on every rank
+    defaults = {"tokenizer_type": "GPT2BPETokenizer"}
+    compat.pretrain(datasets, build_model, forward_step, defaults, OUR_SCRIPT.enforce)
 
 
 def build_model(pre_process: bool = True, post_process: bool = True, **placement: Any) -> Any:
+    """Build this stage's part of the GPT that the arguments describe."""
     args = get_args()
-    _refuse_other_scripts_flags(args)
+    OUR_SCRIPT.enforce(args)
     config = placement.pop("config", None) or arguments.core_transformer_config_from_args(args)
     if args.use_legacy_models:
         legacy = importlib.import_module("megatron.legacy.model")
@@ -137,7 +102,10 @@ def _mtp_spec(config: Any, spec: Any, vp_stage: int | None) -> Any:
 
 
 def datasets(sample_counts: list[int], vp_stage: int | None = None) -> Any:
-    """Every rank reads its own batch, so none is broadcast and every stage has the mask."""
+    """Build the training, validation and test sets.
+
+    Every rank reads its own batch, so none is broadcast and every stage has the mask.
+    """
     args = get_args()
     flags = {
         field.name: _DATASET_FLAGS.get(field.name, field.name)
@@ -154,6 +122,7 @@ def datasets(sample_counts: list[int], vp_stage: int | None = None) -> Any:
 
 
 def forward_step(batches: Iterator[dict[str, Tensor]], model: Any) -> tuple[Tensor, Any]:
+    """Return one micro-batch's loss for each token, and the function that reduces them."""
     tokens, positions, mask, labels, loss_mask = (
         None if x is None else _own_positions(x).cuda(non_blocking=True)
         for x in map(next(batches).get, _INPUTS)
@@ -178,7 +147,7 @@ def _loss(loss_mask: Any, token_losses: Tensor) -> tuple[Tensor, Tensor, dict[st
             validate = get_rerun_state_machine().validate_result
             validate(total, is_bad, message=f"the loss is {what}", fatal=True)
     report: Any = torch.stack([total.detach(), tokens])
-    if release in Releases(before="0.13"):  # later releases sum over the replicas themselves
+    if compat.SCRIPT_REDUCES_THE_LOGGED_LOSS:
         replicas = parallel_state.get_data_parallel_group(with_context_parallel=True)
         torch.distributed.all_reduce(report, group=replicas)
         report = tuple(report)
@@ -186,5 +155,5 @@ def _loss(loss_mask: Any, token_losses: Tensor) -> tuple[Tensor, Tensor, dict[st
     if group.size() > 1 and not get_args().calculate_per_token_loss:
         # The mean over a micro-batch, however its unmasked tokens fall on the ranks.
         torch.distributed.all_reduce(tokens, group=group)
-        total = total if release in Releases(before="0.13") else total * group.size()
+        total = total if compat.SCHEDULE_SCALES_THE_LOSS_FOR_CP else total * group.size()
     return total, tokens.int(), {"lm loss": report}

@@ -10,11 +10,13 @@ from megatron_npu.errors import MegatronNpuError
 
 
 class UnknownFlags:
+    """Collects the words that one parser does not know."""
+
     def __init__(self) -> None:
         self._words: list[str] = []
 
     def collect_from(self, parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-        """Its own `parse_args` would exit at once, under hundreds of lines of usage."""
+        """Have `parser` leave them to us. It would exit at once, under pages of usage."""
 
         def parse_args(*args: Any, **kwargs: Any) -> argparse.Namespace:
             parsed, self._words = parser.parse_known_args(*args, **kwargs)
@@ -25,6 +27,7 @@ class UnknownFlags:
         return parser
 
     def refuse(self, check_the_rest: Callable[[], None]) -> None:
+        """Exit if there were any, and name with them whatever `check_the_rest` raises."""
         if not self._words:
             return
         lines = [f"{self._parser.prog}: error: unrecognized arguments: {' '.join(self._words)}"]

@@ -1,0 +1,84 @@
+"""The `args` in a checkpoint: restore those that define the model, and refuse a run that differs."""
+
+import shutil
+from argparse import Namespace
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from megatron_npu.checkpoints.formats import legacy, origin
+from megatron_npu.checkpoints.formats.torch_dist import is_checkpoint
+from megatron_npu.errors import CheckpointError
+from megatron_npu.files import atomic_folder
+from megatron_npu.log import is_first_rank, notice
+from megatron_npu.settings import architecture, parser
+from megatron_npu.settings.options import get
+
+
+def restore(args: Namespace, given: Mapping[str, Any], saved_args: Namespace, folder: Path) -> None:
+    """Complete --use-checkpoint-args, whose fixed list lacks much of the model and the tokenizer.
+
+    `given` has the arguments as they were before Megatron restored its list.
+    """
+    held = legacy.as_stock_computed(vars(saved_args))
+    saved = vars(saved_args) | held
+    for name, value in held.items():
+        setattr(args, name, [value] if isinstance(given.get(name), list) else value)
+    for name, value in architecture.saved_in(saved).items():
+        field = architecture.FIELD_NAMES.get(name, name)
+        _restore_unless_given(args, field if field in given else name, value)
+    if saved.get(origin.ARGUMENT):
+        setattr(args, origin.ARGUMENT, saved[origin.ARGUMENT])
+    if given.get("padded_vocab_size") is None and saved.get("valid_vocab_size"):
+        args.padded_vocab_size = None  # to be padded for this layout
+    flags = origin.tokenizer_of(folder, saved)
+    is_ours = saved.get("tokenizer_name_or_path") or "tokenizer_type" not in saved
+    if flags and is_ours and not (given["tokenizer_type"] or given.get("tokenizer_name_or_path")):
+        vars(args).update(vars(flags))
+
+
+def _restore_unless_given(args: Namespace, name: str, value: Any) -> None:
+    if not hasattr(args, name) and name in architecture.YARN:
+        setattr(args, name, value)
+    elif not hasattr(args, name):
+        default = (architecture.COMMON | architecture.EXPERTS).get(name, value)
+        if value != default:
+            notice(f"the checkpoint has {name}={value}, which this Megatron lacks.")
+    elif getattr(args, name) == parser.defaults.get(name):
+        setattr(args, name, value)
+    elif getattr(args, name) != value:
+        notice(f"{name} is {getattr(args, name)} as given, and was {value} in the checkpoint.")
+
+
+def carry_tokenizer(args: Namespace) -> None:
+    """Copy the tokenizer that a loaded checkpoint holds to --save, so that it travels on."""
+    source = Path(get(args, "tokenizer_name_or_path") or "")
+    is_a_checkpoints = source.name == origin.TOKENIZER and is_checkpoint(source.parent)
+    if is_a_checkpoints and args.save and is_first_rank():
+        destination = Path(args.save, origin.TOKENIZER)
+        if destination.resolve() != source.resolve():
+            with atomic_folder(destination) as copy:
+                shutil.copytree(source, copy, dirs_exist_ok=True)
+
+
+def refuse_what_upstream_ignored(saved_args: Namespace | None, args: Namespace) -> None:
+    """Refuse a flag that we honour, and that upstream's legacy model took and ignored."""
+    saved = getattr(saved_args, "__dict__", {})
+    for name, value in legacy.as_stock_computed(saved).items():
+        given = getattr(args, name, value)
+        if given != value and given != [value]:
+            raise CheckpointError(
+                f"Stock Megatron trained this legacy checkpoint with {name}={value}, whatever its "
+                f"flags said, and this run has {given}. Set it to {value}."
+            )
+
+
+def refuse_other_stages(saved_args: Namespace | None, args: Namespace | None) -> None:
+    """Refuse another --num-layer-list: a torch-format file numbers its layers within its stage."""
+    saved = getattr(saved_args, "num_layer_list", None)
+    if saved_args and args and saved != getattr(args, "num_layer_list", None):
+        remedy = f"Pass --num-layer-list {','.join(map(str, saved))}" if saved else "Drop that flag"
+        raise CheckpointError(
+            f"This torch-format checkpoint was saved with another --num-layer-list. {remedy}; only "
+            "torch_dist checkpoints load under other stages."
+        )

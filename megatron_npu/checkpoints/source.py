@@ -1,0 +1,177 @@
+"""Where a run's weights come from: the one place that decides it, and that sets `args.load`.
+
+Megatron itself resumes from --load, or else takes the weights of --pretrained-checkpoint. It reads
+only the format that the run saves, and knows nothing of adapters. In those cases we take the folder
+away from it, and load the weights ourselves once the model is built.
+"""
+
+import enum
+from argparse import Namespace
+from dataclasses import dataclass
+from pathlib import Path
+
+from megatron_npu.checkpoints.formats.adapter import Adapter, read_adapter
+from megatron_npu.checkpoints.formats.detection import format_of
+from megatron_npu.checkpoints.formats.torch_dist import TRACKER, Reader, is_checkpoint, tracked
+from megatron_npu.checkpoints.formats.torch_file import Files
+from megatron_npu.errors import CheckpointError, OptionError, UnsupportedError
+from megatron_npu.settings.options import get
+from megatron_npu.settings.resolve import is_sharded, uses_megatrons_fsdp
+
+
+class Kind(enum.Enum):
+    RANDOM = "random weights"
+    RESUME = "the whole state of a run"
+    WEIGHTS_ONLY = "weights, with a new optimizer"
+    ADAPTER = "a frozen base, and adapters that are new or that Megatron resumes from --load"
+
+
+@dataclass(frozen=True)
+class Source:
+    kind: Kind = Kind.RANDOM
+    folder: Path | None = None  # of one iteration; for an adapter, its base's
+    format: str | None = None
+    is_ours_to_load: bool = False  # otherwise Megatron loads it
+    base_fingerprint: str = ""  # for an adapter
+
+
+@dataclass(frozen=True)
+class Lora:
+    """What LoRA knows: the adapter that the flags name, and the folder of --lora-load."""
+
+    adapter: Adapter | None
+    folder: str | None
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """What the features add to Megatron's --load, --pretrained-checkpoint and --finetune."""
+
+    resume_from: str | None = None  # in the place of --load
+    lora: Lora | None = None  # if the run trains adapters
+    wants_only_weights: bool = False  # even of a checkpoint that could be resumed
+
+
+def settle(args: Namespace, candidates: Candidates) -> Source:
+    """Choose the source, and leave in `args` only what Megatron is to load."""
+    args.load = candidates.resume_from or args.load
+    _refuse_what_cannot_load(args)
+    source = _megatrons_choice(args, candidates)
+    if _is_foreign(source, args, candidates):
+        return _take_over(source, args, candidates)
+    if candidates.lora:
+        return _base_and_adapter(args, candidates.lora)
+    return source
+
+
+def _refuse_what_cannot_load(args: Namespace) -> None:
+    for folder in (args.load, args.pretrained_checkpoint):
+        if folder and _holds_hugging_face_model(Path(folder)):
+            # Megatron would find no checkpoint there, and start from random weights.
+            raise CheckpointError(
+                f"{folder} holds a Hugging Face model. Run `megatron-npu convert {folder} "
+                "CHECKPOINT` once, and load that."
+            )
+    has_fsdp = is_sharded(args) or uses_megatrons_fsdp(args)
+    if args.load and not has_fsdp and format_of(tracked(Path(args.load))) == "torch_dcp":
+        raise CheckpointError(
+            f"{args.load} is FSDP's. Add --use-torch-fsdp2, or get torch_dist weights with "
+            "`megatron-npu convert`."
+        )
+
+
+def _holds_hugging_face_model(folder: Path) -> bool:
+    if (folder / TRACKER).exists() or not (folder / "config.json").exists():
+        return False
+    return any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
+
+
+def _is_tracked(folder: str | None) -> bool:
+    return bool(folder) and Path(str(folder), TRACKER).exists()
+
+
+def _megatrons_choice(args: Namespace, candidates: Candidates) -> Source:
+    can_resume = _is_tracked(args.load)
+    if not (root := args.load if can_resume else args.pretrained_checkpoint):
+        return Source()
+    if "://" not in root and not Path(root).exists():
+        raise CheckpointError(f"--pretrained-checkpoint {root} does not exist. Correct the path.")
+    folder = tracked(Path(root), args.ckpt_step)
+    is_fresh_start = candidates.wants_only_weights or args.finetune or folder.name == "release"
+    kind = Kind.RESUME if can_resume and not is_fresh_start else Kind.WEIGHTS_ONLY
+    return Source(kind, folder, format_of(folder))
+
+
+def _is_foreign(source: Source, args: Namespace, candidates: Candidates) -> bool:
+    """Whether Megatron would fail on the source's format, as the run saves another."""
+    if source.format == "torch":
+        return is_sharded(args) or (candidates.wants_only_weights and args.ckpt_format != "torch")
+    if source.format != "torch_dist":
+        return False
+    if is_sharded(args):
+        return True
+    # As for a converted model in a line with --ckpt-format torch.
+    is_read_anyway = candidates.lora or args.auto_detect_ckpt_format
+    return args.ckpt_format == "torch" and not is_read_anyway and source.kind is Kind.WEIGHTS_ONLY
+
+
+def _take_over(source: Source, args: Namespace, candidates: Candidates) -> Source:
+    assert source.folder is not None
+    if candidates.lora or get(args, "use_legacy_models"):
+        raise UnsupportedError("LoRA and legacy models start only from the format that they save.")
+    if source.kind is Kind.RESUME:
+        raise CheckpointError(
+            f"FSDP resumes only torch_dcp checkpoints, and {source.folder} is none. Pass --finetune "
+            "to start from its weights."
+        )
+    is_in_the_way = args.save and source.folder.parent.resolve() == Path(args.save).resolve()
+    if is_in_the_way and source.folder.name != "release":
+        raise OptionError(
+            f"--save would write into the iterations of {source.folder.parent}. Name a new folder "
+            "for --load and --save, and this one with --pretrained-checkpoint."
+        )
+    args.load = args.pretrained_checkpoint = args.ckpt_step = None
+    args.exit_on_missing_checkpoint = args.finetune = False
+    return Source(source.kind, source.folder, source.format, is_ours_to_load=True)
+
+
+def _base_and_adapter(args: Namespace, lora: Lora) -> Source:
+    """Leave only an adapter in --load. The base is in --load, or is named by what is."""
+    given = args.load
+    if given and is_checkpoint(Path(given)) and not read_adapter(given):
+        base, args.load = given, lora.folder
+    else:
+        base = args.pretrained_checkpoint or (lora.adapter.base if lora.adapter else None)
+        args.load = lora.folder or given
+    args.pretrained_checkpoint = None
+    if not base and (args.save or given):
+        raise OptionError("LoRA needs a base model: name its checkpoint with --load.")
+    source = _base(Path(base), args, lora.adapter) if base else Source()
+    resumes_its_save = (
+        lora.adapter and args.save and Path(args.save).resolve() == Path(args.load).resolve()
+    )
+    if _is_tracked(args.save) and not resumes_its_save:
+        raise OptionError(
+            f"--save {args.save} holds another model. Name a new folder, or resume it with --load."
+        )
+    return source
+
+
+def _base(path: Path, args: Namespace, adapter: Adapter | None) -> Source:
+    if read_adapter(path):
+        raise OptionError(f"{path} is an adapter, and no base. Merge it: convert --merge.")
+    step = None
+    if args.load is None:  # with no adapter to resume, --ckpt-step is for the base
+        step, args.ckpt_step = args.ckpt_step, None
+    folder = tracked(path, step)
+    is_legacy = get(args, "use_legacy_models") and format_of(folder) == "torch"
+    base = Files(folder) if is_legacy else Reader(folder)
+    if adapter and args.load and is_checkpoint(Path(args.load)):
+        adapter.check_base(base)
+    return Source(
+        Kind.ADAPTER,
+        base.folder.resolve(),
+        format_of(folder),
+        is_ours_to_load=True,
+        base_fingerprint=base.fingerprint(),
+    )

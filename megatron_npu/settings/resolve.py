@@ -1,0 +1,181 @@
+"""The third stage: decide the arguments that follow from a checked command line.
+
+Each resolver reads only what the user gave and returns its decisions, so their order does not
+matter. The caller stores them in `args`, where Megatron reads them.
+"""
+
+import math
+from argparse import Namespace
+from typing import TypedDict
+
+from megatron_npu import compat
+from megatron_npu.log import notice
+from megatron_npu.settings import moe, options, tokenizer
+from megatron_npu.settings.check import profiles_with_the_backend
+from megatron_npu.settings.options import get
+
+
+class Decisions(TypedDict, total=False):
+    """Every argument that we may set for the user, but for those of `checkpoints.source`."""
+
+    backend_profile: bool
+    barrier_with_L1_time: bool
+    ckpt_format: str
+    create_attention_mask_in_dataloader: bool
+    gradient_accumulation_fusion: bool
+    init_model_with_meta_device: bool
+    lora_target_modules: list[str] | None
+    moe_router_load_balancing_type: str | list[str]
+    moe_router_pre_softmax: bool
+    num_distributed_optimizer_instances: int
+    padded_vocab_size: int
+    profile: bool
+    rotary_interleaved: bool
+    rotary_percent: float
+    tokenizer_model: str
+    tokenizer_name_or_path: str
+    tokenizer_type: str
+    transformer_impl: str
+    use_distributed_optimizer: bool
+    use_pytorch_profiler: bool
+    use_torch_fsdp2: bool
+
+
+def resolve(args: Namespace) -> Decisions:
+    _warn_of_sequential_experts(args)
+    decisions: Decisions = {}
+    for resolver in RESOLVERS:
+        decisions.update(resolver(args))
+    return decisions
+
+
+def is_sharded(args: object) -> bool:
+    """Whether the run uses PyTorch's FSDP, the first or the second."""
+    return bool(get(args, "use_torch_fsdp2") or get(args, "use_fsdp1"))
+
+
+def uses_megatrons_fsdp(args: object) -> bool:
+    return bool(get(args, "use_custom_fsdp") or get(args, "use_megatron_fsdp"))
+
+
+def pads_on_the_left(args: object) -> bool:
+    is_padded = options.value(args, "is_instruction_dataset")
+    return is_padded and options.value(args, "tokenizer_padding_side") == "left"
+
+
+def _legacy_models(args: Namespace) -> Decisions:
+    if not get(args, "use_legacy_models"):
+        return {}
+    if (args.transformer_impl, args.ckpt_format) != ("local", "torch"):
+        notice("--use-legacy-models implies --transformer-impl local and --ckpt-format torch.")
+    return {"transformer_impl": "local", "ckpt_format": "torch"}
+
+
+def _router(args: Namespace) -> Decisions:
+    if moe.asks_for_softmax_topk(args):
+        kind = moe.in_the_form_of_its_balancing(args, "none")
+        return {"moe_router_load_balancing_type": kind, "moe_router_pre_softmax": True}
+    if get(args, "use_legacy_models"):  # as its router works, and as Megatron demands for a top 1
+        return {"moe_router_pre_softmax": args.moe_router_topk == 1}
+    return {}
+
+
+def _warn_of_sequential_experts(args: Namespace) -> None:
+    is_local = get(args, "transformer_impl") == "local"
+    if is_local and get(args, "moe_grouped_gemm") and not compat.LOCAL_LAYERS_GROUP_EXPERTS:
+        notice(
+            "From Megatron 0.17 --transformer-impl local runs the experts one by one, despite "
+            "--moe-grouped-gemm. Leave it out for grouped experts."
+        )
+
+
+def _profiling(args: Namespace) -> Decisions:
+    """Move `--profile` to an argument of ours, so that Megatron starts no profiler as well."""
+    if not profiles_with_the_backend(args):
+        return {}
+    return {"backend_profile": True, "profile": False, "use_pytorch_profiler": False}
+
+
+def _loader_mask(args: Namespace) -> Decisions:
+    """Our attention is causal without a mask, so the loader builds one only if it says more."""
+    is_needed = bool(get(args, "reset_attention_mask") or pads_on_the_left(args))
+    if is_needed and args.pipeline_model_parallel_size > 1:
+        notice(
+            "the batch's attention mask works only on the stages to which the script gives it. "
+            "megatron_npu.pretrain_gpt gives it to all; NVIDIA's scripts skip the middle ones."
+        )
+    return {"create_attention_mask_in_dataloader": is_needed}
+
+
+def _partial_rope(args: Namespace) -> Decisions:
+    if not get(args, "use_partial_rope"):
+        return {}
+    return {"rotary_percent": 0.5, "rotary_interleaved": True}
+
+
+def _tokenizer(args: Namespace) -> Decisions:
+    """So a checkpoint's arguments name a tokenizer that upstream Megatron can load."""
+    if (name := get(args, "tokenizer_name_or_path")) is None:
+        return {}
+    return {
+        "tokenizer_type": tokenizer.MEGATRONS,
+        "tokenizer_model": name,
+        "tokenizer_name_or_path": name,
+    }
+
+
+def _vocabulary(args: Namespace) -> Decisions:
+    """A published model's vocabulary is neither its tokenizer's size nor always a round number."""
+    valid = get(args, "valid_vocab_size")
+    if not valid or get(args, "padded_vocab_size") is not None:
+        return {}
+    ranks = args.tensor_model_parallel_size
+    multiple = 1 if valid % ranks == 0 else ranks * args.make_vocab_size_divisible_by
+    return {"padded_vocab_size": math.ceil(valid / multiple) * multiple}
+
+
+def _high_availability(args: Namespace) -> Decisions:
+    if not get(args, "enable_high_availability"):
+        return {}
+    return {
+        "use_distributed_optimizer": True,
+        "num_distributed_optimizer_instances": 2,
+        "barrier_with_L1_time": False,  # with which the update would wait for every rank
+    }
+
+
+def _fsdp(args: Namespace) -> Decisions:
+    if not is_sharded(args):
+        if not get(args, "init_model_with_meta_device") or uses_megatrons_fsdp(args):
+            return {}
+        notice("Without FSDP a rank holds all its weights, so they are built on its device.")
+        return {"init_model_with_meta_device": False}
+    if get(args, "gradient_accumulation_fusion"):
+        notice("FSDP owns the gradients, so gradient accumulation fusion is off.")
+    if args.ckpt_format != "torch_dcp" and args.save:
+        notice("FSDP saves --ckpt-format torch_dcp, which `megatron-npu convert` reads.")
+    return {
+        "use_torch_fsdp2": True,  # for FSDP1 too: it is Megatron's way to our wrapper
+        "gradient_accumulation_fusion": False,
+        "ckpt_format": "torch_dcp",
+    }
+
+
+def _lora(args: Namespace) -> Decisions:
+    """A word of the flag may hold several names, separated by commas."""
+    option = options.OPTIONS["lora_target_modules"]
+    return {"lora_target_modules": option.check(get(args, option.name))}
+
+
+RESOLVERS = (
+    _legacy_models,
+    _router,
+    _profiling,
+    _loader_mask,
+    _partial_rope,
+    _tokenizer,
+    _vocabulary,
+    _high_availability,
+    _fsdp,
+    _lora,
+)

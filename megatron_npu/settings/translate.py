@@ -1,0 +1,58 @@
+"""The first stage: rewrite MindSpeed's flags in `args` as the Megatron flags that they mean."""
+
+from argparse import Namespace
+
+from megatron_npu import compat
+from megatron_npu.errors import MegatronNpuError, UnsupportedError
+from megatron_npu.log import notice
+from megatron_npu.settings.mindspeed import rope, take_given
+from megatron_npu.settings.mindspeed.declarations import FLAGS, NATIVE_VALUES, REFUSED_VALUES
+from megatron_npu.settings.mindspeed.spellings import Refusal
+from megatron_npu.settings.options import get
+
+
+def translate(args: Namespace) -> list[MegatronNpuError]:
+    """Return what has no translation, for the message that also has what `check` finds."""
+    given = take_given(args)
+    problems = _refused_values(args)
+    _respell_values(args)
+    rope.warn_of_an_idle_factor(args, given)
+    for flag in FLAGS:
+        if flag.name not in given:
+            continue
+        try:
+            if flag.translate:
+                flag.translate(args, given)
+            elif flag.is_refused:
+                raise Refusal(flag.here)
+            else:
+                notice(f"{flag.spelling} has no effect here. {flag.here}")
+        except Refusal as refusal:
+            problems.append(f"{flag.spelling}: {flag.meaning} {refusal}")
+    if not problems:
+        return []
+    listing = "".join(f"\n  {problem}" for problem in problems)
+    return [UnsupportedError(f"These flags of MindSpeed's cannot be honoured:{listing}")]
+
+
+def _refused_values(args: Namespace) -> list[str]:
+    """Values that MindSpeed gives to Megatron's own flags, and that we lack."""
+    problems = []
+    for spelling, values in REFUSED_VALUES.items():
+        given = get(args, spelling[2:].replace("-", "_"))
+        for word in given if isinstance(given, list) else [given]:
+            advice = values.get(str(word).partition(".")[0])
+            if advice and not NATIVE_VALUES.get(word):
+                problems.append(f"{spelling} {word}: {advice}")
+    return problems
+
+
+def _respell_values(args: Namespace) -> None:
+    """Values that MindSpeed gives to Megatron's own flags, and that Megatron spells otherwise."""
+    if get(args, "moe_layer_freq") == -1:
+        args.moe_layer_freq = 1
+    if get(args, "moe_token_dispatcher_type") == "alltoall_seq" and not compat.HAS_ALLTOALL_SEQ:
+        notice(
+            "Megatron has replaced the dispatcher alltoall_seq by alltoall, with the same results."
+        )
+        args.moe_token_dispatcher_type = "alltoall"

@@ -1,0 +1,84 @@
+"""Megatron's training loop, with each of our features called from its one place."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from megatron_npu.checkpoints.saved_arguments import carry_tokenizer
+from megatron_npu.checkpoints.source import Kind
+from megatron_npu.checkpoints.weights import load_any_format
+from megatron_npu.features import availability, profiling, throughput
+from megatron_npu.features.lora import checkpointing as lora
+from megatron_npu.log import notice
+from megatron_npu.patching import Patcher
+from megatron_npu.settings.options import parsed_arguments
+from megatron_npu.settings.resolve import is_sharded
+from megatron_npu.training.global_vars import weight_source
+from megatron_npu.training.models.dist_utils import provide
+
+
+def pretrain(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with availability.watching():
+        return original(*args, **kwargs)
+
+
+def get_model(
+    original: Callable[..., Any], model_provider_func: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    return original(functools.partial(provide, model_provider_func), *args, **kwargs)
+
+
+def setup_model_and_optimizer(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Build and load as Megatron does, and then load the weights that it could not."""
+    flags = parsed_arguments()
+    source = weight_source(flags)
+    carry_tokenizer(flags)
+    model, optimizer, scheduler = original(*args, **kwargs)
+    if source.kind is Kind.ADAPTER:
+        lora.load_base(model, source, flags)
+    elif source.is_ours_to_load and source.folder:
+        notice(f"Starting from the weights in {source.folder}, with a new optimizer.")
+        if not is_sharded(flags):  # which has loaded them before it sharded them
+            load_any_format(model, source.folder)
+            if optimizer:
+                optimizer.reload_model_params()
+    availability.start(model, optimizer, scheduler)
+    return model, optimizer, scheduler
+
+
+def train(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with profiling.recording(parsed_arguments()):
+        return original(*args, **kwargs)
+
+
+def train_step(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    result = original(*args, **kwargs)
+    profiling.step()
+    return result
+
+
+def patch_training_loop(patcher: Patcher) -> None:
+    module = "megatron.training.training"
+    patcher.wrap(
+        f"{module}.pretrain",
+        pretrain,
+        why="--enable-high-availability saves the last step of a fault, and repairs memory errors",
+    )
+    patcher.wrap(
+        f"{module}.get_model",
+        get_model,
+        why="Initialise real weights off the device, and load an unsharded checkpoint before sharding",
+    )
+    patcher.wrap(
+        f"{module}.setup_model_and_optimizer",
+        setup_model_and_optimizer,
+        why="Load LoRA's base, or weights in another format than the run saves, with their tokenizer",
+    )
+    why = "--profile runs the backend's own profiler"
+    patcher.wrap(f"{module}.train", train, why=why)
+    patcher.wrap(f"{module}.train_step", train_step, why=why)
+    patcher.wrap(
+        f"{module}.print_rank_last",
+        functools.partial(throughput.print_rank_last, patcher.backend),
+        why="--log-throughput also logs the MFU",
+    )

@@ -9,10 +9,12 @@ from megatron_npu.patching.targets import belongs_to_megatron, megatron_modules
 
 
 def eager(func: Callable[..., Any]) -> Callable[..., Any]:
+    """Stand in for the decorator `jit_fuser`, and return the function as it is."""
     return func
 
 
 def patch_jit(patcher: Patcher) -> None:
+    """Replace `jit_fuser`, and undo it on the functions that it has already decorated."""
     patcher.apply(
         "megatron.core.jit.jit_fuser",
         "replace",
@@ -38,9 +40,10 @@ def _run_eagerly(patcher: Patcher) -> None:
 
 
 def _uncompiled(value: Any) -> Any:
+    """Return the plain function behind one of Megatron's compiled ones, or else None."""
     if isinstance(value, staticmethod):
         function = _uncompiled(value.__func__)
-        return function and staticmethod(function)
+        return None if function is None else staticmethod(function)
     if not (inspect.isfunction(value) and belongs_to_megatron(value)):
         return None
     # torch.compiler.disable leaves the same mark, and is harmless.

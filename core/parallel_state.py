@@ -1,4 +1,4 @@
-"""Process groups. Megatron builds them all; this names them, and keeps NCCL's tuning off HCCL."""
+"""Megatron's process groups. It builds them itself; we log them and keep NCCL's tuning off HCCL."""
 
 import functools
 from collections.abc import Callable
@@ -11,16 +11,8 @@ from megatron_npu.log import logger, notice
 from megatron_npu.patching import Patcher
 
 
-def tensor_parallel_group(layer: Any) -> Any:
-    """A layer's group, which Megatron 0.12 keeps in a global and later releases on the layer."""
-    if (group := getattr(layer, "tp_group", None)) is not None:
-        return group
-    if getattr(layer, "is_expert", False):
-        return parallel_state.get_expert_tensor_parallel_group()
-    return parallel_state.get_tensor_model_parallel_group()
-
-
 def initialize_model_parallel(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Build the groups, and log those that this rank is in."""
     result = original(*args, **kwargs)
     groups = {
         "tensor": parallel_state.get_tensor_model_parallel_group(),
@@ -38,6 +30,7 @@ def initialize_model_parallel(original: Callable[..., Any], *args: Any, **kwargs
 
 
 def destroy_model_parallel(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """Destroy the groups, and three globals that Megatron would keep for the next layout."""
     original(*args, **kwargs)
     parallel_state._EMBEDDING_GLOBAL_RANKS = parallel_state._POSITION_EMBEDDING_GLOBAL_RANKS = None
     if parallel_state._HIERARCHICAL_CONTEXT_PARALLEL_GROUPS:
@@ -47,6 +40,7 @@ def destroy_model_parallel(original: Callable[..., None], *args: Any, **kwargs: 
 def get_nccl_options(
     backend: str, original: Callable[..., Any], pg_name: str, nccl_comm_cfgs: dict[str, Any]
 ) -> Any:
+    """Return a group's NCCL options on the cuda backend, and None on the others."""
     if backend == "cuda":
         return original(pg_name, nccl_comm_cfgs)
     if pg_name in nccl_comm_cfgs:
@@ -55,6 +49,7 @@ def get_nccl_options(
 
 
 def patch_parallel_state(patcher: Patcher) -> None:
+    """Patch the set-up of the groups, and add the other names for the expert group."""
     module = "megatron.core.parallel_state"
     patcher.wrap(
         f"{module}.initialize_model_parallel",

@@ -101,13 +101,15 @@ def patch_megatron(patcher: Patcher) -> None:
 
     # The mirrors subclass Megatron, so they can be imported only now.
     from megatron_npu import core, legacy, training
-    from megatron_npu.features import lora
 
     core.patch_jit(patcher)
+    core.patch_utils(patcher)
     core.patch_transformer_engine(patcher)
+    core.patch_layer_specs(patcher)
     core.patch_norms(patcher)
     core.patch_fusions(patcher)
     core.patch_parallel_state(patcher)
+    core.patch_model_parallel_config(patcher)
     core.patch_tensor_parallel(patcher)
     core.patch_pipeline_parallel(patcher)
     core.patch_cross_entropy(patcher)
@@ -116,15 +118,14 @@ def patch_megatron(patcher: Patcher) -> None:
     core.patch_moe(patcher)
     core.patch_recomputation(patcher)
     core.patch_distributed(patcher)
-    core.patch_fsdp(patcher)
     core.patch_optimizer(patcher)
+    core.patch_fp8_utils(patcher)
     core.patch_rerun_state_machine(patcher)
     core.patch_timers(patcher)
     core.patch_dist_checkpointing(patcher)
     core.patch_datasets(patcher)
     core.patch_tokenizer(patcher)
 
-    lora.patch_lora(patcher)
     legacy.patch_legacy(patcher)
 
     training.patch_arguments(patcher)

@@ -1,15 +1,17 @@
 """An encoder with a parallel layout of its own, on the ranks of Megatron's model.
 
-The two layouts meet within the shortest runs of consecutive ranks that hold whole replicas of both,
-so what a rank exchanges does not grow with the cluster.
+The two layouts exchange activations within the shortest runs of consecutive ranks that hold whole
+replicas of both, so what a rank exchanges does not grow with the cluster.
 """
+
+from __future__ import annotations
 
 import copy
 import functools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -19,30 +21,39 @@ from megatron.core.distributed import (
     DistributedDataParallelConfig,
     finalize_model_grads,
 )
-from megatron.core.package_info import __version__ as release
 from megatron.core.tensor_parallel import mappings
 from megatron.core.transformer.transformer_block import TransformerBlock
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
-from megatron_npu.core.optimizer.clip_grads import choose_clipping
-from megatron_npu.core.process_groups_config import Grid
+from megatron_npu import compat
 from megatron_npu.errors import OptionError, UnsupportedError
+from megatron_npu.features.clipping import choose_clipping
+from megatron_npu.layers.grid import Grid
 from megatron_npu.layers.packed_seq_params import read_unpacked
 from megatron_npu.ops.packing import held_rows
-from megatron_npu.releases import Releases
 from megatron_npu.settings.options.sections import suggestion
+
+if TYPE_CHECKING:
+    from megatron.core.optimizer import ChainedOptimizer
+    from megatron.core.transformer import TransformerConfig
 
 
 class Encoder(nn.Module):
-    """Takes and returns [positions, batch, ...] as the decoder's rank holds them: all positions.
+    """Runs a module under the layout that `config.module_layouts` gives for `name`.
 
-    `build(config, groups)` makes the module from a copy of `config` with the encoder's layout, and
-    the keyword that gives Megatron's modules its process groups. Keep an Encoder out of the
-    decoder's data-parallel wrapper.
+    It takes and returns [positions, batch, ...] with all positions, as the decoder's rank holds
+    them. `build(config, groups)` makes the module from a copy of `config` with the encoder's
+    layout, and the keyword that gives Megatron's modules its process groups. Keep an Encoder out of
+    the decoder's data-parallel wrapper.
     """
 
     def __init__(
-        self, name: str, config: Any, build: Callable[[Any, Any], nn.Module], seed: int = 1234
+        self,
+        name: str,
+        config: TransformerConfig,
+        build: Callable[[Any, Any], nn.Module],
+        seed: int = 1234,
     ) -> None:
         super().__init__()
         outer = parallel_state.get_tensor_model_parallel_world_size(), _context_ranks()
@@ -56,13 +67,15 @@ class Encoder(nn.Module):
             module = build(self.config, groups).cuda()
         for param in module.parameters():
             tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(param)
-            # These would choose the rank that counts it in the norm by the decoder's layout.
-            if release in Releases(before="0.16") and not vars(param)["tensor_model_parallel"]:
-                vars(param).update(tensor_model_parallel=True, shared=self.groups.tp.rank() > 0)
+            if compat.GRAD_NORM_USES_GLOBAL_TP_RANK:
+                _count_once_in_norm(param, self.groups.tp.rank())
         self.module = module.to(self.config.params_dtype)
-        self._parallel: list[Any] = []
+        # In a list, so that nn.Module does not register the wrapper and save the weights twice.
+        self._parallel: list[DistributedDataParallel] = []
 
-    def train_with(self, model: Any, model_optimizer: Any) -> Any:
+    def train_with(
+        self, model: DistributedDataParallel, model_optimizer: ChainedOptimizer
+    ) -> ChainedOptimizer:
         """Join the training of the decoder `model`, and return the optimizer of both."""
         if not isinstance(model, DistributedDataParallel):
             raise UnsupportedError("An Encoder trains beside Megatron's DDP, and not beside FSDP.")
@@ -88,11 +101,16 @@ class Encoder(nn.Module):
         return both
 
     def zero_grad_buffer(self) -> None:
+        """Clear the encoder's gradients. Call it wherever the decoder's are cleared."""
         for ddp in self._parallel:
             ddp.zero_grad_buffer()
 
     def _finalize(
-        self, finalize: Callable[..., None], model: Any, num_tokens: Any = None, **kwargs: Any
+        self,
+        finalize: Callable[..., None],
+        model: Any,
+        num_tokens: Tensor | None = None,
+        **kwargs: Any,
     ) -> None:
         finalize(model, num_tokens, **kwargs)  # which sums the tokens over the ranks, in place
         finalize_model_grads(self._parallel, **self._finalizing)
@@ -100,12 +118,14 @@ class Encoder(nn.Module):
             self._parallel[0].scale_gradients(1.0 / num_tokens.clamp(min=1))
 
     def get_extra_state(self) -> dict[str, Tensor]:
+        """Return the encoder's random state, so that its state dict holds that too."""
         return self._random_states
 
     def set_extra_state(self, state: dict[str, Tensor]) -> None:
         self._random_states = state
 
     def forward(self, x: Tensor) -> Tensor:
+        """Bring the samples into the encoder's layout, run it, and bring its output back."""
         outer, own = self._outer, self._own
         samples = x.shape[1] * outer.replicas.size()
         if samples % own.replicas.size():
@@ -129,7 +149,7 @@ class Encoder(nn.Module):
 
     @contextmanager
     def _own_random_numbers(self) -> Iterator[None]:
-        """Megatron's streams differ between the decoder's tensor ranks, and not between ours."""
+        """Use the encoder's random stream, because Megatron's follows the decoder's layout."""
         tracker = tensor_parallel.get_cuda_rng_tracker()
         theirs = tracker.get_states()
         tracker.set_states(theirs | self._random_states)
@@ -140,14 +160,25 @@ class Encoder(nn.Module):
             tracker.set_states(theirs)
 
 
+def _count_once_in_norm(param: Any, tensor_rank: int) -> None:
+    """Have the encoder's first tensor rank count a replicated parameter, and not the decoder's."""
+    if not param.tensor_model_parallel:
+        param.tensor_model_parallel = True
+        param.shared = tensor_rank > 0
+
+
 def _context_ranks() -> int:
     return parallel_state.get_context_parallel_world_size()
 
 
-def _with_layout(name: str, config: Any, tp: int, cp: int) -> tuple[Any, tuple[int, int]]:
-    if release in Releases(before="0.14"):
+def _with_layout(
+    name: str, config: TransformerConfig, tp: int, cp: int
+) -> tuple[TransformerConfig, tuple[int, int]]:
+    """Return a copy of the config for the encoder, and its tensor and context parallel sizes."""
+    if not compat.HAS_GROUPS_PER_MODULE:
         raise UnsupportedError(
-            f"Megatron {release} has no process groups per module. Mixed layouts need 0.14 or up."
+            f"Megatron {compat.release()} has no process groups per module. Mixed layouts need "
+            "0.14 or up."
         )
     config = copy.copy(config)
     layouts = config.module_layouts or {}
@@ -194,18 +225,19 @@ def _own_samples(x: Tensor, grid: Grid) -> Tensor:
 
 
 def _padded(x: Tensor, grid: Grid) -> Tensor:
-    """With zeros in the places of the other replicas' samples."""
+    """Widen a batch to all replicas' samples, with zeros in the places of the others'."""
     ranks, rank = grid.replicas.size(), grid.replicas.rank()
     return torch.cat([x if i == rank else torch.zeros_like(x) for i in range(ranks)], 1)
 
 
-def _exchanged(x: Tensor, senders: Any, receivers: Any) -> Tensor:
-    """Sum over the senders; in backward, over the receivers."""
+def _exchanged(x: Tensor, senders: ProcessGroup, receivers: ProcessGroup) -> Tensor:
+    """All-reduce over the senders, and in backward over the receivers."""
     x = mappings.reduce_from_tensor_model_parallel_region(x, group=senders)
     return mappings.copy_to_tensor_model_parallel_region(x, group=receivers)
 
 
 def _scaling_gradient(x: Tensor, factor: float) -> Tensor:
     if x.requires_grad and factor != 1:
-        (x := x.view_as(x)).register_hook(lambda grad: grad * factor)
+        x = x.view_as(x)
+        x.register_hook(lambda grad: grad * factor)
     return x

@@ -1,4 +1,4 @@
-"""Build the C++ dataset helper only where it is missing: wheels ship it, and no Makefile."""
+"""Megatron's C++ helper for datasets, which is built only where it is missing."""
 
 import importlib
 import importlib.util
@@ -16,6 +16,10 @@ from megatron_npu.patching import Patcher
 
 
 def compile_helpers() -> None:
+    """Build the helper for this Python, unless it can be imported.
+
+    Wheels ship it prebuilt and have no Makefile, so only a checkout ever builds it.
+    """
     importlib.invalidate_caches()  # another rank may just have built it
     if importlib.util.find_spec("megatron.core.datasets.helpers_cpp") is not None:
         return

@@ -7,10 +7,9 @@ from megatron_npu.releases import Releases
 
 
 def patch(patcher: Patcher) -> None:
-    for module in ("mapping", "validation", "exchange_utils"):
-        patcher.add(
-            f"megatron.core.dist_checkpointing.{module}",
-            {"np": ModuleOverlay(numpy, product=numpy.prod)},
-            why="Saving the distributed optimizer fails on NumPy 2",
-            releases=Releases(before="0.16"),
-        )
+    patcher.add(
+        "megatron.core.dist_checkpointing.mapping",
+        {"np": ModuleOverlay(numpy, product=numpy.prod)},
+        why="Saving the distributed optimizer fails on NumPy 2",
+        releases=Releases(before="0.16"),
+    )

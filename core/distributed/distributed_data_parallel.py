@@ -1,17 +1,28 @@
-"""DDP lets our operators add to `main_grad`, as Megatron's linear layers do."""
+"""Megatron's DDP, which lets our operators add to `main_grad` as its own linear layers do."""
+
+from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from megatron_npu.checkpoints.weights import innermost
+from torch import Tensor
+
+from megatron_npu.features import param_gather
 from megatron_npu.ops import main_grad
 from megatron_npu.patching import Patcher, shadowing
 from megatron_npu.settings import options
 
+if TYPE_CHECKING:
+    from megatron.core.distributed import DistributedDataParallel
+
 
 def make_backward_post_hook(
-    original: Callable[..., Callable[..., None]], self: Any, param: Any
+    original: Callable[..., Callable[..., None]], self: DistributedDataParallel, param: Tensor
 ) -> Callable[..., None]:
+    """Return a parameter's hook, and mark the parameter if operators may add to its `main_grad`.
+
+    Such an operator leaves `param.grad` empty, which the hook must then accept.
+    """
     hook = original(self, param)
     fuses = options.value(self.config, "optimization_level") > 0
     if not (fuses and self.config.gradient_accumulation_fusion):
@@ -34,29 +45,31 @@ def make_backward_post_hook(
     return tolerant_hook
 
 
-def _is_an_end(chunk: Any) -> bool:
-    return getattr(chunk, "pre_process", False) or getattr(chunk, "post_process", False)
-
-
-def reduce_embedding_grads(
-    original: Callable[..., None], model: list[Any], *args: Any, **kwargs: Any
+def start_param_sync(
+    original: Callable[..., None],
+    self: DistributedDataParallel,
+    *args: Any,
+    dense_or_moe_group: str | None = None,
+    **kwargs: Any,
 ) -> None:
-    tying = [
-        m for m in map(innermost, model) if getattr(m, "share_embeddings_and_output_weights", False)
-    ]
-    weights = [m.shared_embedding_or_output_weight() for m in tying if _is_an_end(m)]
-    if all(weight is None or weight.requires_grad for weight in weights):
-        original(model, *args, **kwargs)
+    """Start to all-gather the parameters: all, or only the "dense" or the "moe" ones."""
+    if dense_or_moe_group not in (None, "dense", "moe"):
+        raise ValueError(
+            f"dense_or_moe_group is 'dense', 'moe' or None, not {dense_or_moe_group!r}."
+        )
+    with param_gather.only(dense_or_moe_group):
+        original(self, *args, **kwargs)
 
 
-def patch_distributed(patcher: Patcher) -> None:
+def patch(patcher: Patcher) -> None:
+    ddp = "megatron.core.distributed.distributed_data_parallel.DistributedDataParallel"
     patcher.wrap(
-        "megatron.core.distributed.finalize_model_grads._allreduce_word_embedding_grads",
-        reduce_embedding_grads,
-        why="A frozen embedding has no gradient for the stages to sum",
-    )
-    patcher.wrap(
-        "megatron.core.distributed.DistributedDataParallel._make_backward_post_hook",
+        f"{ddp}._make_backward_post_hook",
         make_backward_post_hook,
         why="Gradient accumulation fusion also for RMSNorm, the embedding and the fused loss",
+    )
+    patcher.wrap(
+        f"{ddp}.start_param_sync",
+        start_param_sync,
+        why="The dense and the expert optimizer would each gather every bucket",
     )

@@ -5,6 +5,7 @@ from megatron_npu.patching import Patcher
 
 
 def patch_fusions(patcher: Patcher) -> None:
+    """Run Megatron's fused softmax, SwiGLU and GELU on our operators."""
     fused_softmax.patch(patcher)
     fused_bias_swiglu.patch(patcher)
     fused_bias_gelu.patch(patcher)

@@ -1,4 +1,4 @@
-"""Megatron's fused bias and GELU, which is the tanh form."""
+"""Megatron's fused bias and GELU, as one operator."""
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,6 +7,7 @@ from megatron_npu.patching import Patcher
 
 
 def bias_gelu_impl(input: Tensor, bias: Tensor) -> Tensor:
+    """Add the bias and apply the tanh form of GELU, which is what this fusion means."""
     return F.gelu(input + bias, approximate="tanh")
 
 

@@ -13,6 +13,7 @@ from megatron_npu.patching import Patcher
 def bias_swiglu_impl(
     original: Callable[..., Tensor], input: Tensor, bias: Tensor | None, *args: Any, **kwargs: Any
 ) -> Tensor:
+    """Add the bias, if there is one, and apply SwiGLU."""
     if _asks_for_more(*args, *kwargs.values()):
         return original(input, bias, *args, **kwargs)
     return swiglu(input if bias is None else input + bias)
@@ -26,7 +27,7 @@ def weighted_bias_swiglu_impl(
     *args: Any,
     **kwargs: Any,
 ) -> Tensor:
-    """An expert's SwiGLU, times each token's probability."""
+    """Do the same in an expert, and multiply by each token's probability."""
     if _asks_for_more(*args, *kwargs.values()):
         return original(input, bias, weights, *args, **kwargs)
     output = swiglu(input if bias is None else input + bias)
@@ -34,9 +35,11 @@ def weighted_bias_swiglu_impl(
 
 
 def _asks_for_more(*extras: Any) -> bool:
-    if asks := any(extra is not None and extra is not False for extra in extras):
-        usage.fell_back("swiglu", "the fused SwiGLU can neither clamp nor offload", "Megatron's")
-    return asks
+    """Whether a further argument is set. Those are for features that only Megatron's has."""
+    if all(extra is None or extra is False for extra in extras):
+        return False
+    usage.fell_back("swiglu", "the fused SwiGLU can neither clamp nor offload", "Megatron's")
+    return True
 
 
 def patch(patcher: Patcher) -> None:

@@ -1,71 +1,49 @@
-"""The distributed optimizer: gather each bucket once, and load only state that fits."""
+"""The distributed optimizer, which runs our Adam and loads only state that fits the model."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import torch
-from megatron.core.transformer.moe.moe_layer import MoELayer
 
+from megatron_npu import compat
 from megatron_npu.core.extensions.transformer_engine.layers import transformer_impl
 from megatron_npu.errors import CheckpointError
+from megatron_npu.features import param_gather
+from megatron_npu.features.optimizer_state import (
+    POSITIONAL_FORMATS,
+    has_grouped_experts,
+    read_record,
+    refuse_other_experts,
+    refuse_other_order,
+    write_record,
+)
 from megatron_npu.ops import flat
 from megatron_npu.patching import Patcher
-from megatron_npu.releases import Releases
 from megatron_npu.stubs.adam import FusedAdam
 
-# These formats hold the state by its position in the gradient buffer, and not by name.
-POSITIONAL_FORMATS = ("dp_reshardable", "dp_zero_gather_scatter", "fully_sharded_bucket_space")
-_RECORD, _RECORD_VERSION = "megatron_npu", 1
+if TYPE_CHECKING:
+    from megatron.core.optimizer import DistributedOptimizer
+
+
+# The settings that tell one parameter group from another.
 _GROUP_KEYS = ("wd_mult", "lr_mult", "is_expert_parallel", "is_decoupled_lr")
-
-_gathering: ContextVar[str | None] = ContextVar("gathering", default=None)
-
-
-@contextmanager
-def _gathering_only(kind: str | None) -> Iterator[None]:
-    token = _gathering.set(kind or _gathering.get())
-    try:
-        yield
-    finally:
-        _gathering.reset(token)
-
-
-def _kind(params: Iterable[Any]) -> str:
-    """A buffer holds either dense parameters or experts'."""
-    return "dense" if getattr(next(iter(params), None), "allreduce", True) else "moe"
 
 
 def step_with_ready_grads(
-    original: Callable[..., bool], self: Any, *args: Any, **kwargs: Any
+    original: Callable[..., bool], self: DistributedOptimizer, *args: Any, **kwargs: Any
 ) -> bool:
-    kinds = {_kind(buffer.params) for buffer in getattr(self, "buffers", None) or ()}
-    with _gathering_only(kinds.pop() if len(kinds) == 1 else None):
+    """Take a step, and all-gather only the kind of parameters that this optimizer holds."""
+    kinds = {param_gather.kind_of(buffer.params) for buffer in getattr(self, "buffers", None) or ()}
+    with param_gather.only(kinds.pop() if len(kinds) == 1 else None):
         return original(self, *args, **kwargs)
 
 
-def start_param_sync(
-    original: Callable[..., None],
-    self: Any,
-    *args: Any,
-    dense_or_moe_group: str | None = None,
-    **kwargs: Any,
+def copy_main_params_to_model_params(
+    original: Callable[[Any], None], self: DistributedOptimizer
 ) -> None:
-    if dense_or_moe_group not in (None, "dense", "moe"):
-        raise ValueError(
-            f"dense_or_moe_group is 'dense', 'moe' or None, not {dense_or_moe_group!r}."
-        )
-    with _gathering_only(dense_or_moe_group):
-        original(self, *args, **kwargs)
-
-
-def start_bucket_sync(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
-    if _gathering.get() in (None, _kind(self.params)):
-        original(self, *args, **kwargs)
-
-
-def copy_main_params_to_model_params(original: Callable[[Any], None], self: Any) -> None:
+    """Copy the fp32 main weights to the 16-bit ones, the small ones together."""
     # The shards are views of the model's weights, so in fp32 there is nothing to copy.
     mains = getattr(self, "shard_fp32_from_float16_groups", None)
     if mains is None or not isinstance(self.optimizer, FusedAdam):  # FSDP, or a stub
@@ -75,64 +53,40 @@ def copy_main_params_to_model_params(original: Callable[[Any], None], self: Any)
         flat.copy_(shards, main_shards)
 
 
-def state_dict(original: Callable[[Any], dict[str, Any]], self: Any) -> dict[str, Any]:
+def state_dict(
+    original: Callable[[Any], dict[str, Any]], self: DistributedOptimizer
+) -> dict[str, Any]:
+    """Return the state, with a record of the kind of layers that it is for."""
     state = original(self)
-    if "optimizer" in state:  # stock reads only the parameter groups in there
-        record = {
-            "version": _RECORD_VERSION,
-            "transformer_impl": transformer_impl(self.model_chunks),
-            "grouped_experts": _has_grouped_experts(self.model_chunks),
-        }
-        state["optimizer"][_RECORD] = record
+    write_record(state, transformer_impl(self.model_chunks), has_grouped_experts(self.model_chunks))
     return state
 
 
-def load_state_dict(original: Callable[..., None], self: Any, state_dict: dict[str, Any]) -> None:
-    record = state_dict.get("optimizer", {}).get(_RECORD, {})
-    if record.get("version", _RECORD_VERSION) > _RECORD_VERSION:
-        raise CheckpointError(
-            "A newer megatron_npu saved this optimizer's state. Upgrade, or pass --no-load-optim."
-        )
+def load_state_dict(
+    original: Callable[..., None], self: DistributedOptimizer, state_dict: dict[str, Any]
+) -> None:
+    """Load the state, after checking that each part of it will reach the right parameter."""
+    if compat.LOADS_PARAM_GROUPS_BY_POSITION:
+        state_dict = _with_groups_in_our_order(self, state_dict)
+    record = read_record(state_dict)
     if state_dict.get("param_state_sharding_type") in POSITIONAL_FORMATS:
         refuse_other_order(record.get("transformer_impl"), transformer_impl(self.model_chunks))
-        refuse_other_experts(record.get("grouped_experts"), _has_grouped_experts(self.model_chunks))
+        refuse_other_experts(record.get("grouped_experts"), has_grouped_experts(self.model_chunks))
     original(self, state_dict)
 
 
 def set_main_param_and_states(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """Load a shard outside autograd, because in fp32 it is a view of its parameter."""
     with torch.no_grad():
         original(*args, **kwargs)
 
 
-def refuse_other_order(saved_impl: str | None, our_impl: str | None) -> None:
-    if saved_impl and our_impl and saved_impl != our_impl:
-        raise CheckpointError(
-            f"This checkpoint holds the optimizer's state by position, for {saved_impl} layers, "
-            f"and {our_impl} layers order their parameters differently. Pass --transformer-impl "
-            f"{saved_impl}, or --no-load-optim to take only the weights."
-        )
-
-
-def _has_grouped_experts(models: Iterable[torch.nn.Module]) -> bool | None:
-    layers = (module for model in models for module in model.modules())
-    kinds = (not hasattr(m.experts, "local_experts") for m in layers if isinstance(m, MoELayer))
-    return next(kinds, None)
-
-
-def refuse_other_experts(saved_grouped: bool | None, our_grouped: bool | None) -> None:
-    if None not in (saved_grouped, our_grouped) and saved_grouped != our_grouped:
-        raise CheckpointError(
-            "This checkpoint holds the optimizer's state by position, and grouped and sequential "
-            f"experts order their parameters differently. Turn --moe-grouped-gemm "
-            f"{'on' if saved_grouped else 'off'}, or pass --no-load-optim to take only the weights."
-        )
-
-
-def load_groups_by_identity(
-    original: Callable[..., None], self: Any, state_dict: dict[str, Any]
-) -> None:
+def _with_groups_in_our_order(
+    optimizer: DistributedOptimizer, state_dict: dict[str, Any]
+) -> dict[str, Any]:
+    """Reorder the saved parameter groups, so that none gets another's weight decay."""
     saved = {_identity(group): group for group in state_dict["optimizer"]["param_groups"]}
-    wanted = [_identity(group) for group in self.optimizer.param_groups]
+    wanted = [_identity(group) for group in optimizer.optimizer.param_groups]
     if missing := [identity for identity in wanted if identity not in saved]:
         group = dict(zip(_GROUP_KEYS, missing[0], strict=True))
         raise CheckpointError(
@@ -140,7 +94,7 @@ def load_groups_by_identity(
             "saved it, or pass --no-load-optim."
         )
     groups = [saved[identity] for identity in wanted]
-    original(self, {**state_dict, "optimizer": {**state_dict["optimizer"], "param_groups": groups}})
+    return {**state_dict, "optimizer": {**state_dict["optimizer"], "param_groups": groups}}
 
 
 def _identity(group: dict[str, Any]) -> tuple[Any, ...]:
@@ -159,28 +113,23 @@ def patch(patcher: Patcher) -> None:
         {"Adam": FusedAdam, "HAVE_APEX_OR_TE": True, "USING_TE_OPTIMIZER": True},
         why="The distributed optimizer saves and resumes our Adam as it does TE's",
     )
-
-    why = "The dense and the expert optimizer would each gather every bucket"
-    ddp = "megatron.core.distributed.DistributedDataParallel"
-    buckets = "megatron.core.distributed.param_and_grad_buffer._ParamAndGradBucketGroup"
-    patcher.wrap(f"{optimizer}.step_with_ready_grads", step_with_ready_grads, why=why)
-    patcher.wrap(f"{ddp}.start_param_sync", start_param_sync, why=why)
-    patcher.wrap(f"{buckets}.start_param_sync", start_bucket_sync, why=why)
-
+    patcher.wrap(
+        f"{optimizer}.step_with_ready_grads",
+        step_with_ready_grads,
+        why="The dense and the expert optimizer would each gather every bucket",
+    )
     patcher.wrap(
         f"{optimizer}._copy_main_params_to_model_params",
         copy_main_params_to_model_params,
         why="Small weights are copied from their main copies together",
     )
-
-    why = "Optimizer state saved by position loads only into layers of the same order"
-    patcher.wrap(f"{optimizer}.state_dict", state_dict, why=why)
-    patcher.wrap(f"{optimizer}.load_state_dict", load_state_dict, why=why)
+    patcher.wrap(
+        f"{optimizer}.state_dict", state_dict, why="Optimizer state records the kind of its layers"
+    )
     patcher.wrap(
         f"{optimizer}.load_state_dict",
-        load_groups_by_identity,
-        why="Matching parameter groups by position can restore the wrong weight decay",
-        releases=Releases(before="0.14"),
+        load_state_dict,
+        why="Optimizer state loads only into layers and parameter groups that match it",
     )
     patcher.wrap(
         f"{optimizer}._set_main_param_and_optimizer_states",

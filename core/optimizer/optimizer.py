@@ -1,39 +1,60 @@
-"""The chained and the mixed-precision optimizers."""
+"""The chained and the mixed-precision optimizers, with fewer operations in a step."""
+
+from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from megatron.core.dist_checkpointing.dict_utils import merge
 from torch import Tensor
 
+from megatron_npu.features import clipping
 from megatron_npu.ops import flat
 from megatron_npu.patching import Patcher
 from megatron_npu.releases import Releases
 
+if TYPE_CHECKING:
+    from megatron.core.optimizer import ChainedOptimizer, MegatronOptimizer
+
+
+# The settings by which a saved parameter group is matched with one of ours.
 _SET_UP = ("wd_mult", "lr_mult", "is_decoupled_lr", "max_lr", "min_lr")
 
 
-def count_zeros(original: Callable[[Any], int], self: Any) -> int:
+def step(original: Callable[[Any], Any], self: ChainedOptimizer) -> Any:
+    """Take a step, under one of our rules for clipping if the optimizer has one."""
+    return clipping.clipped_step(self) if clipping.has_own_rule(self) else original(self)
+
+
+def count_zeros(original: Callable[[Any], int], self: ChainedOptimizer) -> int:
+    """Count the gradients that are zero, but only if the count is logged."""
     return original(self) if self.config.log_num_zeros_in_grad else 0
 
 
-def scale_loss(original: Callable[..., Tensor], self: Any, loss: Tensor) -> Tensor:
+def scale_loss(original: Callable[..., Tensor], self: MegatronOptimizer, loss: Tensor) -> Tensor:
+    """Scale the loss, unless there is no loss scaler and the factor would be 1."""
     members = getattr(self, "chained_optimizers", None) or [self]
     if getattr(members[0], "grad_scaler", "unknown") is None:
-        return torch.atleast_1d(loss)  # the shape of the product
+        return torch.atleast_1d(loss)  # the shape that scaling would give it
     return original(self, loss)
 
 
-def copy_tensors(this: list[Tensor], that: list[Tensor], overflow_buf: Any = None) -> None:
+def copy_tensors(
+    this: list[Tensor], that: list[Tensor], overflow_buf: Tensor | None = None
+) -> None:
+    """Copy each tensor of `this` to its partner in `that`, the small ones together."""
     flat.copy_(that, this)
 
 
-def load_state_dict(original: Callable[..., None], self: Any, state_dict: Any) -> None:
-    """Resume with expert parallelism what was saved without it, or the reverse.
+def load_state_dict(original: Callable[..., None], self: ChainedOptimizer, state_dict: Any) -> None:
+    """Load the state, even if it was saved without expert parallelism and we have it, or the
+    reverse.
 
-    A torch_dist checkpoint then gives the tensors in our chain's form, and the rest in its own.
+    Expert parallelism gives the experts an optimizer of their own, and a chain of several numbers
+    its members' states. A torch_dist checkpoint then gives the tensors in the form of our chain,
+    and the other settings in the form of the chain that saved it.
     """
     if isinstance(state_dict, dict):
         numbered = {key: value for key, value in state_dict.items() if isinstance(key, int)}
@@ -46,7 +67,10 @@ def load_state_dict(original: Callable[..., None], self: Any, state_dict: Any) -
     original(self, state_dict)
 
 
-def _completed(member: Any, tensors: dict[Any, Any], settings: list[dict[Any, Any]]) -> Any:
+def _completed(
+    member: MegatronOptimizer, tensors: dict[Any, Any], settings: list[dict[Any, Any]]
+) -> Any:
+    """Join one member's loaded tensors with the saved settings that suit its groups."""
     saved = [group for state in settings for group in _inner(state)["param_groups"]]
     state = copy.deepcopy(settings[0])
     _inner(state)["param_groups"] = [_like(group, saved) for group in member.param_groups]
@@ -58,12 +82,17 @@ def _inner(state: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def _like(own: dict[str, Any], saved: list[dict[str, Any]]) -> dict[str, Any]:
-    """The saved group that is set up most like ours, as a group of our kind."""
+    """Return the saved group that is most like `own`, with the expert flag of `own`."""
     closest = max(saved, key=lambda group: [group.get(key) == own.get(key) for key in _SET_UP])
     return closest | {"is_expert_parallel": own["is_expert_parallel"]}
 
 
 def patch(patcher: Patcher) -> None:
+    patcher.wrap(
+        "megatron.core.optimizer.optimizer.ChainedOptimizer.step",
+        step,
+        why="adaptive_clip_grad_norm and clip_grad_async",
+    )
     patcher.wrap(
         "megatron.core.optimizer.optimizer.MegatronOptimizer.scale_loss",
         scale_loss,

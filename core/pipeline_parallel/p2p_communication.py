@@ -1,11 +1,8 @@
-"""Exchange activations and gradients with the neighbouring stages in one batch."""
-
-import functools
-from collections.abc import Callable
-from typing import Any
+"""Exchange activations and gradients with the neighbouring pipeline stages in one batch."""
 
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from megatron_npu.patching import Patcher
 from megatron_npu.releases import Releases
@@ -17,10 +14,11 @@ def batched_p2p_ops(
     tensor_recv_prev: Tensor | None,
     tensor_send_next: Tensor | None,
     tensor_recv_next: Tensor | None,
-    group: Any,
+    group: ProcessGroup,
     prev_pipeline_rank: int,
     next_pipeline_rank: int,
-) -> list[Any]:
+) -> list[dist.Work]:
+    """Start the sends and receives that have a tensor, and return their handles."""
     # Messages between two ranks pair up in order. With two stages both neighbours are one rank,
     # so all that goes forward must come before all that goes back.
     exchanges = (
@@ -35,21 +33,11 @@ def batched_p2p_ops(
     return dist.batch_isend_irecv(ops) if ops else []
 
 
-def unbatch_virtual_stages(backend: str, original: Callable[[Any], None], self: Any) -> None:
-    original(self)
-    if backend == "npu" and self.virtual_pipeline_model_parallel_size:
-        self.batch_p2p_comm = False
-
-
 def patch_pipeline_parallel(patcher: Patcher) -> None:
-    patcher.wrap(
-        "megatron.core.model_parallel_config.ModelParallelConfig.__post_init__",
-        functools.partial(unbatch_virtual_stages, patcher.backend.name),
-        why="HCCL's batch of sends and receives does not support virtual stages",
-    )
+    """Fix the order of the messages between two stages."""
     patcher.replace(
         "megatron.core.pipeline_parallel.p2p_communication._batched_p2p_ops",
         batched_p2p_ops,
-        why="With two stages, stock's order swaps an activation and a gradient",
+        why="With two stages, upstream's order swaps an activation and a gradient",
         releases=Releases(before="0.20"),
     )

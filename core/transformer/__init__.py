@@ -1,13 +1,12 @@
 """Mirrors megatron.core.transformer."""
 
 from megatron_npu.core.transformer import (
+    attention,
     dot_product_attention,
     mlp,
     module,
     multi_latent_attention,
     multi_token_prediction,
-    sublayers,
-    summary,
     transformer_block,
     transformer_config,
     transformer_layer,
@@ -16,13 +15,13 @@ from megatron_npu.patching import Patcher
 
 
 def patch_transformer(patcher: Patcher) -> None:
+    """Patch the config, the attention, the MLP, the layer and the block."""
     transformer_config.patch(patcher)
     module.patch(patcher)
+    attention.patch(patcher)
     dot_product_attention.patch(patcher)
     multi_latent_attention.patch(patcher)
     multi_token_prediction.patch(patcher)
     mlp.patch(patcher)
     transformer_layer.patch(patcher)
-    sublayers.patch(patcher)
     transformer_block.patch(patcher)
-    summary.patch(patcher)

@@ -1,18 +1,24 @@
-"""The one attention module, under both the local and the TE layer specs."""
+"""The attention module under both the local and Transformer Engine's layer specs.
+
+It adds the fused operator, packed input, context parallelism, sliding windows and ALiBi to
+Megatron's own, and leaves to that whatever only it computes.
+"""
+
+from __future__ import annotations
 
 import contextlib
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from megatron.core import tensor_parallel
 from megatron.core.transformer.dot_product_attention import (
-    DotProductAttention as StockDotProductAttention,
+    DotProductAttention as UpstreamDotProductAttention,
 )
 from megatron.core.transformer.enums import AttnBackend
 from torch import Tensor
 
-from megatron_npu.core.parallel_state import tensor_parallel_group
+from megatron_npu import compat
 from megatron_npu.errors import OptionError, UnsupportedError
 from megatron_npu.layers.attention_mask import Masking, Scores, read_mask
 from megatron_npu.layers.context_parallel import ContextParallel
@@ -23,15 +29,20 @@ from megatron_npu.ops.packing import Packing, padding_rows
 from megatron_npu.patching import Patcher
 from megatron_npu.settings import options
 
+if TYPE_CHECKING:
+    from megatron.core.packed_seq_params import PackedSeqParams
+    from megatron.core.transformer import TransformerConfig
+    from megatron.core.transformer.enums import AttnMaskType
 
-class DotProductAttention(StockDotProductAttention):
+
+class DotProductAttention(UpstreamDotProductAttention):
     """Fused attention, unless the config asks for Megatron's own or for what only that has."""
 
     def __init__(
         self,
-        config: Any,
+        config: TransformerConfig,
         layer_number: int,
-        attn_mask_type: Any,
+        attn_mask_type: AttnMaskType,
         attention_type: str,
         attention_dropout: float | None = None,
         softmax_scale: float | None = None,
@@ -44,39 +55,42 @@ class DotProductAttention(StockDotProductAttention):
         if softmax_scale is None and k_channels is not None:
             softmax_scale = k_channels**-0.5
         settings = layer_number, attn_mask_type, attention_type, attention_dropout, softmax_scale
-        super().__init__(_as_stock_takes_it(config), *settings, cp_comm_type, *args, **kwargs)
+        super().__init__(_as_upstream_takes_it(config), *settings, cp_comm_type, *args, **kwargs)
         self.config, self.is_causal = config, "causal" in attn_mask_type.name
-        # We apply the window ourselves: before 0.20 stock lets it replace the mask.
-        self.window_size = getattr(self.scale_mask_softmax, "window_size", config.window_size)
+        # We apply the window ourselves: before 0.20 upstream lets it replace the mask.
+        self.window_size = config.window_size
+        if compat.local_attention_has_windows(config):  # which some layers may be without
+            self.window_size = self.scale_mask_softmax.window_size
         self.scale_mask_softmax.window_size = None
         self.slopes: tuple[float, ...] = ()
 
         unfused = config.attention_backend in (AttnBackend.unfused, AttnBackend.local)
         self.fused = options.fuses(config, "attention") and not unfused
         self.fuses_decoding = options.fuses(config, "decoding")
-        self.stock_feature = self._feature_without_kernel()
-        if self.fused and self.stock_feature:
-            why = f"the fused attention has no {self.stock_feature}"
+        self.unfused_feature = self._feature_without_kernel()
+        if self.fused and self.unfused_feature:
+            why = f"the fused attention has no {self.unfused_feature}"
             usage.fell_back("attention", why, "Megatron's, with its full scores")
             self.fused = False
 
         self.context_parallel = None
         if config.context_parallel_size > 1:
             self._refuse_what_cannot_be_split()
-            groups = next(iter(args), kwargs.get("pg_collection", kwargs.get("model_comm_pgs")))
+            groups = compat.groups_of_attention(args, kwargs)
             name = cp_comm_type or _comm_type_of_layer(config, self.layer_number)
             heads = self.num_attention_heads_per_partition
             self.context_parallel = ContextParallel(config, name, groups, heads)
 
     def use_alibi(self, slopes: tuple[float, ...]) -> None:
-        """`slopes` are those of all tensor ranks' heads."""
-        if not self.is_causal or self.stock_feature:
+        """Turn ALiBi on. `slopes` are those of the heads of all tensor-parallel ranks."""
+        if not self.is_causal or self.unfused_feature:
             raise UnsupportedError(
-                f"ALiBi is not supported with {self.stock_feature or 'bidirectional layers'}. "
+                f"ALiBi is not supported with {self.unfused_feature or 'bidirectional layers'}. "
                 "Use another position_embedding_type."
             )
         heads = self.num_attention_heads_per_partition
-        self.slopes = slopes[tensor_parallel_group(self).rank() * heads :][:heads]
+        first = compat.tensor_parallel_group(self).rank() * heads
+        self.slopes = slopes[first : first + heads]
 
     def forward(
         self,
@@ -84,10 +98,11 @@ class DotProductAttention(StockDotProductAttention):
         key: Tensor,
         value: Tensor,
         attention_mask: Any,
-        attn_mask_type: Any = None,
+        attn_mask_type: AttnMaskType | None = None,
         attention_bias: Tensor | None = None,
-        packed_seq_params: Any = None,
+        packed_seq_params: PackedSeqParams | None = None,
     ) -> Tensor:
+        """Attend over [positions, batch, heads, width], or over packed [tokens, heads, width]."""
         if attention_bias is not None:
             raise UnsupportedError(
                 "An attention_bias is not supported. For ALiBi, set position_embedding_type."
@@ -110,17 +125,21 @@ class DotProductAttention(StockDotProductAttention):
         return self._attend(query, key, value, spec, packing).flatten(2)
 
     def masking(self, mask: Any, scores: Scores, causal: bool) -> Masking:
-        # As in stock, a mask over queries and keys says it all: it may show a prefix whole.
+        """Decide what the layer hides, given the caller's mask and the layer's mask type."""
+        # As upstream, a mask over queries and keys says it all: it may show a prefix whole.
         says_it_all = mask is not None and scores.is_spanned_by(mask)
         return read_mask(mask, scores, causal=causal and not says_it_all, reader=self)
 
-    def _packed(self, query: Tensor, key: Tensor, value: Tensor, causal: bool, params: Any) -> Any:
+    def _packed(
+        self, query: Tensor, key: Tensor, value: Tensor, causal: bool, params: PackedSeqParams
+    ) -> Tensor:
+        """Attend within each sequence of a packed batch. The rows of padding come out as zero."""
         q, k, v = (x.unsqueeze(1) if x.dim() == 3 else x for x in (query, key, value))
         if q.shape[1] != 1:
             raise OptionError(f"Packed input has a batch size of 1, not {q.shape[1]}.")
         parallel, spec = self.context_parallel, self._spec(causal)
         ranks, rank = (parallel.group.size(), parallel.group.rank()) if parallel else (1, 0)
-        if getattr(params, "local_cp_size", None) not in (None, ranks):
+        if compat.newer_attribute(params, "local_cp_size") not in (None, ranks):
             raise UnsupportedError("local_cp_size is not supported. Fix context_parallel_size.")
         queries, keys = read_params(params, len(q) * ranks, len(k) * ranks, ranks)
         if parallel and queries != keys:
@@ -152,9 +171,10 @@ class DotProductAttention(StockDotProductAttention):
     def _attend(
         self, query: Tensor, key: Tensor, value: Tensor, spec: Spec, packing: Packing | None = None
     ) -> Tensor:
-        beyond_stock = self.context_parallel or spec.slopes or spec.query_lengths
-        if self.stock_feature or not (self.fused or beyond_stock):
-            return self._stock(query, key, value, spec)
+        """Choose among Megatron's attention, the context-parallel one and our operator."""
+        beyond_upstream = self.context_parallel or spec.slopes or spec.query_lengths
+        if self.unfused_feature or not (self.fused or beyond_upstream):
+            return self._unfused(query, key, value, spec)
         # Without sequence parallelism the default generator is the same on every tensor rank.
         fork = spec.dropout > 0 and not self.config.sequence_parallel
         with tensor_parallel.get_cuda_rng_tracker().fork() if fork else contextlib.nullcontext():
@@ -162,30 +182,34 @@ class DotProductAttention(StockDotProductAttention):
                 return self.context_parallel.attend(query, key, value, spec, packing)
             return attention(query, key, value, spec)
 
-    def _stock(self, query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> Tensor:
+    def _unfused(self, query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> Tensor:
+        """Run Megatron's own attention, which builds the full scores."""
         heads, width = query.shape[2], value.shape[3]
         self.hidden_size_per_partition = heads * width  # MLA's values have a size of their own
         mask = spec.hidden(len(query), len(key), query.device)
         return super().forward(query, key, value, mask).unflatten(2, (heads, width))
 
     def _feature_without_kernel(self) -> str | None:
-        features = {
-            "softmax offset": getattr(self, "softmax_offset", None),
-            "logit softcapping": getattr(self, "softcap", None),
-        }
-        return next((name for name, setting in features.items() if setting is not None), None)
+        """Name the feature of this layer that only Megatron's unfused attention has, if any."""
+        if compat.newer_attribute(self, "softmax_offset") is not None:
+            return "softmax offset"
+        if compat.newer_attribute(self, "softcap") is not None:
+            return "logit softcapping"
+        return None
 
     def _refuse_what_cannot_be_split(self) -> None:
         window = self._spec(self.is_causal).window
-        found = {
-            self.stock_feature: self.stock_feature,
-            "cross attention": self.attention_type == "cross",
-            "window that is not causal": window != FULL and window[1] != 0,
-        }
-        for feature in filter(found.get, found):
-            raise UnsupportedError(
-                f"Context parallelism has no {feature}. Set context_parallel_size to 1."
-            )
+        if self.unfused_feature:
+            feature = self.unfused_feature
+        elif self.attention_type == "cross":
+            feature = "cross attention"
+        elif window != FULL and window[1] != 0:
+            feature = "window that is not causal"
+        else:
+            return
+        raise UnsupportedError(
+            f"Context parallelism has no {feature}. Set context_parallel_size to 1."
+        )
 
 
 def _without_padding(
@@ -197,26 +221,30 @@ def _without_padding(
     keys: Packing,
     attend: Callable[..., Tensor],
 ) -> Tensor:
+    """Attend over the real tokens only, and put the results back into their padded rows."""
     # A sequence without queries is left out.
     kept = [n if wanted else 0 for n, wanted in zip(keys.tokens, queries.tokens, strict=True)]
-    rows, columns = queries.rows([*map(range, queries.tokens)]), keys.rows([*map(range, kept)])
-    lengths = zip(
-        *(pair for pair in zip(queries.tokens, kept, strict=True) if pair[0]), strict=True
-    )
+    rows = queries.rows([range(count) for count in queries.tokens])
+    columns = keys.rows([range(count) for count in kept])
+    pairs = [pair for pair in zip(queries.tokens, kept, strict=True) if pair[0]]
+    lengths = zip(*pairs, strict=True)
     output = attend(rows.of(query), columns.of(key), columns.of(value), spec.packed(*lengths))
     return rows.put(output.new_zeros(len(query), *output.shape[1:]), output)
 
 
-def _comm_type_of_layer(config: Any, layer_number: int) -> str | None:
+def _comm_type_of_layer(config: TransformerConfig, layer_number: int) -> str | None:
     named = config.cp_comm_type
     return named[min(layer_number, len(named)) - 1] if isinstance(named, list) else named
 
 
-def _as_stock_takes_it(config: Any) -> Any:
-    """Stock refuses context parallelism, and before 0.15 a sliding window."""
+def _as_upstream_takes_it(config: TransformerConfig) -> TransformerConfig:
+    """Copy a config without what Megatron's own class refuses and ours computes.
+
+    That is context parallelism, and on older releases a sliding window.
+    """
     config = copy.copy(config)
     config.context_parallel_size = 1
-    if not hasattr(config, "window_attn_skip_freq"):
+    if not compat.local_attention_has_windows(config):
         config.window_size = config.sliding_window = None
     return config
 

@@ -1,33 +1,21 @@
-"""The MLP's GELU: exact on an NPU too, unless the tanh form is asked for."""
+"""The MLP, whose GELU is exact on an NPU too unless the tanh form is asked for."""
 
-import copy
-import functools
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch.nn.functional as F
-
-from megatron_npu.ops.gelu import exact_gelu
+from megatron_npu.layers.gelu import use_exact_gelu
 from megatron_npu.patching import Patcher
-from megatron_npu.settings import options
+
+if TYPE_CHECKING:
+    from megatron.core.transformer.mlp import MLP
 
 
-def gelu_of(config: Any) -> Callable[..., Any]:
-    if config.gelu_tanh:
-        return functools.partial(F.gelu, approximate="tanh")
-    return functools.partial(exact_gelu, fused=options.fuses(config, "gelu"))
-
-
-def mlp_init(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+def mlp_init(original: Callable[..., None], self: MLP, *args: Any, **kwargs: Any) -> None:
+    """Build the MLP, and choose its GELU."""
     original(self, *args, **kwargs)
-    # With bias_activation_fusion Megatron means the tanh form, and tests for F.gelu by identity.
-    if self.config.activation_func is F.gelu and not self.config.bias_activation_fusion:
-        gelu = gelu_of(self.config)
-        if self.activation_func is F.gelu:
-            self.activation_func = gelu
-        if self.config.gated_linear_unit:  # the gate reads the config, which must stay stock
-            self.config = copy.copy(self.config)
-            self.config.activation_func = gelu
+    use_exact_gelu(self)
 
 
 def patch(patcher: Patcher) -> None:

@@ -1,19 +1,31 @@
-"""Settle a config when a module is built from it: hosts change its fields after making it."""
+"""The base class of Megatron's modules, and its wrapper for 16-bit models."""
+
+from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from megatron.core.transformer.transformer_config import TransformerConfig
+from torch import nn
 
 from megatron_npu.backends.determinism import request_deterministic_algorithms
+from megatron_npu.features import fp32_autoencoder
 from megatron_npu.features.mc2 import check_mc2
-from megatron_npu.patching import Patcher, overriding
-from megatron_npu.settings import options
+from megatron_npu.patching import Patcher
 from megatron_npu.settings.config import check_config
 from megatron_npu.settings.fusions import choose_fusions
 
+if TYPE_CHECKING:
+    from megatron.core.transformer import MegatronModule
+    from megatron.core.transformer.module import Float16Module
 
-def settle(config: Any) -> None:
+
+def settle(config: TransformerConfig) -> None:
+    """Check a config and choose its fusions.
+
+    This happens each time that a module is built, because hosts change a config's fields after they
+    have made it.
+    """
     check_config(config)
     choose_fusions(config)
     check_mc2(config)
@@ -21,20 +33,21 @@ def settle(config: Any) -> None:
         request_deterministic_algorithms()
 
 
-def module_init(original: Callable[..., None], self: Any, config: Any) -> None:
+def module_init(
+    original: Callable[..., None], self: MegatronModule, config: TransformerConfig
+) -> None:
+    """Settle the config, and then build the module."""
     if isinstance(config, TransformerConfig):
         settle(config)
     original(self, config)
 
 
-def float16_init(original: Callable[..., None], self: Any, config: Any, module: Any) -> None:
-    if not (options.value(config, "ae_float32") and module._modules.get("ae")):
+def float16_init(
+    original: Callable[..., None], self: Float16Module, config: TransformerConfig, module: nn.Module
+) -> None:
+    """Cast a model to 16 bits, except for an autoencoder under `ae_float32`."""
+    with fp32_autoencoder.left_out(self, config, module):
         original(self, config, module)
-        return
-    with overriding(module._modules, {"ae": None}):
-        original(self, config, module)
-    module.ae.float()
-    self.float16_convertor = lambda inputs: inputs
 
 
 def patch(patcher: Patcher) -> None:

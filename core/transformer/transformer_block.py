@@ -1,14 +1,23 @@
-"""A stage's layers: how many there are, and the work that they share in a forward pass."""
+"""The block of a pipeline stage's layers: how many it has, its final norm and its forward pass."""
 
+from __future__ import annotations
+
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from megatron.core import parallel_state
-
+from megatron_npu import compat
+from megatron_npu.core.extensions.transformer_engine import layers as te_layers
 from megatron_npu.errors import OptionError
+from megatron_npu.features import uneven_stages
+from megatron_npu.features.summary import Summary
 from megatron_npu.ops.cache import one_forward_pass
 from megatron_npu.patching import Patcher
 from megatron_npu.settings import options
+
+if TYPE_CHECKING:
+    from megatron.core.transformer import ModuleSpec, TransformerConfig
+
 
 # Megatron's other ways to place layers, as a config and as the command line name them.
 _OTHER_PLACEMENTS = (
@@ -35,49 +44,54 @@ def check_num_layer_list(settings: Any) -> None:
             raise OptionError(f"num_layer_list and {name} both place the layers. Use one of them.")
 
 
-def _layers_of_stage(
-    measure: Callable[[list[int], int], int],
-    original: Callable[..., int],
-    config: Any,
+def get_block_submodules(
+    original: Callable[..., Any],
+    config: TransformerConfig,
+    spec: ModuleSpec,
     *args: Any,
     **kwargs: Any,
-) -> int:
-    if (counts := options.value(config, "num_layer_list")) is None:
-        return original(config, *args, **kwargs)
-    stage = args[1] if len(args) > 1 else kwargs.get("pp_rank")  # after vp_stage, since 0.15
-    if stage is None:
-        stage = parallel_state.get_pipeline_model_parallel_rank()
-    return measure(counts, stage)
+) -> Any:
+    """End a block of Transformer Engine's layers in its norm, which has one more checkpoint key."""
+    block = original(config, spec, *args, **kwargs)
+    attention = getattr(getattr(spec, "submodules", None), "self_attention", None)
+    core_attention = getattr(getattr(attention, "submodules", None), "core_attention", None)
+    if core_attention is te_layers.TEDotProductAttention:
+        block.layer_norm = te_layers.TENorm
+    return block
 
 
 def get_num_layers_to_build(
-    original: Callable[..., int], config: Any, *args: Any, **kwargs: Any
+    original: Callable[..., int],
+    config: TransformerConfig,
+    vp_stage: int | None = None,
+    pp_rank: int | None = None,
 ) -> int:
-    return _layers_of_stage(lambda counts, stage: counts[stage], original, config, *args, **kwargs)
+    """Return how many layers a stage has, by `num_layer_list` if that is set."""
+    if uneven_stages.is_on(config):
+        return uneven_stages.layers_in_stage(config, pp_rank)
+    return original(config, **compat.stage_keywords(original, vp_stage, pp_rank))
 
 
-def get_transformer_layer_offset(
-    original: Callable[..., int], config: Any, *args: Any, **kwargs: Any
-) -> int:
-    return _layers_of_stage(
-        lambda counts, stage: sum(counts[:stage]), original, config, *args, **kwargs
-    )
-
-
-def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def forward(summary: Summary, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Run the layers, which share what they read from masks and lengths, and log the summary."""
     with one_forward_pass():
-        return original(*args, **kwargs)
+        return summary.after(original, *args, **kwargs)
 
 
 def patch(patcher: Patcher) -> None:
+    module = "megatron.core.transformer.transformer_block"
     patcher.wrap(
-        "megatron.core.transformer.transformer_block.TransformerBlock.forward",
-        forward,
-        why="Layers share what they read from masks and lengths, in inference mode too",
+        f"{module}._get_block_submodules",
+        get_block_submodules,
+        why="The final norm after TE layers has TE's checkpoint keys",
     )
-    for module, wrapper in (
-        ("transformer_block", get_num_layers_to_build),
-        ("transformer_layer", get_transformer_layer_offset),
-    ):
-        target = f"megatron.core.transformer.{module}.{wrapper.__name__}"
-        patcher.wrap(target, wrapper, why="Uneven pipeline stages by --num-layer-list")
+    patcher.wrap(
+        f"{module}.get_num_layers_to_build",
+        get_num_layers_to_build,
+        why="Uneven pipeline stages by --num-layer-list",
+    )
+    patcher.wrap(
+        f"{module}.TransformerBlock.forward",
+        functools.partial(forward, Summary(patcher.backend, patcher.release)),
+        why="Layers read masks and lengths once per pass, and the first pass logs what ran",
+    )

@@ -1,4 +1,4 @@
-"""Our options as fields of TransformerConfig, and our checks around Megatron's."""
+"""TransformerConfig, with our options as further fields and our checks around Megatron's."""
 
 import copy
 import dataclasses
@@ -15,7 +15,8 @@ from megatron_npu.settings.config import check_config
 from megatron_npu.settings.fusions import SWITCHES
 
 
-def post_init(original: Callable[[Any], None], self: Any) -> None:
+def post_init(original: Callable[[Any], None], self: TransformerConfig) -> None:
+    """Run our checks, and then Megatron's without the settings that it would wrongly refuse."""
     check_config(self)
     if self.virtual_pipeline_model_parallel_size == 1:
         self.virtual_pipeline_model_parallel_size, self.overlap_p2p_comm = None, False
@@ -28,19 +29,16 @@ def post_init(original: Callable[[Any], None], self: Any) -> None:
 
 
 def _option_fields() -> dict[str, dataclasses.Field[Any]]:
-    declarations = [
-        (
-            option.name,
-            option.type,
-            dataclasses.field(
-                default_factory=functools.partial(options.default, option.name),
-                kw_only=True,
-                # Megatron 0.16+ derives a flag from each field; ours then replaces it.
-                metadata={"argparse_meta": {"arg_names": [option.flag]}},
-            ),
+    """Make a dataclass field for each option that belongs in a config."""
+    declarations = []
+    for option in options.CONFIG_OPTIONS.values():
+        field = dataclasses.field(
+            default_factory=functools.partial(options.default, option.name),
+            kw_only=True,
+            # Megatron 0.16+ derives a flag from each field; ours then replaces it.
+            metadata={"argparse_meta": {"arg_names": [option.flag]}},
         )
-        for option in options.CONFIG_OPTIONS.values()
-    ]
+        declarations.append((option.name, option.type, field))
     holder = dataclasses.make_dataclass("Options", declarations)
     return {field.name: field for field in dataclasses.fields(holder)}
 
@@ -52,17 +50,19 @@ def _with_subclasses(cls: Any) -> Iterator[type]:
 
 
 def _add_fields(patcher: Patcher) -> None:
-    """Extend the dataclasses that exist. Those defined later inherit the fields by themselves."""
-    stock = dict(TransformerConfig.__dataclass_fields__)
+    """Add our fields to the config classes that exist. Those defined later inherit them."""
+    upstream = dict(TransformerConfig.__dataclass_fields__)
     ours = _option_fields()
     for name in SWITCHES:
-        ours[name] = copy.copy(stock[name])
+        ours[name] = copy.copy(upstream[name])
         ours[name].default = None
 
     for cls in dict.fromkeys(_with_subclasses(TransformerConfig)):
         fields = vars(cls).get("__dataclass_fields__", {})
         # A subclass that sets its own default keeps it.
-        new = {name: field for name, field in ours.items() if fields.get(name) is stock.get(name)}
+        new = {
+            name: field for name, field in ours.items() if fields.get(name) is upstream.get(name)
+        }
         if fields and new:
             patcher.assign(cls, "__dataclass_fields__", {**fields, **new})
             if "__init__" in vars(cls):
@@ -71,8 +71,14 @@ def _add_fields(patcher: Patcher) -> None:
 
 
 def _init(
-    names: tuple[str, ...], original: Callable[..., None], self: Any, /, *args: Any, **kwargs: Any
+    names: tuple[str, ...],
+    original: Callable[..., None],
+    self: TransformerConfig,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> None:
+    """Store the options among `names`, which the generated `__init__` lacks, and then call it."""
     for name in names:
         if name in SWITCHES:
             kwargs.setdefault(name, None)

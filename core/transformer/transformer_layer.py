@@ -1,12 +1,24 @@
-"""A layer gets its own `cp_comm_type`, and no weights named for the other kind of layer."""
+"""The transformer layer: our options for it, its place in the pipeline and a check on loading."""
+
+from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from megatron_npu import compat
 from megatron_npu.errors import CheckpointError
-from megatron_npu.patching import Patcher
-from megatron_npu.releases import Releases
+from megatron_npu.features import sublayers, uneven_stages
+from megatron_npu.patching import Patcher, shadowing
 
+if TYPE_CHECKING:
+    from megatron.core.transformer import TransformerConfig
+    from megatron.core.transformer.transformer_layer import (
+        TransformerLayer,
+        TransformerLayerSubmodules,
+    )
+
+
+# The names that show under which --transformer-impl a layer's weights were saved.
 _NORM_NAMES = {
     "local": (
         "input_layernorm.weight",
@@ -23,12 +35,13 @@ _NORM_NAMES = {
 
 def load_from_state_dict(
     original: Callable[..., None],
-    self: Any,
-    state_dict: Any,
+    self: TransformerLayer,
+    state_dict: dict[str, Any],
     prefix: str,
     *args: Any,
     **kwargs: Any,
 ) -> None:
+    """Load the layer's weights, and refuse those that another `--transformer-impl` saved."""
     original(self, state_dict, prefix, *args, **kwargs)  # its hooks may rename keys
     # Megatron retries a failed load with strict=False, which would leave these norms untrained.
     ours = dict(self.named_parameters())
@@ -41,27 +54,65 @@ def load_from_state_dict(
                 )
 
 
-def layer_init(
-    original: Callable[..., None], self: Any, config: Any, *args: Any, **kwargs: Any
+def submodules_init(
+    original: Callable[..., None], self: TransformerLayerSubmodules, *args: Any, **kwargs: Any
 ) -> None:
-    named = config.cp_comm_type
-    if isinstance(named, list):
-        config.cp_comm_type = named[:1] + named
-    try:
+    """Let a layer's spec name the classes of its post-norms."""
+    for name in sublayers.POST_NORMS:
+        if name in kwargs:
+            setattr(self, name, kwargs.pop(name))
+    original(self, *args, **kwargs)
+
+
+def layer_init(
+    original: Callable[..., None],
+    self: TransformerLayer,
+    config: TransformerConfig,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    """Build the layer with its own entry of a `cp_comm_type` list, and then add our options."""
+    comm_types = config.cp_comm_type
+    if isinstance(comm_types, list) and compat.CP_COMM_TYPE_IS_OFF_BY_ONE:
+        with shadowing(config, cp_comm_type=comm_types[:1] + comm_types):
+            original(self, config, *args, **kwargs)
+    else:
         original(self, config, *args, **kwargs)
-    finally:
-        config.cp_comm_type = named
+    sublayers.add_dense_bias(self)
+    sublayers.add_post_norms(self)
+
+
+def get_transformer_layer_offset(
+    original: Callable[..., int],
+    config: TransformerConfig,
+    vp_stage: int | None = None,
+    pp_rank: int | None = None,
+) -> int:
+    """Return how many layers precede a stage's first, by `num_layer_list` if that is set."""
+    if uneven_stages.is_on(config):
+        return uneven_stages.layers_before_stage(config, pp_rank)
+    return original(config, **compat.stage_keywords(original, vp_stage, pp_rank))
 
 
 def patch(patcher: Patcher) -> None:
+    module = "megatron.core.transformer.transformer_layer"
     patcher.wrap(
-        "megatron.core.transformer.transformer_layer.TransformerLayer.__init__",
-        layer_init,
-        why="Layers count from 1, and so read the next layer's entry of a cp_comm_type list",
-        releases=Releases(before="0.17"),
+        f"{module}.TransformerLayerSubmodules.__init__",
+        submodules_init,
+        why="A layer's spec may name the norms of --post-norm",
     )
     patcher.wrap(
-        "megatron.core.transformer.transformer_layer.TransformerLayer._load_from_state_dict",
+        f"{module}.TransformerLayer.__init__",
+        layer_init,
+        why="--post-norm, --add-dense-bias, and each layer's own entry of a cp_comm_type list",
+    )
+    patcher.wrap(
+        f"{module}.TransformerLayer._load_from_state_dict",
         load_from_state_dict,
         why="A torch-format file loads only under the --transformer-impl that saved it",
+    )
+    patcher.wrap(
+        f"{module}.get_transformer_layer_offset",
+        get_transformer_layer_offset,
+        why="Uneven pipeline stages by --num-layer-list",
     )

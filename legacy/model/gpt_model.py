@@ -1,36 +1,39 @@
-"""Legacy's GPT gets the fused loss, LoRA and generation."""
+"""Legacy's GPT, with the fused loss, LoRA and generation."""
+
+from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from megatron.core import parallel_state
-from megatron.core.package_info import __version__ as release
 from torch import Tensor
 
+from megatron_npu import compat
 from megatron_npu.checkpoints.formats.torch_dist import tracked
-from megatron_npu.core.models.gpt.gpt_model import fused_loss
 from megatron_npu.errors import OptionError, UnsupportedError
+from megatron_npu.features.fused_loss import loss_per_token
 from megatron_npu.features.lora.models import add_adapters
 from megatron_npu.ops.main_grad import main_grad_of
 from megatron_npu.patching import Patcher, shadowing
-from megatron_npu.releases import Releases
 from megatron_npu.settings import options
 
+if TYPE_CHECKING:
+    from megatron.legacy.model import GPTModel
 
-def model_init(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+
+def model_init(original: Callable[..., None], self: GPTModel, *args: Any, **kwargs: Any) -> None:
+    """Build the model, with the attributes that core's GPT has, and add LoRA's adapters."""
     original(self, *args, **kwargs)
     flags = options.parsed_arguments()
     # As core's GPT has them.
-    self.vocab_size, self.max_sequence_length = (
-        flags.padded_vocab_size,
-        flags.max_position_embeddings,
-    )
+    self.vocab_size = flags.padded_vocab_size
+    self.max_sequence_length = flags.max_position_embeddings
     self.position_embedding_type = flags.position_embedding_type
     self.vp_stage = None
-    if release in Releases(since="0.15"):
+    if compat.MODEL_HAS_PG_COLLECTION:
         groups = importlib.import_module("megatron.core.process_groups_config")
         self.pg_collection = groups.ProcessGroupCollection.use_mpu_process_groups()
     add_adapters(self, getattr(self.language_model, "embedding", None))
@@ -38,13 +41,13 @@ def model_init(original: Callable[..., None], self: Any, *args: Any, **kwargs: A
 
 def forward(
     original: Callable[..., Any],
-    self: Any,
+    self: GPTModel,
     *args: Any,
     runtime_gather_output: bool = False,
-    loss_mask: Any = None,
+    loss_mask: Tensor | None = None,
     **kwargs: Any,
 ) -> Any:
-    """Takes the two further keywords with which core's is called."""
+    """Run the model, and accept the two further keywords with which core's GPT is called."""
     with shadowing(self, parallel_output=self.parallel_output and not runtime_gather_output):
         return original(self, *args, **kwargs)
 
@@ -57,26 +60,27 @@ def post_processing(
     parallel_output: bool,
     fp16_lm_cross_entropy: bool,
 ) -> Tensor:
+    """Return the logits or the loss. The loss is fused with the output layer if that is allowed."""
     flags = options.parsed_arguments()
     if labels is not None and parallel_output and options.fuses(flags, "cross_entropy"):
         group = parallel_state.get_tensor_model_parallel_group()
-        return fused_loss(lm_output, logit_weights, labels, group, flags.sequence_parallel)
+        return loss_per_token(lm_output, logit_weights, labels, group, flags.sequence_parallel)
     accumulates = main_grad_of(logit_weights) is not None  # which a frozen weight does not
     with shadowing(flags, gradient_accumulation_fusion=accumulates):
         return original(lm_output, labels, logit_weights, parallel_output, fp16_lm_cross_entropy)
 
 
 def load_state_dict(
-    original: Callable[..., None], self: Any, state_dict: Any, strict: bool = True
+    original: Callable[..., None], self: GPTModel, state_dict: dict[str, Any], strict: bool = True
 ) -> None:
-    """With LoRA a checkpoint holds the base or the adapters, never both."""
+    """Load weights, and not strictly under LoRA: a checkpoint holds the base or the adapters."""
     original(self, state_dict, strict and not self.config.lora_target_modules)
 
 
 def from_pretrained(
     cls: type, model_provider: Callable[..., Any], pretrained_model_name_or_path: Any = None
 ) -> Any:
-    """Build this rank's part, and load the named checkpoint or else the one at --load."""
+    """Build this rank's part of a model, and load the named checkpoint or the one at --load."""
     from megatron_npu.checkpoints.weights import load_file
 
     training, flags = importlib.import_module("megatron.training"), options.parsed_arguments()
@@ -89,9 +93,9 @@ def from_pretrained(
 
 
 def generate(
-    self: Any, input_ids: Any, *, max_length: int = 128, stream: bool = False, **settings: Any
+    self: GPTModel, input_ids: Any, *, max_length: int = 128, stream: bool = False, **settings: Any
 ) -> Iterator[int] | list[int]:
-    """The tokens after one prompt. `settings` are those of `megatron_npu.generation.generate`."""
+    """Return the tokens after one prompt. `settings` are those of `generation.generate`."""
     from megatron_npu.features.decoding import search
 
     if parallel_state.get_data_parallel_world_size() > 1:
@@ -99,7 +103,9 @@ def generate(
     prompt = torch.as_tensor(input_ids).squeeze(0).tolist()
     prompt = prompt if isinstance(prompt, list) else [prompt]
     settings.setdefault("max_new_tokens", max_length - len(prompt))
-    return (search.stream if stream else search.generate)(self, prompt, **settings)
+    if stream:
+        return search.stream(self, prompt, **settings)
+    return search.generate(self, prompt, **settings)
 
 
 def patch(patcher: Patcher) -> None:

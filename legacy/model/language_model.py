@@ -1,39 +1,58 @@
-"""Legacy's embeddings: the options that stock's ignore, and RoPE for the length at hand."""
+"""Legacy's language model, with the options for its embeddings that upstream ignores."""
+
+from __future__ import annotations
 
 import functools
 import importlib
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from megatron_npu.core.models.common.embeddings.language_model_embedding import add_options
+from torch import Tensor
+
 from megatron_npu.core.transformer.module import settle
+from megatron_npu.features.embedding_options import add_options
 from megatron_npu.patching import Patcher, shadowing
 from megatron_npu.settings import options
+
+if TYPE_CHECKING:
+    from megatron.core.transformer import TransformerConfig
+    from megatron.legacy.model.language_model import TransformerLanguageModel
+
 
 _MODULE = "megatron.legacy.model.language_model"
 
 
 def model_init(
-    original: Callable[..., None], self: Any, config: Any, *args: Any, **kwargs: Any
+    original: Callable[..., None],
+    self: TransformerLanguageModel,
+    config: TransformerConfig,
+    *args: Any,
+    **kwargs: Any,
 ) -> None:
+    """Build the model with RoPE's base and scaling, and add the embedding's options."""
     settle(config)
-    stock, flags = importlib.import_module(_MODULE), options.parsed_arguments()
+    upstream, flags = importlib.import_module(_MODULE), options.parsed_arguments()
     rotary = functools.partial(
-        stock.RotaryEmbedding,
+        upstream.RotaryEmbedding,
         rotary_base=flags.rotary_base,
         rotary_interleaved=config.rotary_interleaved,
         rope_scaling=flags.use_rope_scaling,
         rope_scaling_factor=flags.rope_scaling_factor,
     )
-    with shadowing(stock, RotaryEmbedding=rotary):
+    with shadowing(upstream, RotaryEmbedding=rotary):
         original(self, config, *args, **kwargs)
     if self.pre_process:
         add_options(self.embedding, config)
 
 
 def forward(
-    original: Callable[..., Any], self: Any, enc_input_ids: Any, *args: Any, **kwargs: Any
+    original: Callable[..., Any],
+    self: TransformerLanguageModel,
+    enc_input_ids: Tensor,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
+    """Run the model, with RoPE's angles for the length of this batch."""
     if self.pre_process:
         self.seq_length = enc_input_ids.shape[1]
     else:
@@ -46,6 +65,8 @@ def forward(
 def patch(patcher: Patcher) -> None:
     model = f"{_MODULE}.TransformerLanguageModel"
     patcher.wrap(
-        f"{model}.__init__", model_init, why="Stock ignores RoPE's base and the embedding's options"
+        f"{model}.__init__",
+        model_init,
+        why="Upstream ignores RoPE's base and the embedding's options",
     )
     patcher.wrap(f"{model}.forward", forward, why="RoPE follows the length of each batch")

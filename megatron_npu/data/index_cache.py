@@ -1,44 +1,64 @@
-"""The cached indices of a dataset are written whole, and checked before they are trusted."""
+"""Write a dataset's cached indices whole, and check them before they are trusted.
+
+Megatron loads whatever it finds in the cache. A file that a killed run left half-written, or one
+for a corpus that has since been replaced, would give wrong samples or an obscure error.
+"""
+
+from __future__ import annotations
 
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy
 from numpy.lib.format import open_memmap
+from numpy.typing import NDArray
 
-from megatron_npu.core.datasets.blended_megatron_dataset_builder import is_builder
+from megatron_npu.data.node_builders import is_builder
 from megatron_npu.errors import DataError
 from megatron_npu.files import atomic_write
-from megatron_npu.patching import ModuleOverlay, Patcher
+from megatron_npu.patching import ModuleOverlay
+
+if TYPE_CHECKING:
+    from megatron.core.datasets.blended_dataset import BlendedDataset
+    from megatron.core.datasets.gpt_dataset import GPTDataset
+
 
 Indices = tuple[Any, ...]
 _SPOT_CHECKS = 256
 
 
-def save(path: str | os.PathLike[str], array: Any, **kwargs: Any) -> None:
+def save(path: str | os.PathLike[str], array: NDArray[Any], **kwargs: Any) -> None:
+    """Save an array as `numpy.save` does, but so that the file appears whole or not at all."""
     with atomic_write(Path(path)) as file:
         numpy.save(file, array, **kwargs)
 
 
-def build_gpt_indices(original: Callable[[Any], Indices], self: Any) -> Indices:
+# What Megatron's dataset modules get in the place of `numpy`.
+NUMPY = ModuleOverlay(numpy, save=save)
+
+
+def build_gpt_indices(original: Callable[[Any], Indices], self: GPTDataset) -> Indices:
+    """Have Megatron's `original` build or load a GPTDataset's indices, and check them."""
     folder = self.config.path_to_cache
     if folder is None and not self.config.mock:
         folder = Path(self.dataset.path_prefix, "cache", f"{type(self).__name__}_indices")
     return _checked(original, self, folder, _faults_of_gpt)
 
 
-def build_blend_indices(original: Callable[[Any], Indices], self: Any) -> Indices:
+def build_blend_indices(original: Callable[[Any], Indices], self: BlendedDataset) -> Indices:
+    """Have Megatron's `original` build or load a blend's indices, and check them."""
     return _checked(original, self, self.config.path_to_cache, _faults_of_blend)
 
 
 def _checked(
     build: Callable[[Any], Indices],
-    dataset: Any,
-    folder: Any,
+    dataset: GPTDataset | BlendedDataset,
+    folder: str | Path | None,
     faults: Callable[..., dict[str, Any]],
 ) -> Indices:
+    """Check the cached files, call `build`, and refuse its indices if `faults` finds one."""
     if getattr(dataset.config, "fast_cache_load", False):  # the user asks for no look at the disk
         return build(dataset)
     files = f"{dataset.unique_description_hash}-*"
@@ -47,8 +67,8 @@ def _checked(
         remedy = f"Delete {Path(folder, files)} to have them built anew." if folder else ""
         raise DataError(f"The dataset's indices are damaged or out of date: {problem}. {remedy}")
 
-    if is_builder():
-        for path in Path(folder).glob(f"{files}.npy") if folder else ():
+    if is_builder() and folder:
+        for path in Path(folder).glob(f"{files}.npy"):
             try:
                 open_memmap(path, "r")  # Megatron would unpickle whatever is no array
             except (ValueError, EOFError, SyntaxError) as error:
@@ -61,7 +81,10 @@ def _checked(
     return indices
 
 
-def _faults_of_gpt(dataset: Any, documents: Any, samples: Any, shuffle: Any) -> dict[str, Any]:
+def _faults_of_gpt(
+    dataset: GPTDataset, documents: NDArray[Any], samples: NDArray[Any], shuffle: NDArray[Any]
+) -> dict[str, Any]:
+    """Say, for each way in which a GPTDataset's indices can be wrong, whether these are."""
     epochs, count = len(documents) // len(dataset.indices), len(samples) - 1
     tokens = epochs * _total(dataset.dataset.sequence_lengths[dataset.indices])
     whole = (tokens - dataset.config.add_extra_token_to_sequence) // dataset.config.sequence_length
@@ -79,8 +102,10 @@ def _faults_of_gpt(dataset: Any, documents: Any, samples: Any, shuffle: Any) -> 
     }
 
 
-def _has_a_wrong_length(dataset: Any, documents: Any, samples: Any) -> bool:
-    """Among some of the samples, not counting the last, which may be partial."""
+def _has_a_wrong_length(
+    dataset: GPTDataset, documents: NDArray[Any], samples: NDArray[Any]
+) -> bool:
+    """Spot-check the samples' lengths, except for the last one's, which may be partial."""
     for row in range(0, len(samples) - 2, len(samples) // _SPOT_CHECKS + 1):
         (first, start), (last, end) = samples[row : row + 2].tolist()
         spanned = dataset.dataset.sequence_lengths.take(documents[first:last], mode="clip")
@@ -89,7 +114,9 @@ def _has_a_wrong_length(dataset: Any, documents: Any, samples: Any) -> bool:
     return False
 
 
-def _faults_of_blend(blend: Any, members: Any, samples: Any) -> dict[str, Any]:
+def _faults_of_blend(
+    blend: BlendedDataset, members: NDArray[Any], samples: NDArray[Any]
+) -> dict[str, Any]:
     if members.min() < 0 or members.max() >= len(blend.datasets):
         return {"dataset_index names a dataset that is not in the blend": True}
     # Each member's samples are taken in order.
@@ -97,23 +124,5 @@ def _faults_of_blend(blend: Any, members: Any, samples: Any) -> dict[str, Any]:
     return {"dataset_sample_index does not match dataset_index": _total(samples) != expected}
 
 
-def _total(array: Any) -> int:
+def _total(array: NDArray[Any]) -> int:
     return int(array.sum(dtype=numpy.uint64))
-
-
-def patch(patcher: Patcher) -> None:
-    package, why = "megatron.core.datasets", "A damaged or stale cache of indices is named"
-    patcher.wrap(
-        f"{package}.gpt_dataset.GPTDataset._build_document_sample_shuffle_indices",
-        build_gpt_indices,
-        why=why,
-    )
-    patcher.wrap(
-        f"{package}.blended_dataset.BlendedDataset._build_indices", build_blend_indices, why=why
-    )
-    for module in ("gpt_dataset", "blended_dataset"):
-        patcher.replace(
-            f"{package}.{module}.numpy",
-            ModuleOverlay(numpy, save=save),
-            why="A run that is killed, or a second writer, leaves no half-written index",
-        )

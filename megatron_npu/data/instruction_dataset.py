@@ -1,26 +1,30 @@
-"""Conversations whose prompts take no part in the loss, one to a sample."""
+"""A dataset of conversations, one to a sample, whose prompts take no part in the loss."""
+
+from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy
 import torch
 from megatron.core.datasets.gpt_dataset import GPTDataset
 from megatron.core.datasets.indexed_dataset import IndexedDataset
 from megatron.core.datasets.megatron_dataset import MegatronDataset
+from numpy.typing import NDArray
 from torch import Tensor
 
 from megatron_npu.data.chat import IGNORED, prefix_of
 from megatron_npu.errors import DataError, UnsupportedError
 from megatron_npu.log import notice
-from megatron_npu.patching import Patcher
 from megatron_npu.settings import options
+
+if TYPE_CHECKING:
+    from megatron.core.datasets.gpt_dataset import GPTDatasetConfig
 
 
 class Conversations:
-    """Token ids and their labels, which are the same ids or IGNORED, and are not shifted."""
+    """The preprocessed token ids and their labels, which are the same ids or IGNORED, unshifted."""
 
     def __init__(self, prefix: str, mmap: bool) -> None:
         paths = [prefix_of(prefix, field) for field in ("input_ids", "labels")]
@@ -35,7 +39,7 @@ class Conversations:
 
 
 class InstructionDataset(MegatronDataset):
-    """Whole epochs, each in an order of its own. The data loader pads the samples."""
+    """Serves whole epochs of conversations, each in its own order. The data loader pads them."""
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -45,7 +49,7 @@ class InstructionDataset(MegatronDataset):
         self._order = numpy.concatenate([random.permutation(usable) for _ in range(epochs)])
 
     @staticmethod
-    def build_low_level_dataset(dataset_path: str, config: Any) -> Conversations:
+    def build_low_level_dataset(dataset_path: str, config: GPTDatasetConfig) -> Conversations:
         return Conversations(dataset_path, config.mmap_bin_files)
 
     @staticmethod
@@ -60,10 +64,11 @@ class InstructionDataset(MegatronDataset):
         ids, labels = (self._cut(field, row) for field in (self.dataset.ids, self.dataset.labels))
         return {"tokens": ids[:-1], "labels": labels[1:]}
 
-    def _cut(self, field: Any, row: int) -> Tensor:
+    def _cut(self, field: IndexedDataset, row: int) -> Tensor:
         return torch.from_numpy(field[row][: self.config.sequence_length + 1].astype(numpy.int64))
 
-    def _with_a_target(self) -> Any:
+    def _with_a_target(self) -> NDArray[Any]:
+        """Return the conversations that still have an answer after they are cut to the length."""
         limit, name = self.config.sequence_length, f"{self.dataset_path} ({self.index_split.name})"
         cut = self.indices[self.dataset.ids.sequence_lengths[self.indices] > limit + 1].tolist()
         empty = [row for row in cut if (self._cut(self.dataset.labels, row)[1:] == IGNORED).all()]
@@ -80,24 +85,18 @@ class InstructionDataset(MegatronDataset):
         return numpy.setdiff1d(self.indices, empty).astype(self.indices.dtype)
 
 
-def builder_init(
-    original: Callable[..., None], self: Any, cls: Any, *args: Any, **kwargs: Any
-) -> None:
+def dataset_class(asked_for: type) -> type:
+    """Return the class to build where a script asks for one, under `--is-instruction-dataset`."""
     flags = options.parsed_arguments()
-    if cls is GPTDataset and flags is not None and options.value(flags, "is_instruction_dataset"):
-        if flags.variable_seq_lengths and flags.tensor_model_parallel_size > 1:
-            raise UnsupportedError(
-                "NVIDIA's script sends the tensor ranks batches of --seq-length. Leave "
-                "--variable-seq-lengths out, or run megatron_npu.pretrain_gpt."
-            )
-        cls = InstructionDataset
-    original(self, cls, *args, **kwargs)
-
-
-def patch(patcher: Patcher) -> None:
-    patcher.wrap(
-        "megatron.core.datasets.blended_megatron_dataset_builder."
-        "BlendedMegatronDatasetBuilder.__init__",
-        builder_init,
-        why="--is-instruction-dataset works in a script that asks for a GPTDataset",
-    )
+    if (
+        asked_for is not GPTDataset
+        or flags is None
+        or not options.value(flags, "is_instruction_dataset")
+    ):
+        return asked_for
+    if flags.variable_seq_lengths and flags.tensor_model_parallel_size > 1:
+        raise UnsupportedError(
+            "NVIDIA's script sends the tensor ranks batches of --seq-length. Leave "
+            "--variable-seq-lengths out, or run megatron_npu.pretrain_gpt."
+        )
+    return InstructionDataset

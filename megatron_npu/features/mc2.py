@@ -1,18 +1,22 @@
-"""`use_mc2`: the sequence-parallel linear layers, each product fused with its collective."""
+"""MC2, for `use_mc2`: a sequence-parallel linear layer's GEMM fused with its collective."""
 
-from collections.abc import Callable
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from megatron_npu.core.parallel_state import tensor_parallel_group
+from megatron_npu import compat
 from megatron_npu.log import notice
 from megatron_npu.ops.matmul_collectives import all_gather, all_gather_matmul, matmul_reduce_scatter
-from megatron_npu.patching import Patcher
 from megatron_npu.settings import options
 from megatron_npu.stubs.weight_gradient import wgrad_gemm_accum_fp32
+
+if TYPE_CHECKING:
+    from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+    from megatron.core.transformer import TransformerConfig
 
 
 def check_mc2(config: Any) -> None:
@@ -22,23 +26,32 @@ def check_mc2(config: Any) -> None:
         notice("use_mc2 is ignored: it needs sequence parallelism and optimization level 2.")
 
 
-def _is_allowed(config: Any) -> bool:
+def _is_allowed(config: TransformerConfig) -> bool:
     is_on = options.value(config, "use_mc2") and options.fuses(config, "mc2")
     return is_on and options.value(config, "optimization_level") >= 2
 
 
-def _applies(layer: Any) -> bool:
+def applies(layer: ColumnParallelLinear | RowParallelLinear) -> bool:
+    """Whether MC2 is on, and this layer does nothing but a GEMM and its collective."""
     if not _is_allowed(layer.config):
         return False
     # Experts do not communicate here, and Atlas A2 allows MC2 on one communicator only.
-    is_special = (
-        layer.is_expert or layer.explicit_expert_comm or getattr(layer, "output_dtype", None)
-    )
-    is_plain = layer.sequence_parallel and layer.weight is not None and not is_special
-    return is_plain and not torch.is_autocast_enabled()
+    if layer.is_expert or layer.explicit_expert_comm:
+        return False
+    if compat.newer_attribute(layer, "output_dtype") or torch.is_autocast_enabled():
+        return False
+    return layer.sequence_parallel and layer.weight is not None
 
 
-def _weight_gradient(layer: Any, inputs: Tensor, grads: Tensor) -> Tensor | None:
+def applies_to_column(layer: ColumnParallelLinear) -> bool:
+    """The same for a column-parallel layer, which has two more ways to differ."""
+    return applies(layer) and not (layer.gather_output or layer.disable_grad_reduce)
+
+
+def _weight_gradient(
+    layer: ColumnParallelLinear | RowParallelLinear, inputs: Tensor, grads: Tensor
+) -> Tensor | None:
+    """Return the weight's gradient, or add it to `main_grad` under accumulation fusion."""
     weight = layer.weight
     if not (layer.gradient_accumulation_fusion and hasattr(weight, "main_grad")):
         return grads.t() @ inputs
@@ -52,18 +65,18 @@ def _weight_gradient(layer: Any, inputs: Tensor, grads: Tensor) -> Tensor | None
 
 
 class _GatherThenMultiply(torch.autograd.Function):
-    """Saves this rank's part of the input, and gathers it again in backward."""
+    """The column-parallel GEMM. It saves this rank's input only, and gathers again in backward."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, layer: Any) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, layer: ColumnParallelLinear) -> Tensor:
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
         ctx.layer = layer
-        return all_gather_matmul(x, weight.t(), tensor_parallel_group(layer))[0]
+        return all_gather_matmul(x, weight.t(), compat.tensor_parallel_group(layer))[0]
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        (x, weight), group = ctx.saved_tensors, tensor_parallel_group(ctx.layer)
+        (x, weight), group = ctx.saved_tensors, compat.tensor_parallel_group(ctx.layer)
         grad_x = matmul_reduce_scatter(grad, weight, group)
         if x is None:
             return grad_x, None, None
@@ -71,21 +84,27 @@ class _GatherThenMultiply(torch.autograd.Function):
 
 
 class _MultiplyThenScatter(torch.autograd.Function):
+    """The row-parallel GEMM. Its backward is a fused all-gather and GEMM."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, layer: Any) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, layer: RowParallelLinear) -> Tensor:
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
         ctx.layer = layer
-        return matmul_reduce_scatter(x, weight.t(), tensor_parallel_group(layer))
+        return matmul_reduce_scatter(x, weight.t(), compat.tensor_parallel_group(layer))
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        (x, weight), group = ctx.saved_tensors, tensor_parallel_group(ctx.layer)
+        (x, weight), group = ctx.saved_tensors, compat.tensor_parallel_group(ctx.layer)
         grad_x, whole = all_gather_matmul(grad, weight, group, keep_gathered=x is not None)
         return grad_x, None if whole is None else _weight_gradient(ctx.layer, x, whole), None
 
 
-def _linear(function: Any, layer: Any, x: Tensor) -> tuple[Tensor, Tensor | None]:
+def _linear(
+    function: type[torch.autograd.Function],
+    layer: ColumnParallelLinear | RowParallelLinear,
+    x: Tensor,
+) -> tuple[Tensor, Tensor | None]:
     # The sequence is the first dimension, so the rows of the ranks follow one another.
     output = function.apply(x.flatten(0, -2), layer.weight, layer)
     output = output.view(-1, *x.shape[1:-1], output.shape[-1])
@@ -94,24 +113,11 @@ def _linear(function: Any, layer: Any, x: Tensor) -> tuple[Tensor, Tensor | None
     return output + layer.bias, None  # the kernels take no bias
 
 
-def column_forward(
-    original: Callable[..., Any], self: Any, input_: Tensor, *args: Any, **kwargs: Any
-) -> Any:
-    # A caller that passes more, as for the output layer, wants more than a product.
-    is_plain_call = all(extra is None for extra in (*args, *kwargs.values()))
-    if _applies(self) and is_plain_call and not (self.gather_output or self.disable_grad_reduce):
-        return _linear(_GatherThenMultiply, self, input_)
-    return original(self, input_, *args, **kwargs)
+def column_forward(layer: ColumnParallelLinear, x: Tensor) -> tuple[Tensor, Tensor | None]:
+    """All-gather the sequence and multiply. Return the output and the bias, as the layer does."""
+    return _linear(_GatherThenMultiply, layer, x)
 
 
-def row_forward(original: Callable[..., Any], self: Any, input_: Tensor) -> Any:
-    return _linear(_MultiplyThenScatter, self, input_) if _applies(self) else original(self, input_)
-
-
-def patch(patcher: Patcher) -> None:
-    for layer, forward in (("Column", column_forward), ("Row", row_forward)):
-        patcher.wrap(
-            f"megatron.core.tensor_parallel.layers.{layer}ParallelLinear.forward",
-            forward,
-            why="--use-mc2 fuses the product with its collective",
-        )
+def row_forward(layer: RowParallelLinear, x: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Multiply and reduce-scatter. Return the output and the bias, as the layer does."""
+    return _linear(_MultiplyThenScatter, layer, x)

@@ -1,10 +1,15 @@
-"""Read the masks that Megatron passes, once per mask and not once per layer."""
+"""Check and simplify the attention masks that Megatron passes.
 
-from typing import Any, NamedTuple
+A mask that only says "causal" is dropped, so that the faster causal kernels run. Finding that out
+takes a host sync, so it is done once per mask and not once per layer.
+"""
+
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.utils.weak import WeakIdKeyDictionary
 
 from megatron_npu.errors import OptionError
@@ -16,13 +21,13 @@ _passes = WeakIdKeyDictionary()
 
 
 class Scores(NamedTuple):
-    """The shape of a rank's scores. Under context parallelism it has only some of the queries."""
+    """The shape of a rank's scores. Under context parallelism it has only some queries."""
 
     batch: int
     heads: int
     queries: int
     keys: int  # of all ranks
-    cp_group: Any = None
+    cp_group: ProcessGroup | None = None
 
     @property
     def ranks(self) -> int:
@@ -30,20 +35,27 @@ class Scores(NamedTuple):
 
     @property
     def shapes_of_tokens(self) -> tuple[tuple[int, int], ...]:
+        """The shapes of a mask with one entry per token: for all keys, or for this rank's."""
         return (self.batch, self.keys), (self.batch, self.keys // self.ranks)
 
     def is_spanned_by(self, mask: Tensor) -> bool:
+        """Whether a mask has a row for each query and a column for each key."""
         rows = self.queries, self.queries * self.ranks
         return mask.dim() > 1 and mask.shape[-2] in rows and mask.shape[-1] == self.keys
 
 
 class Masking(NamedTuple):
+    """What attention hides: the future if `causal`, and whatever `mask` hides."""
+
     causal: bool
     mask: Tensor | None  # four dimensions; True hides
 
 
 def read_mask(mask: Tensor | None, scores: Scores, *, causal: bool, reader: object) -> Masking:
-    """What `mask`, and causality on top if asked for, hide of the scores."""
+    """Return the simplest `Masking` that hides what `mask` does, and the future too if `causal`.
+
+    `reader` is the layer that asks. The layers of one forward pass share one answer.
+    """
     if mask is None:
         return Masking(causal, None)
     if not (2 <= mask.dim() <= 4 and _fits((1, 1, *mask.shape)[-4:], scores)):
@@ -68,7 +80,11 @@ def _fits(shape: tuple[int, ...], scores: Scores) -> bool:
 
 
 def _forward_pass(mask: Tensor, reader: object) -> int:
-    """A layer that reads a mask again starts a new pass: numpy or `.data` may have refilled it."""
+    """Count the forward passes that have used a mask, as a key for the cached answer.
+
+    A layer that reads a mask again starts a new pass, because numpy or `.data` may have refilled
+    the mask without torch noticing.
+    """
     count, readers = _passes.get(mask, (0, set()))
     if id(reader) in readers:
         count, readers = count + 1, set()
@@ -85,12 +101,12 @@ def _simplified(mask: Tensor, scores: Scores, causal: bool, forward_pass: int) -
         positions = held_rows(packing, group.size(), group.rank()).index(mask.device)
         if hidden.shape[2] > scores.queries:
             hidden = hidden.index_select(2, positions)
-        if 1 < hidden.shape[3] < scores.keys:  # int8 is a dtype that HCCL gathers by every account
+        if 1 < hidden.shape[3] < scores.keys:  # as int8, which HCCL is sure to gather
             hidden = gathered(hidden.movedim(3, 0).char(), packing, group).movedim(0, 3).bool()
     if hidden.shape[2] == 1:
         return Masking(causal, hidden)
 
-    # Worth one wait for the device: causal kernels skip half the work, and read no mask.
+    # Worth one host sync: causal kernels skip half the work, and read no mask.
     future = torch.arange(scores.keys, device=mask.device) > positions[:, None]
     findings = torch.stack([(future & ~hidden).any(), (hidden & ~future).any()]).int()
     if group is not None:  # all ranks must choose the same collectives

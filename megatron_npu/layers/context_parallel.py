@@ -1,11 +1,14 @@
-"""Which ranks share a layer's sequences, and by which collectives."""
+"""Choose the ranks that share a layer's sequences, and the collectives by which they attend."""
+
+from __future__ import annotations
 
 import functools
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from megatron.core import parallel_state
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from megatron_npu.errors import OptionError, UnsupportedError
 from megatron_npu.log import notice
@@ -18,10 +21,25 @@ from megatron_npu.ops.context_parallel import (
 from megatron_npu.ops.packing import Packing
 from megatron_npu.settings.attention import comm_type
 
+if TYPE_CHECKING:
+    from megatron.core.process_groups_config import ProcessGroupCollection
+    from megatron.core.transformer import TransformerConfig
+
 
 class ContextParallel:
-    def __init__(self, config: Any, name: str | None, groups: Any, heads: int) -> None:
-        """`groups` is the module's collection of them, on the releases that have one."""
+    """One layer's context-parallel attention: ring, Ulysses, both, or an all-gather of keys."""
+
+    def __init__(
+        self,
+        config: TransformerConfig,
+        name: str | None,
+        groups: ProcessGroupCollection | None,
+        heads: int,
+    ) -> None:
+        """Check the layer's `cp_comm_type`, which is `name`, against its groups and its heads.
+
+        Without a collection of `groups`, the global ones are used.
+        """
         self.comm_type = comm_type(name)
         self.group = getattr(groups, "cp", None) or parallel_state.get_context_parallel_group()
         if self.group.size() != config.context_parallel_size:
@@ -29,7 +47,7 @@ class ContextParallel:
                 f"The config's context_parallel_size is {config.context_parallel_size}, but its "
                 f"group has {self.group.size()} ranks. Pass it to initialize_model_parallel too."
             )
-        # The ranks that trade heads, and those that form a ring.
+        # The ranks that trade heads by all-to-all (Ulysses), and those that form a ring.
         self.trading: Any = self.group if self.comm_type == "a2a" else None
         self.ring: Any = None if self.comm_type == "a2a" else self.group
         if self.comm_type == "a2a+p2p":
@@ -40,7 +58,7 @@ class ContextParallel:
                 f"{self.trading.size()} ranks. Use p2p or all_gather."
             )
 
-    def _two_levels(self, groups: Any) -> list[Any]:
+    def _two_levels(self, groups: ProcessGroupCollection | None) -> list[ProcessGroup]:
         levels = getattr(groups, "hcp", None)
         levels = levels or parallel_state.get_hierarchical_context_parallel_groups(False) or []
         if len(levels) != 2 or math.prod(g.size() for g in levels) != self.group.size():
@@ -53,6 +71,7 @@ class ContextParallel:
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, spec: Spec, packing: Packing
     ) -> Tensor:
+        """Attend over all ranks' keys. What the chosen way cannot compute goes to all_gather."""
         obstacle = self._obstacle(spec, packing)
         if obstacle and self.comm_type != "all_gather":
             notice(f"cp_comm_type={self.comm_type} has no {obstacle}; using all_gather for that.")
@@ -72,7 +91,7 @@ class ContextParallel:
         return ring_attention(query, key, value, spec, packing, self.ring)
 
     def _obstacle(self, spec: Spec, packing: Packing) -> str | None:
-        """What only all_gather computes."""
+        """Name the part of this call that only the all-gather computes, if there is one."""
         found = {
             "masks": spec.mask is not None,
             "padding that is not causal": packing.is_padded and spec.window == FULL,

@@ -1,4 +1,4 @@
-"""All-gathers that start now and are waited for at first use."""
+"""A differentiable all-gather that overlaps with the work before the first use of its result."""
 
 from typing import Any
 
@@ -6,27 +6,32 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.distributed import ProcessGroup
 
 
 class Gather:
-    """Stacks every rank's `x` along the rows. Until `wait`, `result` tells only shape and dtype."""
+    """Stacks every rank's `x` along the rows. Until `wait`, `result` has no valid data."""
 
-    def __init__(self, x: Tensor, group: Any, *, overlap: bool) -> None:
+    def __init__(self, x: Tensor, group: ProcessGroup, *, overlap: bool) -> None:
         self._works: list[dist.Work] = []
         self.result = x if group.size() == 1 else _Start.apply(x, group, self._works)
         if not overlap:
             self.wait()
 
     def wait(self) -> Tensor:
+        """Let the all-gather finish, and return its result."""
         while self._works:
             self._works.pop().wait()
         return self.result
 
 
 class _Start(torch.autograd.Function):
+    """Starts the all-gather and adds its handle to `works`. Backward is a reduce-scatter."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, group: Any, works: list[Any]) -> Tensor:
-        ctx.group, gathered = group, x.new_empty(group.size() * len(x), *x.shape[1:])
+    def forward(ctx: Any, x: Tensor, group: ProcessGroup, works: list[dist.Work]) -> Tensor:
+        ctx.group = group
+        gathered = x.new_empty(group.size() * len(x), *x.shape[1:])
         # Detached, as some backends write in place when they are waited for.
         target = gathered.data
         works.append(dist.all_gather_into_tensor(target, x.contiguous(), group, async_op=True))

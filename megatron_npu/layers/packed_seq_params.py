@@ -1,8 +1,13 @@
-"""Read `PackedSeqParams`. The lengths reach the host once per batch, and not once per layer."""
+"""Read and check the sequence lengths in Megatron's `PackedSeqParams`.
+
+Reading them is a host sync, so it is done once per forward pass and not once per layer.
+"""
+
+from __future__ import annotations
 
 import functools
 import itertools
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -10,8 +15,12 @@ from megatron_npu.errors import OptionError, UnsupportedError
 from megatron_npu.ops.cache import once_per_tensor
 from megatron_npu.ops.packing import Packing
 
+if TYPE_CHECKING:
+    from megatron.core.packed_seq_params import PackedSeqParams
 
-def is_packed(params: Any) -> bool:
+
+def is_packed(params: PackedSeqParams | None) -> bool:
+    """Whether the input is packed. Parameters that describe a packing only in part are refused."""
     if params is None or (params.qkv_format != "thd" and params.cu_seqlens_q is None):
         return False
     if params.qkv_format != "thd" or params.cu_seqlens_q is None or params.cu_seqlens_kv is None:
@@ -22,11 +31,14 @@ def is_packed(params: Any) -> bool:
     return True
 
 
-def read_params(params: Any, queries: int, keys: int, ranks: int) -> tuple[Packing, Packing]:
-    """The packing of this many queries and keys, counted over all `ranks`."""
+def read_params(
+    params: PackedSeqParams, queries: int, keys: int, ranks: int
+) -> tuple[Packing, Packing]:
+    """Return the packings of this many queries and keys, counted over all `ranks`."""
     sides = []
     for side, rows in (("q", queries), ("kv", keys)):
-        ends, padded_ends = (getattr(params, f"cu_seqlens_{side}{s}") for s in ("", "_padded"))
+        ends = getattr(params, f"cu_seqlens_{side}")
+        padded_ends = getattr(params, f"cu_seqlens_{side}_padded")
         sides.append(read_packing(ends, padded_ends, rows, ranks))
         # RoPE has angles for that many positions only.
         longest = getattr(params, f"max_seqlen_{side}")
@@ -41,6 +53,7 @@ def read_params(params: Any, queries: int, keys: int, ranks: int) -> tuple[Packi
 
 
 def read_packing(ends: Tensor, padded_ends: Tensor | None, rows: int, ranks: int) -> Packing:
+    """Turn cumulative lengths into the packing of `rows` rows, which `ranks` ranks share."""
     tokens = _lengths(ends)
     return _packing(tokens if padded_ends is None else _lengths(padded_ends), tokens, rows, ranks)
 
@@ -58,13 +71,16 @@ def _lengths(cu_seqlens: Tensor) -> tuple[int, ...]:
 
 @functools.lru_cache(maxsize=64)
 def _packing(lengths: tuple[int, ...], tokens: tuple[int, ...], rows: int, ranks: int) -> Packing:
-    if len(lengths) != len(tokens) or any(map(int.__lt__, lengths, tokens)):
+    if len(lengths) != len(tokens) or any(
+        length < count for length, count in zip(lengths, tokens, strict=True)
+    ):
         raise OptionError("The padded cu_seqlens must give each sequence at least its own length.")
     if sum(lengths) > rows:
         raise OptionError(f"cu_seqlens ends at {sum(lengths)}, but the batch has {rows} tokens.")
     # Whatever follows the last sequence is padding.
     pairs = zip((*lengths, rows - sum(lengths)), (*tokens, 0), strict=True)
-    packing = Packing(*zip(*(pair for pair in pairs if pair[0]), strict=True))
+    not_empty = [(length, count) for length, count in pairs if length]
+    packing = Packing(*zip(*not_empty, strict=True))
     if ranks > 1 and (uneven := [n for n in packing.lengths if n % (2 * ranks)]):
         raise OptionError(
             f"Context parallelism over {ranks} ranks cuts each sequence into {2 * ranks} equal "
@@ -75,4 +91,5 @@ def _packing(lengths: tuple[int, ...], tokens: tuple[int, ...], rows: int, ranks
 
 
 def read_unpacked(rows: int, ranks: int) -> Packing:
+    """Return the packing of one sequence, after checking that `ranks` can share it."""
     return _packing((rows,), (rows,), rows, ranks)

@@ -1,1 +1,4 @@
-"""Stand-ins for the packages that Megatron expects on a GPU machine. They compute or raise."""
+"""Stand-ins for the packages that Megatron expects on a GPU machine.
+
+Each either computes what the original does or raises an error. None silently does nothing.
+"""

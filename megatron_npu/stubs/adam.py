@@ -17,7 +17,11 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class FusedAdam(torch.optim.Optimizer):
-    """As in TE, `step` is one integer per group; Megatron's checkpoints rely on that."""
+    """AdamW, or Adam with L2 decay, on our fused operator.
+
+    As in Transformer Engine, `step` is one integer per parameter group. Megatron's checkpoints rely
+    on that.
+    """
 
     use_fused_kernel = True
 
@@ -47,8 +51,11 @@ class FusedAdam(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        with torch.enable_grad():
-            loss = closure() if closure else None
+        """Update each parameter that has a gradient, in batches of one device and dtype."""
+        loss = None
+        if closure:
+            with torch.enable_grad():
+                loss = closure()
         for group in self.param_groups:
             # Empty groups count too, so that every rank saves the same number.
             group["step"] = int(group.get("step", 0)) + 1
@@ -61,6 +68,7 @@ class FusedAdam(torch.optim.Optimizer):
         return loss
 
     def create_state(self, params: Iterable[Tensor]) -> None:
+        """Give those of `params` that have no moments yet moments of zero."""
         for param in params:
             if not self.state[param]:
                 self.state[param] = {name: torch.zeros_like(param) for name in _MOMENTS}
@@ -91,20 +99,26 @@ class FusedAdam(torch.optim.Optimizer):
         )
 
     def _operands(self, *operands: list[Tensor]) -> tuple[list[Tensor], ...]:
-        """Parameters, gradients and moments. An NPU launches once per tensor, so join the small."""
+        """Join the small ones among the parameters, the gradients and each of the two moments.
+
+        An NPU launches a kernel per tensor, so fewer and larger tensors are faster.
+        """
         params = operands[0]
         if not (self.use_fused_kernel and params[0].device.type == "npu"):
             return operands
         batches = list(flat.batches(params, [MAIN_COPY in vars(param) for param in params]))
+        # Gradients are only read, so a copy will do. The others are updated in place.
         joins = (flat.pooled, flat.joined, flat.pooled, flat.pooled)
-        return tuple(
-            [join([tensors[i] for i in b]) if len(b) > 1 else tensors[b[0]] for b in batches]
-            for join, tensors in zip(joins, operands, strict=True)
-        )
+        joined = []
+        for join, tensors in zip(joins, operands, strict=True):
+            members = [[tensors[index] for index in batch] for batch in batches]
+            joined.append([join(batch) if len(batch) > 1 else batch[0] for batch in members])
+        return tuple(joined)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load state that this class, Transformer Engine or `torch.optim.AdamW` saved."""
         super().load_state_dict(state_dict)
-        # torch.optim.AdamW, stock Megatron's fallback, keeps the step with each parameter.
+        # torch.optim.AdamW, upstream Megatron's fallback, keeps the step with each parameter.
         steps = [state.pop("step") for state in self.state.values() if "step" in state]
         if steps:
             for group in self.param_groups:

@@ -1,4 +1,4 @@
-"""apex's multi-tensor norm and scale, on `_foreach` operators and with no wait for the device."""
+"""Stand-ins for apex's multi-tensor norm and scale, on `_foreach` operators with no host sync."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ def multi_tensor_l2norm(
     per_tensor: bool,
     *args: object,
 ) -> tuple[Tensor, Tensor | None]:
-    """The fp32 norm of all the tensors together, of shape [1], and if asked that of each."""
+    """Return the fp32 norm of all the tensors together, of shape [1], and if asked that of each."""
     tensors = [tensor for tensor_list in tensor_lists for tensor in tensor_list]
     if not tensors:
         return torch.zeros(1, device=noop_flag.device), None
@@ -26,7 +26,7 @@ def multi_tensor_scale(
     chunk_size: int, noop_flag: Tensor, tensor_lists: Sequence[Sequence[Tensor]], scale: float
 ) -> None:
     """Set each tensor of the second list to its partner in the first, times `scale`."""
-    sources, destinations = map(list, tensor_lists)
+    sources, destinations = (list(tensors) for tensors in tensor_lists)
     if not sources:
         return
     if all(source is destination for source, destination in zip(*tensor_lists, strict=True)):

@@ -1,4 +1,4 @@
-"""What newer Megatron takes from Python 3.12's standard library, for 3.10 and 3.11."""
+"""Supply what newer Megatron takes from Python 3.12's standard library, on 3.10 and 3.11."""
 
 import sys
 import typing
@@ -19,6 +19,8 @@ _SKIP_FILES = (
 
 
 class _Warnings:
+    """The module `warnings`, with a `warn` that accepts 3.12's `skip_file_prefixes`."""
+
     def __getattr__(self, name: str) -> Any:
         return getattr(warnings, name)
 
@@ -30,7 +32,7 @@ class _Warnings:
 
 
 def backport(importer: str, module: str, names: Sequence[str]) -> Any:
-    """A stand-in for a standard module that is too old for this import statement, or None."""
+    """Return a stand-in if this Python's `module` is too old for an import statement, else None."""
     if module == "typing" and any(not hasattr(typing, n) or n in _TOO_OLD for n in names):
         return SimpleNamespace(**{**vars(typing_extensions), **vars(typing), **_TOO_OLD})
     if module == "warnings" and importer in _SKIP_FILES and sys.version_info < (3, 12):

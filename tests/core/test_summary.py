@@ -5,7 +5,7 @@ import collections
 import pytest
 import torch
 
-from megatron_npu.core.transformer.summary import Summary
+from megatron_npu.features.summary import Summary
 from megatron_npu.ops import usage
 from tests.harness import workload
 from tests.harness.job import Job

@@ -1,19 +1,33 @@
-"""Hand the persistent checkpoint worker host tensors."""
+"""The persistent worker that writes checkpoints, which gets its tensors on the host."""
+
+from __future__ import annotations
 
 import functools
 import resource
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from megatron_npu.patching import Patcher
 from megatron_npu.releases import Releases
 
+if TYPE_CHECKING:
+    from megatron.core.dist_checkpointing.strategies.async_utils import (
+        AsyncRequest,
+        PersistentAsyncCaller,
+    )
+
 
 def schedule_async_call(
-    backend: str, original: Callable[..., None], self: Any, async_req: Any
+    backend: str,
+    original: Callable[..., None],
+    self: PersistentAsyncCaller,
+    async_req: AsyncRequest,
 ) -> None:
-    # Stock shares the device's memory with the worker, which takes CUDA's IPC. The trainer waits
-    # for the copies either way.
+    """Copy a request's tensors to the host, and then hand it to the worker.
+
+    Upstream shares the device's memory with the worker, which needs CUDA's IPC. The trainer waits
+    for the copies either way.
+    """
     if backend != "cuda" and async_req.async_fn and async_req.preload_fn:
         # Each tensor that is sent holds a file descriptor, and a model has over a thousand.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -1,18 +1,21 @@
 """Stage a checkpoint's tensors on the host, so that training may go on while they are written."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 from torch.distributed.checkpoint import filesystem
 
+from megatron_npu import compat
 from megatron_npu.patching import Patcher
 from megatron_npu.releases import Releases
 
 
 def preload_tensors(write_buckets: list[Any], non_blocking: bool = True) -> list[Any]:
-    """Blocking copies, of host tensors too: the next step writes to the originals."""
+    """Copy the tensors to the host and wait for it, even those that are there already.
+
+    The next step writes to the originals while the copies are being saved.
+    """
     return [
         (path, key, (objects, [(item, tensor.to("cpu", copy=True)) for item, tensor in tensors]))
         for path, key, (objects, tensors) in write_buckets
@@ -20,8 +23,8 @@ def preload_tensors(write_buckets: list[Any], non_blocking: bool = True) -> list
 
 
 def _write_item() -> Callable[..., Any]:
-    """torch's function, with a default for the parameter that it gained in 2.8."""
-    if "serialization_format" not in inspect.signature(filesystem._write_item).parameters:
+    """Return torch's function, with a default for the parameter that it gained in 2.8."""
+    if not compat.needs_serialization_format(filesystem._write_item):
         return filesystem._write_item
     default = filesystem.SerializationFormat.TORCH_SAVE
     return functools.partial(filesystem._write_item, serialization_format=default)

@@ -1,11 +1,14 @@
-"""Layers with Transformer Engine's names, parameters, order and attributes.
+"""Layers with the names, parameters, order and attributes of Transformer Engine's (TE's).
 
-The linear layers are Megatron's own underneath. Checkpoints and LoRA code see TE's.
+The linear layers are Megatron's own underneath. To checkpoints and to LoRA libraries they look like
+TE's.
 """
+
+from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -14,38 +17,28 @@ from megatron.core.tensor_parallel.layers import ColumnParallelLinear, RowParall
 from megatron.core.tensor_parallel.random import get_data_parallel_rng_tracker_name
 from torch import Tensor, nn
 
-from megatron_npu.core.ops.norm import torch_norm
-from megatron_npu.core.parallel_state import tensor_parallel_group
+from megatron_npu import compat
 from megatron_npu.core.transformer.dot_product_attention import DotProductAttention
 from megatron_npu.errors import UnsupportedError
+from megatron_npu.layers import norms
 from megatron_npu.layers.attention_mask import Masking, Scores, read_mask
+from megatron_npu.layers.extra_state import ExtraState
+
+if TYPE_CHECKING:
+    from megatron.core.transformer import TransformerConfig
 
 
-class ExtraState(nn.Module):
-    """TE's modules save an `_extra_state` for fp8. Ours is empty, and optional when loading."""
-
-    def get_extra_state(self) -> None:
-        return None
-
-    def set_extra_state(self, state: Any) -> None:
-        pass
-
-    def _load_from_state_dict(
-        self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
-    ) -> None:
-        state_dict.setdefault(f"{prefix}_extra_state")
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+class LayerNorm(ExtraState, norms.LayerNorm):
+    """LayerNorm with TE's checkpoint keys."""
 
 
-class LayerNorm(ExtraState, torch_norm.LayerNorm):
-    pass
+class RMSNorm(ExtraState, norms.RMSNorm):
+    """RMSNorm with TE's checkpoint keys."""
 
 
-class RMSNorm(ExtraState, torch_norm.RMSNorm):
-    pass
+class TENorm(norms.Norm):
+    """Builds whichever of the two norms the config names."""
 
-
-class TENorm(torch_norm.Norm):
     classes = (LayerNorm, RMSNorm)
 
 
@@ -57,8 +50,15 @@ def _describe(layer: Any, parallel_mode: str | None) -> None:
     layer.return_bias = layer.te_return_bias = layer.skip_bias_add and layer.use_bias
     layer.tp_size = 1
     if parallel_mode and torch.distributed.is_initialized():
-        layer.tp_group = layer._tp_group = tensor_parallel_group(layer)
+        layer.tp_group = layer._tp_group = compat.tensor_parallel_group(layer)
         layer.tp_size = layer.tp_group.size()
+
+
+def _mark_as_replicated(parameter: Any, config: TransformerConfig) -> None:
+    """Set the attributes by which Megatron decides over which ranks to sum a gradient."""
+    parameter.allreduce = True
+    parameter.sequence_parallel = config.sequence_parallel
+    parameter.tensor_model_parallel = False
 
 
 class TELinear(ExtraState):
@@ -70,7 +70,7 @@ class TELinear(ExtraState):
         output_size: int,
         *,
         parallel_mode: str | None,
-        config: Any,
+        config: TransformerConfig,
         init_method: Callable[[Tensor], Any],
         bias: bool,
         skip_bias_add: bool,
@@ -83,23 +83,17 @@ class TELinear(ExtraState):
                 "TERowParallelLinear."
             )
         self.config, self.skip_bias_add = config, skip_bias_add
-        like = {"device": torch_norm.parameter_device(config), "dtype": config.params_dtype}
+        like = {"device": norms.parameter_device(config), "dtype": config.params_dtype}
         self.weight = nn.Parameter(torch.empty(output_size, input_size, **like))
         self.bias = nn.Parameter(torch.zeros(output_size, **like)) if bias else None
         if config.perform_initialization:
             # This stream of random numbers is the same on every tensor rank.
-            tracker, name = (
-                tensor_parallel.get_cuda_rng_tracker(),
-                get_data_parallel_rng_tracker_name(),
-            )
+            tracker = tensor_parallel.get_cuda_rng_tracker()
+            name = get_data_parallel_rng_tracker_name()
             with nullcontext() if config.use_cpu_initialization else tracker.fork(name):
                 init_method(self.weight)
         for parameter in self.parameters():
-            vars(parameter).update(
-                allreduce=True,
-                sequence_parallel=config.sequence_parallel,
-                tensor_model_parallel=False,
-            )
+            _mark_as_replicated(parameter, config)
         _describe(self, None)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -109,36 +103,41 @@ class TELinear(ExtraState):
 
 
 class TEColumnParallelLinear(ColumnParallelLinear):
+    """Megatron's column-parallel linear layer, with TE's attributes."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         _describe(self, "column")
 
 
 class TERowParallelLinear(RowParallelLinear):
+    """Megatron's row-parallel linear layer, with TE's attributes."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         _describe(self, "row")
 
 
 class TELayerNormColumnParallelLinear(ColumnParallelLinear):
-    """A norm and the column-parallel linear layer after it."""
+    """A norm and the column-parallel linear layer after it, as one module."""
 
-    def __init__(self, input_size: int, output_size: int, *, config: Any, **kwargs: Any) -> None:
+    def __init__(
+        self, input_size: int, output_size: int, *, config: TransformerConfig, **kwargs: Any
+    ) -> None:
         super().__init__(input_size, output_size, config=config, **kwargs)
-        self.layer_norm_weight, self.layer_norm_bias = torch_norm.norm_parameters(
-            config, input_size
-        )
+        self.layer_norm_weight, self.layer_norm_bias = norms.norm_parameters(config, input_size)
         # The norm's parameters come first, as in TE: optimizer state is saved by position.
         for name in ("weight", "bias"):
             self._parameters[name] = self._parameters.pop(name)
         self.normalization, self.eps = config.normalization, config.layernorm_epsilon
         self.zero_centered_gamma = config.layernorm_zero_centered_gamma
         self.return_layernorm_output = self.return_layernorm_output_gathered = False
-        self.fused_norm = torch_norm.is_fused(config)
+        self.fused_norm = norms.is_fused(config)
         _describe(self, "column")
 
     def forward(self, x: Tensor) -> tuple[Any, ...]:
-        normalized = torch_norm.normalize(
+        """Return the output and the bias, and the norm's output if `return_layernorm_output`."""
+        normalized = norms.normalize(
             x,
             self.layer_norm_weight,
             self.layer_norm_bias,
@@ -158,8 +157,12 @@ class TELayerNormColumnParallelLinear(ColumnParallelLinear):
 
 
 class TEDotProductAttention(ExtraState, DotProductAttention):
-    def masking(self, mask: Any, scores: Scores, causal: bool) -> Masking:
-        """As in TE a causal layer is causal whatever the mask. Unlike TE, it heeds the mask too."""
+    """Our attention, with TE's checkpoint keys and TE's reading of masks."""
+
+    def masking(
+        self, mask: Tensor | tuple[Tensor, Tensor] | None, scores: Scores, causal: bool
+    ) -> Masking:
+        """Keep a causal layer causal whatever the mask, as TE does, but also heed the mask."""
         if isinstance(mask, tuple):  # cross attention: the padding of the queries and of the keys
             mask = mask[1]
         # Hosts pass their tokenizer's [batch, keys] mask, which shows where True and TE ignores.
@@ -169,7 +172,7 @@ class TEDotProductAttention(ExtraState, DotProductAttention):
 
 
 def transformer_impl(models: Iterable[nn.Module]) -> str | None:
-    """Which kind of layers these models have, if they have any."""
+    """Return the `--transformer-impl` whose layers these models have, or None for neither."""
     kinds = {type(module) for model in models for module in model.modules()}
     if any(issubclass(kind, TEDotProductAttention) for kind in kinds):
         return "transformer_engine"

@@ -1,99 +1,14 @@
-"""LayerNorm and RMSNorm, chosen and configured by a TransformerConfig."""
+"""The norm that local layers use where apex is missing."""
 
-from typing import Any, ClassVar
-
-import torch
-from torch import Tensor, nn
-
-from megatron_npu.errors import UnsupportedError
-from megatron_npu.ops.layer_norm import layer_norm
-from megatron_npu.ops.rms_norm import rms_norm
-from megatron_npu.settings import options
+from megatron_npu import compat
+from megatron_npu.layers.norms import Norm
+from megatron_npu.patching import Patcher
 
 
-def parameter_device(config: Any) -> Any:
-    return "cpu" if config.use_cpu_initialization else torch.cuda.current_device()
-
-
-def is_fused(config: Any) -> bool:
-    return options.fuses(config, "rms_norm" if config.normalization == "RMSNorm" else "layer_norm")
-
-
-def norm_parameters(config: Any, size: int) -> tuple[nn.Parameter, nn.Parameter | None]:
-    """A new norm's weight and, unless it is an RMSNorm, its bias."""
-    if config.normalization not in ("LayerNorm", "RMSNorm"):
-        raise UnsupportedError(
-            f"normalization must be LayerNorm or RMSNorm, not {config.normalization!r}."
-        )
-
-    def parameter(fill: float, **tags: bool) -> nn.Parameter:
-        device, dtype = parameter_device(config), config.params_dtype
-        result = nn.Parameter(torch.full((size,), fill, device=device, dtype=dtype))
-        # Each rank sees a part of the sequence, so Megatron must sum the gradients.
-        vars(result).update(sequence_parallel=config.sequence_parallel, **tags)
-        return result
-
-    gain = 0.0 if config.layernorm_zero_centered_gamma else 1.0
-    if config.normalization == "RMSNorm":
-        return parameter(gain, is_rmsnorm_weight=True), None
-    return parameter(gain), parameter(0.0)
-
-
-def normalize(
-    x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, *, zero_centered: bool, fused: bool
-) -> Tensor:
-    """LayerNorm, or RMSNorm if there is no bias."""
-    if x.element_size() > weight.element_size():  # an fp32 residual stream in a 16-bit model
-        x = x.to(weight.dtype)
-    dtype = x.dtype
-    if zero_centered:  # in fp32, since 1 + w in 16 bits rounds a small w away
-        x, weight, bias = x.float(), weight.float() + 1, None if bias is None else bias.float()
-    if bias is None:
-        return rms_norm(x, weight, eps, fused=fused).to(dtype)
-    return layer_norm(x, weight, bias, eps, fused=fused).to(dtype)
-
-
-class _Configured(nn.Module):
-    bias: Any
-    eps: Any
-    returns_residual = False
-
-    def __init__(self, config: Any, hidden_size: int, eps: float) -> None:
-        super().__init__(hidden_size, eps=eps, device="meta")
-        self.weight, self.bias = norm_parameters(config, hidden_size)
-        self.sequence_parallel = config.sequence_parallel
-        self.zero_centered_gamma = config.layernorm_zero_centered_gamma
-        self.fused = is_fused(config)
-        self.eps = eps
-
-    def reset_parameters(self) -> None:
-        nn.init.constant_(self.weight, 0.0 if getattr(self, "zero_centered_gamma", False) else 1.0)
-        if (bias := getattr(self, "bias", None)) is not None:
-            nn.init.zeros_(bias)
-
-    def forward(self, x: Tensor) -> Tensor:
-        centered = self.zero_centered_gamma
-        return normalize(
-            x, self.weight, self.bias, self.eps, zero_centered=centered, fused=self.fused
-        )
-
-
-class LayerNorm(_Configured, nn.LayerNorm):
-    pass
-
-
-class RMSNorm(_Configured, nn.RMSNorm):
-    pass
-
-
-class Norm:
-    """Builds the norm that `config.normalization` names. Further arguments are the config's."""
-
-    classes: ClassVar[tuple[type, type]] = (LayerNorm, RMSNorm)
-
-    def __new__(
-        cls, config: Any, hidden_size: int, eps: float = 1e-5, *args: Any, **kwargs: Any
-    ) -> Any:
-        layer_norm_class, rms_norm_class = cls.classes
-        chosen = rms_norm_class if config.normalization == "RMSNorm" else layer_norm_class
-        return chosen(config, hidden_size, eps)
+def patch(patcher: Patcher) -> None:
+    module = compat.installed_path("megatron.core.ops.norm.torch_norm")
+    patcher.replace(
+        f"{module}.WrappedTorchNorm",
+        Norm,
+        why="Fused LayerNorm and RMSNorm that allow sequence parallelism",
+    )

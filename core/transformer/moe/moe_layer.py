@@ -1,13 +1,18 @@
-"""The sparse layer: Megatron's, with our dispatchers and our grouped products inside."""
+"""The MoE layer: Megatron's, set up for our grouped experts and with a check on loading."""
+
+from __future__ import annotations
 
 import re
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
 
 from megatron_npu.core.extensions.transformer_engine.grouped_linear import TEGroupedLinear
-from megatron_npu.core.transformer.moe import experts, router, token_dispatcher
 from megatron_npu.errors import CheckpointError
 from megatron_npu.patching import Patcher
+
+if TYPE_CHECKING:
+    from megatron.core.transformer.moe.moe_layer import MoELayer
+
 
 # How each kind of experts names the first weight of each, and the flags that choose it.
 _KINDS = {
@@ -17,7 +22,8 @@ _KINDS = {
 }
 
 
-def layer_init(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+def layer_init(original: Callable[..., None], self: MoELayer, *args: Any, **kwargs: Any) -> None:
+    """Build the layer, tell its dispatcher the experts' order, and mark the experts' parameters."""
     original(self, *args, **kwargs)
     linear = getattr(self.experts, "linear_fc1", None)
     self.token_dispatcher.experts_last_first = isinstance(linear, TEGroupedLinear)
@@ -34,18 +40,19 @@ def layer_init(original: Callable[..., None], self: Any, *args: Any, **kwargs: A
 
 def load_from_state_dict(
     original: Callable[..., None],
-    self: Any,
-    state_dict: Any,
+    self: MoELayer,
+    state_dict: dict[str, Any],
     prefix: str,
     *args: Any,
     **kwargs: Any,
 ) -> None:
+    """Load the layer's weights, and refuse those of another kind or number of experts."""
     original(self, state_dict, prefix, *args, **kwargs)
     # Megatron retries a failed load with strict=False, which would leave experts untrained.
     saved = [key.removeprefix(f"{prefix}experts.") for key in state_dict]
     ours = dict(self.experts.named_parameters())
     for name, kind in _KINDS.items():
-        theirs, own = (sum(bool(re.fullmatch(name, key)) for key in keys) for keys in (saved, ours))
+        theirs, own = _count(name, saved), _count(name, ours)
         if theirs and theirs != own:
             if own:
                 kind = f"{theirs} experts per rank, not {own}: keep the expert-parallel size"
@@ -54,10 +61,11 @@ def load_from_state_dict(
             )
 
 
-def patch_moe(patcher: Patcher) -> None:
-    router.patch(patcher)
-    token_dispatcher.patch(patcher)
-    experts.patch(patcher)
+def _count(pattern: str, keys: Iterable[str]) -> int:
+    return sum(1 for key in keys if re.fullmatch(pattern, key))
+
+
+def patch(patcher: Patcher) -> None:
     layer = "megatron.core.transformer.moe.moe_layer.MoELayer"
     patcher.wrap(
         f"{layer}.__init__", layer_init, why="Tokens arrive in the order of the experts' weights"

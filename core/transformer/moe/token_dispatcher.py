@@ -1,36 +1,43 @@
-"""Bring each token's copies to their experts and back, in a fixed number of operations.
+"""The dispatchers, which bring each token's copies to their experts and back.
 
-A token's choices are keys: the places of its experts in the order in which the ranks, and then
-each rank's experts, take their rows. A choice that is dropped has the key after the last.
+They take a fixed number of operations however many experts there are, and at most one host sync.
+They sort the copies by key. A key is the place of the chosen expert in the order in which the
+ranks, and then each rank's experts, take their rows. A dropped choice has the key after the last.
 """
 
+from __future__ import annotations
+
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from megatron.core.tensor_parallel import all_to_all, reduce_scatter_to_sequence_parallel_region
-from megatron.core.transformer.moe import token_dispatcher as stock
+from megatron.core.transformer.moe import token_dispatcher as upstream
 from megatron.core.transformer.moe.moe_utils import get_capacity
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
-from megatron_npu.core.extensions.transformer_engine.grouped_linear import ExpertsLastFirst
 from megatron_npu.layers.gathers import Gather
+from megatron_npu.layers.grouped_linear import ExpertsLastFirst
 from megatron_npu.ops.groups import Groups
 from megatron_npu.ops.permutation import Permutation
 from megatron_npu.patching import Patcher
-from megatron_npu.releases import Releases
 from megatron_npu.settings import options
+
+if TYPE_CHECKING:
+    from megatron.core.transformer import TransformerConfig
 
 
 @functools.cache
 def _keys_of_experts(experts: int, local: int, last_first: bool, device: torch.device) -> Tensor:
+    """Return the key of each expert, where each rank has `local` of them."""
     with torch.inference_mode(False):
         keys = torch.arange(experts, dtype=torch.int32).view(-1, local)
         return (keys.flip(1) if last_first else keys).flatten().to(device)
 
 
 def _count(keys: Tensor, below: int) -> Tensor:
-    """How often each key under `below` occurs; `below` itself may too. `bincount` would wait."""
+    """Count each key under `below`, ignoring `below` itself. `bincount` would be a host sync."""
     ones = torch.ones(keys.numel(), dtype=torch.float32, device=keys.device)
     return ones.new_zeros(below + 1).index_add_(0, keys.flatten(), ones)[:below].int()
 
@@ -38,11 +45,11 @@ def _count(keys: Tensor, below: int) -> Tensor:
 class _Dispatcher:
     """What both dispatchers share. Megatron's own base class holds the config and the groups."""
 
-    config: Any
+    config: TransformerConfig
     num_local_experts: int
-    ep_group: Any
-    tp_group: Any
-    tp_ep_group: Any
+    ep_group: ProcessGroup
+    tp_group: ProcessGroup
+    tp_ep_group: ProcessGroup
     experts_last_first = False
 
     @property
@@ -51,12 +58,15 @@ class _Dispatcher:
 
     @property
     def _drops(self) -> bool:
-        """On one rank a dropped choice keeps its row, with weight 0: counting rows would wait."""
+        """Whether dropped choices lose their rows.
+
+        On one rank they keep them, with a weight of 0, because counting the rest is a host sync.
+        """
         is_limited = self.config.moe_expert_capacity_factor is not None
         return self._pads or (is_limited and self.ep_group.size() > 1)
 
     def _choices(self, routing_map: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
-        """Keys and weights, both [tokens, choices]."""
+        """Return the keys and the weights of each token's choices, both [tokens, choices]."""
         experts = routing_map.shape[1]
         keys = _keys_of_experts(
             experts, self.num_local_experts, self.experts_last_first, probs.device
@@ -70,6 +80,7 @@ class _Dispatcher:
         return keys, probs.gather(1, chosen)
 
     def _capacity(self, tokens: int) -> int:
+        """Return how many rows an expert takes from a rank that has this many tokens."""
         choices, config = tokens * self.config.moe_router_topk, self.config
         return min(
             tokens, get_capacity(choices, config.num_moe_experts, config.moe_expert_capacity_factor)
@@ -92,34 +103,40 @@ class _Dispatcher:
     def token_permutation(
         self: Any, hidden_states: Tensor, probs: Tensor, routing_map: Tensor
     ) -> Any:
+        """Bring the tokens to this rank's experts."""
         prepared = self.dispatch_preprocess(hidden_states, routing_map, probs)
         return self.dispatch_postprocess(*self.token_dispatch(*prepared))
 
     def token_unpermutation(self: Any, hidden_states: Tensor, bias: Tensor | None = None) -> Any:
+        """Bring the experts' outputs back to their tokens."""
         assert bias is None, "This release's dispatchers take no bias of the experts."
         combined = self.token_combine(self.combine_preprocess(hidden_states))
         return self.combine_postprocess(combined), None
 
 
-class MoEAllGatherTokenDispatcher(_Dispatcher, stock.MoEAllGatherTokenDispatcher):
-    """Every rank gathers all tokens, and keeps the copies for its own experts."""
+class MoEAllGatherTokenDispatcher(_Dispatcher, upstream.MoEAllGatherTokenDispatcher):
+    """Every rank all-gathers all tokens, and keeps the copies for its own experts."""
 
     def dispatch_preprocess(
         self, hidden_states: Tensor, routing_map: Tensor, probs: Tensor
     ) -> tuple[Tensor, Tensor]:
+        """Turn the routing into keys, and start to all-gather them."""
         self.hidden_shape = hidden_states.shape
         keys, weights = self._choices(routing_map, probs)
         self._gathers = [self._gather(keys)]
         return hidden_states.reshape(-1, self.hidden_shape[-1]), weights
 
     def token_dispatch(self, hidden_states: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
+        """Start to all-gather the tokens and their weights."""
         self._gathers += [self._gather(hidden_states), self._gather(probs)]
         return self._gathers[1].result, self._gathers[2].result
 
     def dispatch_postprocess(
         self, hidden_states: Tensor, probs: Tensor
     ) -> tuple[Tensor, Any, Tensor]:
-        (all_keys, all_tokens, all_probs), self._gathers = self._gathers, []
+        """Return this rank's rows in its experts' order, their counts and their weights."""
+        all_keys, all_tokens, all_probs = self._gathers
+        self._gathers = []
         keys, local, on_host = all_keys.wait(), self.num_local_experts, None
         if self.ep_group.size() > 1:
             keys = keys - self.ep_group.rank() * local
@@ -131,7 +148,8 @@ class MoEAllGatherTokenDispatcher(_Dispatcher, stock.MoEAllGatherTokenDispatcher
         elif self.ep_group.size() > 1:
             on_host = counts.cpu()
         kept = None if on_host is None else int(on_host.sum())
-        self._sorting, self._probs_dtype = self._permutation(keys, hidden_states, kept), probs.dtype
+        self._sorting = self._permutation(keys, hidden_states, kept)
+        self._probs_dtype = probs.dtype
 
         all_tokens.wait()
         rows = self._sorting.permute(hidden_states)
@@ -139,9 +157,11 @@ class MoEAllGatherTokenDispatcher(_Dispatcher, stock.MoEAllGatherTokenDispatcher
         return rows, self._tokens_per_expert(counts, on_host), self._sorting.permute_choices(probs)
 
     def combine_preprocess(self, hidden_states: Tensor) -> Tensor:
+        """Sum the outputs of this rank's experts for each token."""
         return self._sorting.unpermute(hidden_states)
 
     def token_combine(self, hidden_states: Tensor) -> Tensor:
+        """Reduce-scatter those sums, so that each rank has its own tokens."""
         if self.tp_ep_group.size() == 1:
             return hidden_states
         summands = hidden_states.to(self._probs_dtype)  # an fp32 router asks for an fp32 sum
@@ -152,12 +172,13 @@ class MoEAllGatherTokenDispatcher(_Dispatcher, stock.MoEAllGatherTokenDispatcher
         return hidden_states.view(self.hidden_shape)
 
 
-class MoEAlltoAllTokenDispatcher(_Dispatcher, stock.MoEAlltoAllTokenDispatcher):
+class MoEAlltoAllTokenDispatcher(_Dispatcher, upstream.MoEAlltoAllTokenDispatcher):
     """Each copy goes to its expert's rank, and from there to that expert's other tensor ranks."""
 
     def dispatch_preprocess(
         self, hidden_states: Tensor, routing_map: Tensor, probs: Tensor
     ) -> tuple[Tensor, Tensor]:
+        """Sort the tokens' copies by their keys, and plan the all-to-all."""
         self.hidden_shape = hidden_states.shape
         tokens = hidden_states.reshape(-1, self.hidden_shape[-1])
         keys, weights = self._choices(routing_map, probs)
@@ -179,7 +200,7 @@ class MoEAlltoAllTokenDispatcher(_Dispatcher, stock.MoEAlltoAllTokenDispatcher):
         if self._pads:
             on_host = torch.full(everyone.shape, self._capacity(tokens), device="cpu")
         elif self.tp_ep_group.size() > 1:
-            on_host = everyone.cpu()  # the layer's one wait
+            on_host = everyone.cpu()  # the layer's one host sync
         else:
             return None
         self._arriving_on_host = arriving = on_host[:, :, own].transpose(0, 1)
@@ -189,6 +210,7 @@ class MoEAlltoAllTokenDispatcher(_Dispatcher, stock.MoEAlltoAllTokenDispatcher):
         return sum(self._sent)
 
     def token_dispatch(self, hidden_states: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
+        """Send the copies and their weights to their experts' ranks."""
         tokens, weights = (
             all_to_all(self.ep_group, x, self._received, self._sent) for x in (hidden_states, probs)
         )
@@ -197,6 +219,7 @@ class MoEAlltoAllTokenDispatcher(_Dispatcher, stock.MoEAlltoAllTokenDispatcher):
     def dispatch_postprocess(
         self, hidden_states: Tensor, probs: Tensor
     ) -> tuple[Tensor, Any, Tensor]:
+        """Return the received rows in the experts' order, their counts and their weights."""
         if (tp := self.tp_group.size()) > 1:
             # An all-gather of unequal parts, which not every backend has.
             hidden_states, probs = (
@@ -215,6 +238,7 @@ class MoEAlltoAllTokenDispatcher(_Dispatcher, stock.MoEAlltoAllTokenDispatcher):
         return hidden_states, self._tokens_per_expert(self._arriving.sum((0, 1)), on_host), probs
 
     def combine_preprocess(self, hidden_states: Tensor) -> Tensor:
+        """Restore the order of arrival, and sum over the experts' tensor-parallel ranks."""
         if self._inbound is not None:
             hidden_states = self._inbound.unpermute(hidden_states)
         if (tp := self.tp_group.size()) > 1:
@@ -224,35 +248,18 @@ class MoEAlltoAllTokenDispatcher(_Dispatcher, stock.MoEAlltoAllTokenDispatcher):
         return hidden_states
 
     def token_combine(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """Send the outputs back to the ranks of their tokens."""
         return all_to_all(self.ep_group, hidden_states, self._sent, self._received)
 
     def combine_postprocess(self, hidden_states: Tensor) -> Tensor:
+        """Sum the copies of each token."""
         return self._outbound.unpermute(hidden_states).view(self.hidden_shape)
 
 
-class MoEAlltoAllSEQTokenDispatcher(MoEAlltoAllTokenDispatcher):
-    """`alltoall_seq` routes the whole sequence on every tensor rank. Each sends its own part."""
-
-    _pads = False  # a part of the sequence has no fixed share of an expert's capacity
-
-    def dispatch_preprocess(
-        self, hidden_states: Tensor, routing_map: Tensor, probs: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        size, rank = self.tp_group.size(), self.tp_group.rank()
-        routing_map, probs = routing_map.chunk(size)[rank], probs.chunk(size)[rank]
-        if self.config.moe_pad_expert_input_to_capacity:
-            routing_map = routing_map & (probs != 0)
-        return super().dispatch_preprocess(hidden_states, routing_map, probs)
-
-
 def patch(patcher: Patcher) -> None:
-    package = "megatron.core.transformer.moe"
-    why = "Dispatch tokens with fused permutations, and at most one wait for the device"
     for dispatcher in (MoEAllGatherTokenDispatcher, MoEAlltoAllTokenDispatcher):
-        patcher.replace(f"{package}.token_dispatcher.{dispatcher.__name__}", dispatcher, why=why)
-    patcher.replace(
-        f"{package}.legacy_a2a_token_dispatcher.MoEAlltoAllSEQTokenDispatcher",
-        MoEAlltoAllSEQTokenDispatcher,
-        why=why,
-        releases=Releases(before="0.13"),
-    )
+        patcher.replace(
+            f"megatron.core.transformer.moe.token_dispatcher.{dispatcher.__name__}",
+            dispatcher,
+            why="Dispatch tokens with fused permutations, and at most one host sync",
+        )

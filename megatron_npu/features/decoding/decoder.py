@@ -1,19 +1,26 @@
-"""Run a GPT over a cache of keys and values, across its tensor ranks and pipeline stages."""
+"""Run a GPT over a cache of keys and values, across its tensor and pipeline ranks."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.inference.contexts import StaticInferenceContext
-from torch import Tensor
+from torch import Tensor, nn
 
 from megatron_npu.checkpoints.weights import innermost
 from megatron_npu.errors import OptionError, UnsupportedError
 
+if TYPE_CHECKING:
+    from megatron.core.models.gpt import GPTModel
+
 
 class Decoder:
-    def __init__(self, model: Any, rows: int, length: int) -> None:
+    """Feeds tokens to a model a few at a time, for `rows` sequences of up to `length` tokens."""
+
+    def __init__(self, model: GPTModel, rows: int, length: int) -> None:
         model = innermost(model)
         config = model.config
         if config.sequence_parallel or config.virtual_pipeline_model_parallel_size:
@@ -32,14 +39,14 @@ class Decoder:
         self.vocabulary = config.valid_vocab_size or model.vocab_size
 
     def reorder(self, rows: Tensor) -> None:
-        """Row i goes on from what was row `rows[i]`."""
+        """Rearrange the cache, so that row i continues what was row `rows[i]`."""
         cache, index = self._context.key_value_memory_dict, rows.cuda()
         for layer, tensors in cache.items():
             cache[layer] = tuple(tensor.index_select(1, index) for tensor in tensors)
 
     @torch.no_grad()
     def __call__(self, tokens: Tensor) -> Tensor:
-        """Take further tokens [rows, n]. Every rank gets the next token's logits, on the host."""
+        """Take more tokens [rows, n], and return the next token's logits on every rank's host."""
         model, group = self._model, parallel_state.get_pipeline_model_parallel_group()
         stages, (rows, count) = dist.get_process_group_ranks(group), tokens.shape
         if not model.pre_process:
@@ -63,7 +70,7 @@ class Decoder:
         start, was_training = context.sequence_len_offset, model.training
         positions = torch.arange(start, start + tokens.shape[1]).repeat(len(tokens), 1)
         head = getattr(model, "output_layer", None)  # which legacy models do not call
-        hook = head and head.register_forward_pre_hook(_last_position)
+        hook = None if head is None else head.register_forward_pre_hook(_last_position)
         try:
             output = model.eval()(
                 tokens.cuda(),
@@ -81,5 +88,6 @@ class Decoder:
         return output
 
 
-def _last_position(layer: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+def _last_position(layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A hook that spares the output layer all positions but the last."""
     return inputs[0][-1:], *inputs[1:]

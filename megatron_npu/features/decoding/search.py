@@ -19,7 +19,7 @@ from megatron_npu.features.decoding.decoder import Decoder
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The names and the defaults are those of Transformers."""
+    """How tokens are chosen. The names and the defaults are those of Transformers."""
 
     max_new_tokens: int = 128
     eos_token_ids: Collection[int] = ()
@@ -32,34 +32,38 @@ class Settings:
 
     def __post_init__(self) -> None:
         shapes_sampling = (self.temperature, self.top_k, self.top_p) != (1, 50, 1)
-        demands = {
-            "max_new_tokens and num_beams must be 1 or more": (
-                min(self.max_new_tokens, self.num_beams) >= 1
-            ),
-            "temperature must be above 0": 0 < self.temperature < math.inf,
-            "top_k must be 0, for no limit, or more": self.top_k >= 0,
-            "top_p must be above 0, and at most 1": 0 < self.top_p <= 1,
-            "temperature, top_k and top_p need do_sample": self.do_sample or not shapes_sampling,
-            "do_sample and num_beams exclude each other": not self.do_sample or self.num_beams == 1,
-        }
-        for demand, is_met in demands.items():
-            if not is_met:
-                raise OptionError(f"{demand}.")
+        if min(self.max_new_tokens, self.num_beams) < 1:
+            raise OptionError("max_new_tokens and num_beams must be 1 or more.")
+        if not 0 < self.temperature < math.inf:
+            raise OptionError("temperature must be above 0.")
+        if self.top_k < 0:
+            raise OptionError("top_k must be 0, for no limit, or more.")
+        if not 0 < self.top_p <= 1:
+            raise OptionError("top_p must be above 0, and at most 1.")
+        if shapes_sampling and not self.do_sample:
+            raise OptionError("temperature, top_k and top_p need do_sample.")
+        if self.do_sample and self.num_beams != 1:
+            raise OptionError("do_sample and num_beams exclude each other.")
 
 
 def generate(model: Any, prompt: Sequence[int], **settings: Any) -> list[int]:
-    """The tokens that follow the prompt, with the EOS if one comes. Call it on all of its ranks."""
+    """Return the tokens that follow the prompt, with the EOS if one comes.
+
+    Call it on all of the model's ranks. `settings` are the fields of `Settings`.
+    """
     return list(stream(model, prompt, **settings))
 
 
 def stream(model: Any, prompt: Sequence[int], **settings: Any) -> Iterator[int]:
-    """Like `generate`, token by token. Beam search knows its tokens only at the end."""
+    """Yield the tokens of `generate` one by one. Beam search knows them only at its end."""
     chosen = Settings(**settings)
     decoder = Decoder(model, chosen.num_beams, len(prompt) + chosen.max_new_tokens - 1)
     if not (len(prompt) and 0 <= min(prompt) <= max(prompt) < decoder.vocabulary):
         raise OptionError(f"A prompt is one or more token ids below {decoder.vocabulary}.")
     tokens = torch.as_tensor(prompt).repeat(chosen.num_beams, 1)
-    return (_beam_search if chosen.num_beams > 1 else _one_by_one)(decoder, tokens, chosen)
+    if chosen.num_beams > 1:
+        return _beam_search(decoder, tokens, chosen)
+    return _one_by_one(decoder, tokens, chosen)
 
 
 def _one_by_one(decoder: Decoder, tokens: Tensor, settings: Settings) -> Iterator[int]:
@@ -74,6 +78,7 @@ def _one_by_one(decoder: Decoder, tokens: Tensor, settings: Settings) -> Iterato
 
 
 def _generator(seed: int | None) -> torch.Generator:
+    """Return a generator with the same state on all the model's ranks."""
     if seed is None:
         drawn = torch.randint(2**31 - 1, (1,), dtype=torch.int32).cuda()
         dist.all_reduce(drawn, dist.ReduceOp.MAX, parallel_state.get_model_parallel_group())
@@ -82,6 +87,7 @@ def _generator(seed: int | None) -> torch.Generator:
 
 
 def probabilities(logits: Tensor, settings: Settings) -> Tensor:
+    """Return each token's probability under the temperature, `top_k` and `top_p`."""
     ranked, tokens = (logits / settings.temperature).sort(descending=True)
     kept = ranked[: settings.top_k or None].softmax(0)
     if settings.top_p < 1:
@@ -94,7 +100,7 @@ def _sample(logits: Tensor, settings: Settings, random: torch.Generator) -> Tens
 
 
 def _beam_search(decoder: Decoder, tokens: Tensor, settings: Settings) -> Iterator[int]:
-    """A finished beam scores its mean log-probability, as under Transformers' defaults."""
+    """Yield the best beam's tokens. As in Transformers, a beam scores its mean log-probability."""
     width, ends = settings.num_beams, settings.eos_token_ids
     beams: list[list[int]] = [[]] * width
     finished: list[tuple[float, list[int]]] = []

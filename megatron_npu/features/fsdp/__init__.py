@@ -1,1 +1,1 @@
-"""PyTorch's two FSDPs, as the parts of `TorchFullyShardedDataParallel`."""
+"""Shard a model and its optimizer with PyTorch's FSDP1 or FSDP2."""

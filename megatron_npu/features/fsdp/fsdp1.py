@@ -1,15 +1,21 @@
-"""Wrap a model in `FullyShardedDataParallel`, with its original parameters."""
+"""Shard a model with FSDP1's `FullyShardedDataParallel`, keeping its original parameters."""
+
+from __future__ import annotations
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
-from torch.distributed import fsdp
+from torch.distributed import ProcessGroup, fsdp
 
 from megatron_npu.features.fsdp import units
 from megatron_npu.features.fsdp.mesh import device_mesh
 from megatron_npu.features.fsdp.settings import DTYPES
+
+if TYPE_CHECKING:
+    from megatron.core.transformer import TransformerConfig
+
 
 _STRATEGIES = {
     "fsdp": fsdp.ShardingStrategy.FULL_SHARD,
@@ -21,7 +27,8 @@ _STRATEGIES = {
 _DTYPES = DTYPES | {"tf32": torch.float32}
 
 
-def shard(model: nn.Module, config: Any, group: Any) -> units.Sharded:
+def shard(model: nn.Module, config: TransformerConfig, group: ProcessGroup) -> units.Sharded:
+    """Wrap each of the model's units and then the model, as `config.use_fsdp1` says."""
     settings = config.use_fsdp1
     node = min(int(os.environ.get("LOCAL_WORLD_SIZE", group.size())), group.size())
     sizes = {"no": 1, "hybrid": node, "hybrid_zero2": node}
@@ -54,13 +61,13 @@ def shard(model: nn.Module, config: Any, group: Any) -> units.Sharded:
     fsdp.FullyShardedDataParallel.set_state_dict_type(
         wrapped, fsdp.StateDictType.SHARDED_STATE_DICT
     )
-    # The model's own would go past the wrapper.
+    # The model's own method would bypass the wrapper.
     vars(wrapped)["state_dict_for_save_checkpoint"] = wrapped.state_dict
     return units.Sharded(wrapped, mesh, whole)
 
 
 def _units(model: Any) -> tuple[list[nn.Module], list[nn.Module]]:
-    """The modules to wrap, and the children to leave whole."""
+    """Return the modules to wrap, and the children to leave whole."""
     if not hasattr(model, "get_fsdp_wrap_module_list"):
         return units.default_units(model), []
     listed = dict(model.get_fsdp_wrap_module_list())

@@ -1,18 +1,18 @@
-"""Where weights wait before they are sharded, so that no device ever holds them all."""
+"""Keep weights off the device until they are sharded, so that no device ever holds them all."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 from megatron_npu.errors import SetupError
 
 
 def _move(param: Tensor, value: Tensor) -> None:
-    """Keeps the parameter's identity and attributes, even to and from the meta device."""
+    """Give a parameter a value on any device, even meta, keeping its identity and attributes."""
     moved = nn.Parameter(value, param.requires_grad)
     vars(moved).update(vars(param))
     torch.utils.swap_tensors(param, moved)
@@ -20,15 +20,18 @@ def _move(param: Tensor, value: Tensor) -> None:
 
 @contextmanager
 def parameters_off_the_device(is_first_rank: bool) -> Iterator[None]:
-    """Initialise each module as usual; then the first rank's host keeps it, and the rest drop it.
+    """Move each module's weights away as soon as it is built and attached to its parent.
 
-    So weights, buffers and random states are an eager build's, which Megatron's build on the meta
-    device leaves empty.
+    The first rank keeps them on its host, and the others drop them. So the weights, buffers and
+    random states are those of an ordinary build, whereas Megatron's build on the meta device leaves
+    them empty.
     """
     place = "cpu" if is_first_rank else "meta"
 
     def on_attaching(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-        for param in child.parameters() if child is not None else ():
+        if child is None:
+            return
+        for param in child.parameters():
             if param.device.type not in (place, "meta"):
                 _move(param, param.detach().to(place))
 
@@ -39,7 +42,8 @@ def parameters_off_the_device(is_first_rank: bool) -> Iterator[None]:
         yield
 
 
-def share_buffers(model: nn.Module, group: Any) -> None:
+def share_buffers(model: nn.Module, group: ProcessGroup) -> None:
+    """Move a model's buffers to the device, and give every rank the first one's saved buffers."""
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             module._buffers[name] = buffer = buffer.cuda()
@@ -47,8 +51,10 @@ def share_buffers(model: nn.Module, group: Any) -> None:
                 dist.broadcast(buffer, dist.get_global_rank(group, 0), group)
 
 
-def materialize(params: Iterable[Tensor], group: Any, dtype: torch.dtype | None = None) -> None:
-    """Give every rank the first one's values, on its device."""
+def materialize(
+    params: Iterable[Tensor], group: ProcessGroup, dtype: torch.dtype | None = None
+) -> None:
+    """Give every rank the first rank's values of these parameters, on its device."""
     for param in params:
         if param.is_meta and group.rank() == 0:
             raise SetupError(

@@ -1,4 +1,4 @@
-"""Recompute any module in backward, with the dropout that its forward drew."""
+"""Recompute any module in backward, with the same dropout as in its forward pass."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 
 def recompute(module: nn.Module) -> None:
-    """The module keeps its place and its name, which a wrapper around it would change."""
+    """Have a module recompute its activations. Unlike a wrapper, this keeps its place and name."""
     module.forward = functools.partial(_checkpointed, module.forward)
 
 

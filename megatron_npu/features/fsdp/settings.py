@@ -1,4 +1,4 @@
-"""The YAML file at --fsdp2-config-path."""
+"""Read and check FSDP2's settings, the YAML file at `--fsdp2-config-path`."""
 
 import re
 import sys
@@ -41,6 +41,8 @@ _KEYS = {
 
 @dataclass(frozen=True)
 class Settings:
+    """The file's keys with their defaults, and the file's `path` for messages."""
+
     path: str | None = None
     sharding_size: int | None = None
     sub_modules_to_wrap: tuple[str, ...] = ()
@@ -59,6 +61,7 @@ class Settings:
 
     @classmethod
     def read(cls, path: str | None, ranks: int) -> "Settings":
+        """Read the file for a run on this many ranks. Without a path, return the defaults."""
         if path is None:
             return cls()
         document = read_document(Path(path))
@@ -74,7 +77,7 @@ class Settings:
         return settings
 
     def modules(self, key: str, model: nn.Module) -> list[nn.Module]:
-        """Those that a key names, by class or by path, in the model's order."""
+        """Return the modules that a key names, by class or by path, in the model's order."""
         found: set[nn.Module] = set()
         for name in getattr(self, key):
             pattern = r"\d+".join(map(re.escape, name.split("{*}")))
@@ -91,7 +94,7 @@ class Settings:
 
 
 def _imported_class(name: str) -> type | None:
-    """Nothing is imported for a file's sake: that would run code."""
+    """Find a module class by its dotted name. It imports nothing, as that would run code."""
     home, _, attribute = name.rpartition(".")
     found = getattr(sys.modules.get(home), "__dict__", {}).get(attribute)
     return found if isinstance(found, type) and issubclass(found, nn.Module) else None

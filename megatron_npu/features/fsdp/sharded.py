@@ -1,20 +1,30 @@
-"""The optimizer of a model under FSDP. Its state is keyed by the parameters' names."""
+"""The optimizer of a model under FSDP, whose state is keyed by the parameters' names."""
+
+from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from megatron.core.optimizer import ChainedOptimizer
 from torch.distributed.tensor import DTensor
 
-from megatron_npu.core.optimizer.clip_grads import clip_on_device
+from megatron_npu.features.clipping import clip_on_device
 from megatron_npu.features.fsdp.mesh import shard_group
 from megatron_npu.stubs.adam import FusedAdam
 
+if TYPE_CHECKING:
+    from megatron.core.distributed import TorchFullyShardedDataParallel
+    from megatron.core.optimizer import MegatronOptimizer, OptimizerConfig
+
 
 class ShardedOptimizer(ChainedOptimizer):
-    def __init__(self, members: list[Any], model: Any) -> None:
+    """Megatron's chain of optimizers, which saves and loads through `torch.distributed`."""
+
+    def __init__(
+        self, members: list[MegatronOptimizer], model: TorchFullyShardedDataParallel
+    ) -> None:
         super().__init__(members)
         self._model = model
         self._inner = [member.optimizer for member in members if member.optimizer]
@@ -29,15 +39,20 @@ class ShardedOptimizer(ChainedOptimizer):
                     inner.create_state(group["params"])
         return get_optimizer_state_dict(self._model.root, self._inner)
 
-    def load_state_dict(self, state_dict: Any) -> None:
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         from torch.distributed.checkpoint.state_dict import set_optimizer_state_dict
 
         set_optimizer_state_dict(self._model.root, self._inner, state_dict)
 
 
 def build(
-    get_optimizer: Callable[..., Any], config: Any, model: Any, *args: Any, **kwargs: Any
+    get_optimizer: Callable[..., Any],
+    config: OptimizerConfig,
+    model: TorchFullyShardedDataParallel,
+    *args: Any,
+    **kwargs: Any,
 ) -> ShardedOptimizer:
+    """Build the optimizer of a sharded model with Megatron's own `get_optimizer`."""
     config = copy.copy(config)
     config.bf16 = False  # the shards are in fp32
     with _full_shapes(model):
@@ -52,8 +67,11 @@ def build(
 
 
 @contextmanager
-def _full_shapes(model: Any) -> Iterator[None]:
-    """FSDP1's shards are flat, and Megatron gives no weight decay to what looks like a bias."""
+def _full_shapes(model: TorchFullyShardedDataParallel) -> Iterator[None]:
+    """Show each parameter in its full shape while the optimizer forms its groups.
+
+    FSDP1's shards are flat, and Megatron gives no weight decay to what looks like a bias.
+    """
     shards = {p: p.data for p, shape in model.full_shapes.items() if p.shape != shape}
     for param in shards:
         param.data = param.new_empty(()).expand(model.full_shapes[param])

@@ -1,9 +1,4 @@
-"""LoRA: y = Wx + (alpha / r) BAx, with W frozen. A and B join the layer that holds W."""
+"""LoRA: y = Wx + (alpha / r) BAx, with W frozen.
 
-from megatron_npu.features.lora import layers, models
-from megatron_npu.patching import Patcher
-
-
-def patch_lora(patcher: Patcher) -> None:
-    layers.patch(patcher)
-    models.patch(patcher)
+A and B become parameters of the layer that holds W, so its name and its class do not change.
+"""

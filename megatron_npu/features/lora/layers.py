@@ -1,12 +1,14 @@
-"""The adapter of one linear layer, split over the tensor ranks as its weight is.
+"""The LoRA adapter of one linear layer, split over the tensor-parallel ranks as its weight is.
 
-B of a gated layer is [2, width, r], gate and up, so that it is split within each. A grouped layer's
-A and B have the local experts as a first axis.
+In a gated layer B is [2, width, r], for the gate and the up projection, so that each is split by
+itself. In a grouped layer A and B have the local experts as a first axis.
 """
 
+from __future__ import annotations
+
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -14,81 +16,94 @@ import torch.nn.functional as F
 from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, mappings
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
-from megatron_npu.core.extensions.transformer_engine.grouped_linear import (
-    ExpertsLastFirst,
-    TEGroupedLinear,
-)
-from megatron_npu.core.extensions.transformer_engine.layers import TELayerNormColumnParallelLinear
-from megatron_npu.core.parallel_state import tensor_parallel_group
+from megatron_npu import compat
+from megatron_npu.layers.grouped_linear import ExpertsLastFirst, GroupedLinear
 from megatron_npu.ops.grouped_matmul import grouped_matmul
 from megatron_npu.ops.groups import Groups
-from megatron_npu.patching import Patcher
-from megatron_npu.patching.patcher import wrapped
-from megatron_npu.patching.signatures import taken_by
 
-ADAPTABLE = (ColumnParallelLinear, RowParallelLinear, TEGroupedLinear)
+if TYPE_CHECKING:
+    from megatron.core.dist_checkpointing.mapping import ShardedStateDict
+
+
+ADAPTABLE = (ColumnParallelLinear, RowParallelLinear, GroupedLinear)
 NAMES = ("lora_A", "lora_B")
 
+# One of ADAPTABLE. The three have no common base that declares their attributes.
+Linear = Any
 
-def add_adapter(layer: Any, seeds: Sequence[int], is_gated: bool) -> None:
-    """A starts as PEFT's does, from a seed per expert and so the same in any layout. B is zero."""
-    is_grouped, group, config = isinstance(layer, TEGroupedLinear), _group(layer), layer.config
+
+def add_adapter(layer: Linear, seeds: Sequence[int], is_gated: bool) -> None:
+    """Give a layer its A and B, and a hook that adds their update to its output.
+
+    B starts at zero. A starts as PEFT's does, from one of `seeds` per expert, and so is the same in
+    any parallel layout.
+    """
+    config, group = layer.config, _group(layer)
+    is_grouped = isinstance(layer, GroupedLinear)
+    is_expert = is_grouped or layer.is_expert
     weight = layer.weight0 if is_grouped else layer.weight
     outputs, inputs = weight.shape
-    shards = 1 if _is_column(layer) else group.size()
-
-    def start(seed: int) -> Tensor:
-        uniform = torch.rand(
-            config.lora_r,
-            inputs * shards,
-            generator=torch.default_generator.clone_state().manual_seed(seed),
-        )
-        return ((2 * uniform - 1) / math.sqrt(inputs * shards)).chunk(shards, 1)[
-            group.rank() % shards
-        ]
-
-    down = torch.stack([start(seed) for seed in seeds])
-    up = torch.zeros(len(seeds), *((2, outputs // 2) if is_gated else (outputs,)), config.lora_r)
-    is_expert = is_grouped or layer.is_expert
-    for name, value in zip(NAMES, (down, up), strict=True):
-        parameter = nn.Parameter(
-            (value if is_grouped else value[0]).to(weight.device, weight.dtype)
-        )
+    down = torch.stack([_initial_down(layer, inputs, seed) for seed in seeds])
+    up_shape = (2, outputs // 2) if is_gated else (outputs,)
+    up = torch.zeros(len(seeds), *up_shape, config.lora_r)
+    for name, stack in zip(NAMES, (down, up), strict=True):
+        value = stack if is_grouped else stack[0]
+        parameter: Any = nn.Parameter(value.to(weight.device, weight.dtype))
         is_split = name in _split_axes(layer)
-        vars(parameter).update(
-            allreduce=getattr(weight, "allreduce", True),
-            sequence_parallel=config.sequence_parallel and not (is_split or is_expert),
-            # Experts that are not split differ from rank to rank, so each counts in the norm.
-            tensor_model_parallel=is_split or (is_expert and group.size() == 1),
-            partition_dim=_split_axes(layer).get(name, -1),
-            partition_stride=1,
-        )
+        parameter.allreduce = getattr(weight, "allreduce", True)
+        parameter.sequence_parallel = config.sequence_parallel and not (is_split or is_expert)
+        # Experts that are not split differ from rank to rank, so each counts in the norm.
+        parameter.tensor_model_parallel = is_split or (is_expert and group.size() == 1)
+        parameter.partition_dim = _split_axes(layer).get(name, -1)
+        parameter.partition_stride = 1
         layer.register_parameter(name, parameter)
-    if isinstance(layer, TELayerNormColumnParallelLinear):
+    if _holds_its_norm(layer):
         layer.return_layernorm_output = True
     layer.register_forward_hook(_add_update)
 
 
-def _group(layer: Any) -> Any:
-    return layer._tp_group if isinstance(layer, TEGroupedLinear) else tensor_parallel_group(layer)
+def _initial_down(layer: Linear, inputs: int, seed: int) -> Tensor:
+    """Draw the whole of A, and return this rank's shard, which has `inputs` columns."""
+    group = _group(layer)
+    shards = 1 if _is_column(layer) else group.size()
+    generator = torch.default_generator.clone_state().manual_seed(seed)
+    uniform = torch.rand(layer.config.lora_r, inputs * shards, generator=generator)
+    whole = (2 * uniform - 1) / math.sqrt(inputs * shards)
+    return whole.chunk(shards, 1)[group.rank() % shards]
 
 
-def _is_column(layer: Any) -> bool:
+def _holds_its_norm(layer: Linear) -> bool:
+    """Whether the layer normalizes its own input. The adapter then needs the norm's output."""
+    return hasattr(layer, "return_layernorm_output")
+
+
+def _group(layer: Linear) -> ProcessGroup:
+    return (
+        layer._tp_group if isinstance(layer, GroupedLinear) else compat.tensor_parallel_group(layer)
+    )
+
+
+def _is_column(layer: Linear) -> bool:
     return (
         isinstance(layer, ColumnParallelLinear) or getattr(layer, "parallel_mode", "") == "column"
     )
 
 
-def _split_axes(layer: Any) -> dict[str, int]:
+def _split_axes(layer: Linear) -> dict[str, int]:
+    """Name the one of A and B that is split over the ranks, with the axis of the split."""
     return {"lora_B": -2} if _is_column(layer) else {"lora_A": -1}
 
 
-def _add_update(layer: Any, inputs: tuple[Any, ...], outputs: tuple[Any, ...]) -> tuple[Any, Any]:
+def _add_update(
+    layer: Linear, inputs: tuple[Any, ...], outputs: tuple[Any, ...]
+) -> tuple[Any, Any]:
+    """A forward hook that adds (alpha / r) BAx to the layer's output."""
     x, (output, bias) = inputs[0], outputs[:2]
-    if isinstance(layer, TELayerNormColumnParallelLinear):
+    if _holds_its_norm(layer):
         output, x = (output, outputs[2]) if layer.te_return_bias else output
-    if isinstance(layer, TEGroupedLinear):
+    if isinstance(layer, GroupedLinear):
         update = _grouped_update(layer, x, Groups.of(inputs[1], x.device))
     else:
         down, up = _matrices(layer, is_expert=layer.is_expert)
@@ -96,20 +111,22 @@ def _add_update(layer: Any, inputs: tuple[Any, ...], outputs: tuple[Any, ...]) -
     return output.add(update, alpha=layer.config.lora_alpha / layer.config.lora_r), bias
 
 
-def _exchanged(layer: Any, narrow: Tensor) -> Tensor:
-    """What the layer does with its input or its output, done at the width r."""
+def _exchanged(layer: Linear, narrow: Tensor) -> Tensor:
+    """Do the layer's collective between A and B, where the tensor is only r wide."""
     if layer.is_expert or _group(layer).size() == 1:  # the dispatcher communicates for experts
         return narrow
-    exchange = {
-        (True, True): mappings.gather_from_sequence_parallel_region,
-        (True, False): mappings.copy_to_tensor_model_parallel_region,
-        (False, True): mappings.reduce_scatter_to_sequence_parallel_region,
-        (False, False): mappings.reduce_from_tensor_model_parallel_region,
-    }[_is_column(layer), bool(layer.sequence_parallel)]
-    return exchange(narrow, **taken_by(exchange, group=_group(layer)))
+    if _is_column(layer) and layer.sequence_parallel:
+        exchange = mappings.gather_from_sequence_parallel_region
+    elif _is_column(layer):
+        exchange = mappings.copy_to_tensor_model_parallel_region
+    elif layer.sequence_parallel:
+        exchange = mappings.reduce_scatter_to_sequence_parallel_region
+    else:
+        exchange = mappings.reduce_from_tensor_model_parallel_region
+    return compat.communicate(exchange, narrow, _group(layer))
 
 
-def _grouped_update(layer: Any, x: Tensor, groups: Groups) -> Tensor:
+def _grouped_update(layer: Linear, x: Tensor, groups: Groups) -> Tensor:
     down, up = _matrices(layer, is_expert=True)
     for stack in (down, up.flatten(1, -2)):
         stack = stack.flip(0) if isinstance(groups, ExpertsLastFirst) else stack
@@ -117,8 +134,11 @@ def _grouped_update(layer: Any, x: Tensor, groups: Groups) -> Tensor:
     return x
 
 
-def _matrices(layer: Any, is_expert: bool) -> list[Tensor]:
-    """Megatron sums no gradient over an expert's tensor ranks, and the whole matrix needs that."""
+def _matrices(layer: Linear, is_expert: bool) -> list[Tensor]:
+    """Return A and B. In an expert, the one that is not split all-reduces its gradient.
+
+    Megatron sums no gradient over an expert's tensor-parallel ranks.
+    """
     group, matrices = _group(layer), []
     for name in NAMES:
         matrix = getattr(layer, name)
@@ -129,54 +149,45 @@ def _matrices(layer: Any, is_expert: bool) -> list[Tensor]:
 
 
 class _SummedGradient(torch.autograd.Function):
+    """The identity, with an all-reduce in backward."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, group: Any) -> Tensor:
+    def forward(ctx: Any, x: Tensor, group: ProcessGroup) -> Tensor:
         ctx.group = group
         return x.view_as(x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        dist.all_reduce(grad := grad.clone(memory_format=torch.contiguous_format), group=ctx.group)
+        grad = grad.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(grad, group=ctx.group)
         return grad, None
 
 
-def sharded_state_dict(
-    original: Callable[..., dict[str, Any]],
-    self: Any,
-    prefix: str = "",
-    sharded_offsets: tuple[Any, ...] = (),
-    metadata: Any = None,
-) -> dict[str, Any]:
-    state = original(self, prefix, sharded_offsets, metadata)
-    if "lora_A" not in self._parameters:
-        return state
-    is_grouped, group, depth = isinstance(self, TEGroupedLinear), _group(self), len(sharded_offsets)
+def sharded_adapter(
+    layer: Linear, state: ShardedStateDict, prefix: str, sharded_offsets: tuple[Any, ...]
+) -> ShardedStateDict:
+    """Return the checkpoint entries of a layer's adapter, or none if it has no adapter.
+
+    `state` holds the layer's other entries. The adapter has the same replicas as the weight.
+    """
+    if "lora_A" not in layer._parameters:
+        return {}
+    is_grouped, group, depth = isinstance(layer, GroupedLinear), _group(layer), len(sharded_offsets)
     replica = state[prefix + ("weight0" if is_grouped else "weight")].replica_id[2]
+    entries = {}
     for name in NAMES:
-        matrix, offsets = getattr(self, name), list(sharded_offsets)
+        matrix, offsets = getattr(layer, name), list(sharded_offsets)
         if is_grouped:
-            offsets.append((depth, self._ep_group.rank(), self._ep_group.size()))
-        if is_split := name in _split_axes(self):
-            offsets.append(
-                (depth + matrix.dim() + _split_axes(self)[name], group.rank(), group.size())
-            )
-        state[prefix + name] = ShardedTensor.from_rank_offsets(
+            offsets.append((depth, layer._ep_group.rank(), layer._ep_group.size()))
+        is_split = name in _split_axes(layer)
+        if is_split:
+            axis = depth + matrix.dim() + _split_axes(layer)[name]
+            offsets.append((axis, group.rank(), group.size()))
+        entries[prefix + name] = ShardedTensor.from_rank_offsets(
             prefix + name,
             matrix,
             *offsets,
             replica_id=(0, 0 if is_split else group.rank(), replica),
             prepend_axis_num=depth,
         )
-    return state
-
-
-def patch(patcher: Patcher) -> None:
-    why = "A layer's adapter is saved with it, in shards"
-    for layer in ("ColumnParallelLinear", "RowParallelLinear"):
-        target = f"megatron.core.tensor_parallel.layers.{layer}.sharded_state_dict"
-        patcher.wrap(target, sharded_state_dict, why=why)
-    patcher.assign(
-        TEGroupedLinear,
-        "sharded_state_dict",
-        wrapped(TEGroupedLinear.sharded_state_dict, sharded_state_dict),
-    )
+    return entries

@@ -1,19 +1,24 @@
-"""Freeze a GPT as it is built, and give the layers that its config names an adapter."""
+"""Freeze a GPT, and give each layer that `lora_target_modules` names an adapter."""
+
+from __future__ import annotations
 
 import functools
 import re
 import zlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 from megatron.core import parallel_state
-from torch import Tensor
+from torch import Tensor, nn
 
 from megatron_npu.errors import OptionError
-from megatron_npu.features.lora.layers import ADAPTABLE, NAMES, add_adapter
-from megatron_npu.patching import Patcher
+from megatron_npu.features.lora.layers import ADAPTABLE, NAMES, Linear, add_adapter
 from megatron_npu.settings import options
+
+if TYPE_CHECKING:
+    from megatron.core.transformer import MegatronModule, TransformerConfig
+
 
 _LEGACY_NAMES = {
     "query_key_value": "linear_qkv",
@@ -25,15 +30,15 @@ _EXPERT = re.compile(r"local_experts\.(\d+)\.")
 
 
 def is_adapter(key: str) -> bool:
+    """Whether a key of a state dict names an adapter's matrix."""
     return key.endswith(NAMES)
 
 
-def model_init(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
-    original(self, *args, **kwargs)
-    add_adapters(self, getattr(self, "embedding", None) if self.pre_process else None)
+def add_adapters(model: MegatronModule, embedding: nn.Module | None) -> None:
+    """If the config has LoRA targets, freeze a model, core's or legacy's, and add the adapters.
 
-
-def add_adapters(model: Any, embedding: Any) -> None:
+    `embedding` is the model's input embedding, or None on a pipeline stage that has none.
+    """
     config = model.config
     if not (targets := config.lora_target_modules):
         return
@@ -42,7 +47,8 @@ def add_adapters(model: Any, embedding: Any) -> None:
     for number, name, layer in _linear_layers(model):
         plain = _EXPERT.sub("", name)
         names.add(plain)
-        if hits := {t for t in targets if f".{plain}".endswith(f".{_in_core_names(t)}")}:
+        hits = {target for target in targets if f".{plain}".endswith(f".{_in_core_names(target)}")}
+        if hits:
             matched |= hits
             is_gated = config.gated_linear_unit and name.endswith("linear_fc1")
             add_adapter(layer, _seeds(number, name, layer), is_gated)
@@ -56,7 +62,8 @@ def _in_core_names(path: str) -> str:
     return ".".join(_LEGACY_NAMES.get(part, part) for part in path.split("."))
 
 
-def _linear_layers(model: Any) -> Iterator[tuple[int, str, Any]]:
+def _linear_layers(model: MegatronModule) -> Iterator[tuple[int, str, Linear]]:
+    """Yield each linear layer that can take an adapter, after its layer number and core name."""
     for block in model.modules():
         if hasattr(block, "self_attention") and hasattr(block, "mlp"):  # core's or legacy's
             for name, layer in block.named_modules():
@@ -64,17 +71,20 @@ def _linear_layers(model: Any) -> Iterator[tuple[int, str, Any]]:
                     yield block.layer_number, _in_core_names(name), layer
 
 
-def _seeds(number: int, name: str, layer: Any) -> list[int]:
+def _seeds(number: int, name: str, layer: Linear) -> list[int]:
+    """Return a seed for each expert that a layer holds, which no parallel layout changes."""
     experts = [0]
     if "experts." in name and "shared" not in name:
         count = layer.config.num_moe_experts // layer.config.expert_model_parallel_size
-        local = [int(found[1])] if (found := _EXPERT.search(name)) else range(count)
+        sequential = _EXPERT.search(name)
+        local = [int(sequential[1])] if sequential else range(count)
         experts = [parallel_state.get_expert_model_parallel_rank() * count + i for i in local]
     seed = getattr(options.parsed_arguments(), "seed", 0)
     return [zlib.crc32(f"{seed} {number} {_EXPERT.sub('', name)} {i}".encode()) for i in experts]
 
 
-def _refuse_idle_targets(config: Any, matched: set[str], names: set[str]) -> None:
+def _refuse_idle_targets(config: TransformerConfig, matched: set[str], names: set[str]) -> None:
+    """Refuse a target that matches no layer of any pipeline stage, since it is a mistake."""
     if config.pipeline_model_parallel_size > 1:  # another stage may hold that kind of layer
         stages: list[Any] = [None] * config.pipeline_model_parallel_size
         group = parallel_state.get_pipeline_model_parallel_group()
@@ -87,19 +97,14 @@ def _refuse_idle_targets(config: Any, matched: set[str], names: set[str]) -> Non
         )
 
 
-def _require_grad(config: Any, embedding: Any, inputs: Any, output: Tensor) -> None:
-    """Recomputation gives no gradient to a layer whose input needs none."""
+def _require_grad(
+    config: TransformerConfig, embedding: nn.Module, inputs: tuple[Any, ...], output: Tensor
+) -> None:
+    """Make the embedding's output need a gradient, or recomputation gives the adapters none."""
     if embedding.training and config.recompute_granularity:
         output.requires_grad_()
 
 
-def _allow_adapters_alone(model: Any, incompatible: Any) -> None:
+def _allow_adapters_alone(model: MegatronModule, incompatible: Any) -> None:
+    """Let a strict load lack the frozen weights, which an adapter's checkpoint does not hold."""
     incompatible.missing_keys[:] = filter(is_adapter, incompatible.missing_keys)
-
-
-def patch(patcher: Patcher) -> None:
-    patcher.wrap(
-        "megatron.core.models.gpt.gpt_model.GPTModel.__init__",
-        model_init,
-        why="--lora-target-modules freezes a GPT and adds the adapters",
-    )

@@ -1,76 +1,88 @@
-"""RoPE on our operator in all its forms. Packed input is one sequence with angles of its own."""
+"""Apply RoPE with our operator, also to packed input, with a scale, and for MLA.
 
-import functools
+Packed input is treated as one long sequence whose angles restart with each document. So it needs no
+loop over the documents, and no host sync in each layer.
+"""
+
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from megatron.core import parallel_state
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
+from megatron_npu import compat
+from megatron_npu.core.extensions import transformer_engine
 from megatron_npu.layers.packed_seq_params import read_packing
 from megatron_npu.ops.cache import once_per_tensor
 from megatron_npu.ops.packing import Packing, held_rows
 from megatron_npu.ops.rotary import rotary
 from megatron_npu.ops.rows import Rows
 from megatron_npu.patching import Patcher
-from megatron_npu.releases import Releases
 from megatron_npu.settings.fusions import fuses_rope
 
-_LATER_PARAMETERS = (
-    "cp_group",
-    "mla_rotary_interleaved",
-    "inverse",
-    "mla_output_remove_interleaving",
-    "max_seqlen",
-)
-# These read from the config that MLA's pairs of channels are to be set apart; later ones are told.
-_INFERS_MLA = Releases(before="0.19")
+if TYPE_CHECKING:
+    from megatron.core.transformer import TransformerConfig
 
 
 def apply_rotary_pos_emb(
-    release: str,
     original: Callable[..., Tensor],
     t: Tensor,
     freqs: Tensor,
-    config: Any,
+    config: TransformerConfig,
     cu_seqlens: Tensor | None = None,
     mscale: float = 1.0,
-    *args: Any,
+    cp_group: ProcessGroup | None = None,
+    mla_rotary_interleaved: bool | None = False,
+    inverse: bool = False,
+    mla_output_remove_interleaving: bool = False,
+    max_seqlen: int | None = None,
     **kwargs: Any,
 ) -> Tensor:
-    given = dict(zip(_LATER_PARAMETERS, args, strict=False)) | kwargs
+    """Rotate `t` by the angles `freqs`. What our operator lacks goes to Megatron, unpacked."""
     x = t
     if cu_seqlens is not None:
-        group = given.get("cp_group") or parallel_state.get_context_parallel_group()
+        group = cp_group or parallel_state.get_context_parallel_group()
         packing = read_packing(cu_seqlens, None, len(t) * group.size(), group.size())
-        per_token = _has_a_row_per_token(release, len(freqs), packing, given.get("max_seqlen"))
+        per_token = _has_a_row_per_token(len(freqs), packing, max_seqlen)
         freqs = _packed_angles(freqs, packing, per_token, group.size(), group.rank())
         x = t.unsqueeze(1) if t.dim() == 3 else t
 
-    is_special = given.get("inverse") or given.get("mla_output_remove_interleaving")
-    if is_special or x.dim() != 4 or not fuses_rope(config):
-        x = original(x, freqs, config, None, mscale, **given)
+    if inverse or mla_output_remove_interleaving or x.dim() != 4 or not fuses_rope(config):
+        keywords = compat.rope_keywords(
+            original,
+            cp_group=cp_group,
+            mla_rotary_interleaved=mla_rotary_interleaved,
+            inverse=inverse,
+            mla_output_remove_interleaving=mla_output_remove_interleaving,
+            max_seqlen=max_seqlen,
+        )
+        x = original(x, freqs, config, None, mscale, **keywords, **kwargs)
     else:
-        pairs_apart = given.get("mla_rotary_interleaved", None if release in _INFERS_MLA else False)
-        if config.multi_latent_attention if pairs_apart is None else pairs_apart:
+        if mla_rotary_interleaved is None or compat.ROPE_INFERS_MLA:
+            mla_rotary_interleaved = config.multi_latent_attention
+        if mla_rotary_interleaved:  # the even channels go first, and then the odd ones
             width = freqs.shape[-1]
             x = torch.cat([x[..., 0:width:2], x[..., 1:width:2], x[..., width:]], dim=-1)
         x = rotary(x, freqs, interleaved=config.rotary_interleaved, scale=mscale)
     return x if x.dim() == t.dim() else x.squeeze(1)
 
 
-def _has_a_row_per_token(release: str, rows: int, packing: Packing, longest: Any) -> bool:
-    """Since 0.15 the angles may be those of each token, as multimodal RoPE makes them."""
+def _has_a_row_per_token(rows: int, packing: Packing, longest: int | None) -> bool:
+    """Whether the angles have a row for each token of the batch, and not for each position."""
     if isinstance(longest, int):  # what follows the last sequence may have no angles
         return rows > longest and rows in (sum(packing.lengths), sum(packing.tokens))
-    return release in Releases(since="0.15") and rows == sum(packing.lengths)
+    return bool(compat.ROPE_ANGLES_MAY_BE_PER_TOKEN) and rows == sum(packing.lengths)
 
 
 @once_per_tensor()
 def _packed_angles(
     angles: Tensor, packing: Packing, per_token: bool, ranks: int, rank: int
 ) -> Tensor:
+    """Select the angles of the rows that this context-parallel rank holds."""
     if per_token:
         rows = held_rows(packing, ranks, rank)
     else:
@@ -80,8 +92,14 @@ def _packed_angles(
 
 
 def patch(patcher: Patcher) -> None:
+    module = "megatron.core.models.common.embeddings.rope_utils"
+    patcher.add(
+        module,
+        {"fused_apply_rotary_pos_emb": transformer_engine.fused_apply_rotary_pos_emb},
+        why="Fused RoPE",
+    )
     patcher.wrap(
-        "megatron.core.models.common.embeddings.rope_utils.apply_rotary_pos_emb",
-        functools.partial(apply_rotary_pos_emb, patcher.release),
-        why="Packed, scaled and MLA's RoPE are fused too, and no layer waits for the lengths",
+        f"{module}.apply_rotary_pos_emb",
+        apply_rotary_pos_emb,
+        why="Packed, scaled and MLA's RoPE are fused too, with no host sync in each layer",
     )

@@ -1,7 +1,9 @@
-"""Legacy's attention is core's, with legacy's constructors and parameter names."""
+"""Legacy's attention classes, which are core's with legacy's constructors and parameter names."""
+
+from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
@@ -9,19 +11,23 @@ from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.identity_op import IdentityOp
 from torch import Tensor, nn
 
-from megatron_npu.core.models.common.embeddings.alibi import alibi_slopes
 from megatron_npu.core.transformer.dot_product_attention import DotProductAttention
 from megatron_npu.errors import UnsupportedError
+from megatron_npu.features.alibi import alibi_slopes
 from megatron_npu.ops.attention import FULL, Spec, attention
-from megatron_npu.patching import Patcher
 from megatron_npu.settings import options
+
+if TYPE_CHECKING:
+    from megatron.core.transformer import TransformerConfig
 
 
 class CoreAttention(DotProductAttention):
+    """Our dot-product attention, with ALiBi if the command line asks for it."""
+
     def __init__(
         self,
         layer_number: int,
-        config: Any,
+        config: TransformerConfig,
         attn_mask_type: Any = AttnMaskType.padding,
         **rest: Any,
     ) -> None:
@@ -33,7 +39,7 @@ class CoreAttention(DotProductAttention):
 
 
 class FlashSelfAttention(nn.Module):
-    """Over [batch, positions, heads, width], for the scripts that call it themselves."""
+    """Fused attention over [batch, positions, heads, width], for scripts that call it directly."""
 
     def __init__(
         self,
@@ -50,16 +56,18 @@ class FlashSelfAttention(nn.Module):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         scale = self.softmax_scale or q.shape[-1] ** -0.5
-        spec = dataclasses.replace(self._spec, scale=scale, dropout=self.dropout_p * self.training)
-        return attention(q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1), spec).transpose(
-            0, 1
-        )
+        dropout = self.dropout_p if self.training else 0.0
+        spec = dataclasses.replace(self._spec, scale=scale, dropout=dropout)
+        output = attention(q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1), spec)
+        return output.transpose(0, 1)
 
 
 class ParallelAttention(SelfAttention):
+    """Core's self-attention, with its projections named `query_key_value` and `dense`."""
+
     def __init__(
         self,
-        config: Any,
+        config: TransformerConfig,
         layer_number: int,
         attention_type: Any = None,
         attn_mask_type: Any = AttnMaskType.padding,
@@ -80,20 +88,15 @@ class ParallelAttention(SelfAttention):
             skip_bias_add=config.skip_bias_add,
         )
         del self.linear_proj
-        self.__dict__.update(
-            linear_qkv=self.query_key_value, linear_proj=self.dense
-        )  # not saved twice
+        # Core's names for the two. Bypassing nn.Module keeps them from being saved twice.
+        object.__setattr__(self, "linear_qkv", self.query_key_value)
+        object.__setattr__(self, "linear_proj", self.dense)
 
     def forward(
-        self, hidden_states: Tensor, attention_mask: Any, encoder_output: None = None, **kwargs: Any
+        self,
+        hidden_states: Tensor,
+        attention_mask: Tensor | None,
+        encoder_output: None = None,
+        **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
         return super().forward(hidden_states, attention_mask, **kwargs)
-
-
-def patch(patcher: Patcher) -> None:
-    for kind in (CoreAttention, FlashSelfAttention, ParallelAttention):
-        patcher.replace(
-            f"megatron.legacy.model.transformer.{kind.__name__}",
-            kind,
-            why="Fused attention with grouped queries, biases, ALiBi and windows",
-        )

@@ -1,9 +1,14 @@
-"""ModelLink's mixture of experts: Megatron's sparse layer, under a router with a capacity."""
+"""The legacy GPT's mixture of experts: Megatron's MoE layer, under a router with a capacity.
+
+It routes as ModelLink, Ascend's fork of Megatron, does.
+"""
+
+from __future__ import annotations
 
 import copy
 import functools
 import math
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
@@ -11,11 +16,18 @@ from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from torch import Tensor
 
+if TYPE_CHECKING:
+    from megatron.core.transformer import TransformerConfig
+    from megatron.core.transformer.moe.router import TopKRouter
+
+
 _LEAST_CAPACITY = 4
 
 
 class SwitchMLP(MoELayer):
-    def __init__(self, config: Any, layer_number: int = 1) -> None:
+    """An MoE layer whose experts each take a limited number of tokens, first come first served."""
+
+    def __init__(self, config: TransformerConfig, layer_number: int = 1) -> None:
         config = copy.copy(config)
         config.moe_token_dispatcher_type = "alltoall"
         # This also tells the dispatcher that tokens get dropped.
@@ -27,11 +39,13 @@ class SwitchMLP(MoELayer):
         self.router.routing = functools.partial(_route, self.router)
 
 
-def _route(router: Any, logits: Tensor, padding_mask: None = None) -> tuple[Tensor, Tensor]:
-    """Each token's weight for each expert, and whether it goes there."""
+def _route(router: TopKRouter, logits: Tensor, padding_mask: None = None) -> tuple[Tensor, Tensor]:
+    """Return each token's weight for each expert, and whether it goes there."""
     config, dtype = router.config, logits.dtype
     logits = router.apply_z_loss(logits.view(-1, config.num_moe_experts)).float()
-    gates, (tokens, experts), k = logits.softmax(-1), logits.shape, config.moe_router_topk
+    gates = logits.softmax(-1)
+    tokens, experts = logits.shape
+    k = config.moe_router_topk
     scores = logits.detach()
     if k == 1 and config.noisy_gate_policy and router.training:  # Gumbel noise
         scores = scores - (-torch.rand_like(scores).log()).log()
@@ -49,7 +63,8 @@ def _route(router: Any, logits: Tensor, padding_mask: None = None) -> tuple[Tens
     return weights.to(dtype), goes
 
 
-def _with_auxiliary_loss(router: Any, weights: Tensor, balance: Tensor) -> Tensor:
+def _with_auxiliary_loss(router: TopKRouter, weights: Tensor, balance: Tensor) -> Tensor:
+    """Log the load-balancing loss, and attach its gradient to the weights."""
     config = router.config
     moe_utils.save_to_aux_losses_tracker(
         "load_balancing_loss", balance.detach(), router.layer_number, config.num_layers

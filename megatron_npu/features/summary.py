@@ -1,22 +1,35 @@
-"""The start-up summary. It follows the first forward pass, so it says what really ran."""
+"""The start-up summary of the backend, the versions and the fused operators.
+
+It is logged after the first forward pass, so that it says what really ran.
+"""
+
+from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from megatron_npu.backends import Backend
 from megatron_npu.log import is_first_rank, logger
 from megatron_npu.ops import usage
-from megatron_npu.patching import Patcher
 from megatron_npu.settings import options
+
+if TYPE_CHECKING:
+    from megatron.core.transformer import TransformerConfig
 
 
 class Summary:
-    def __init__(self, backend: Any, release: str) -> None:
-        self._backend, self._release, self._is_due = backend, release, True
+    """Logs the summary once in a process, on the first rank."""
+
+    def __init__(self, backend: Backend, release: str) -> None:
+        self._backend = backend
+        self._release = release
+        self._is_due = True
 
     def after(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call a block's `forward`, whose first argument is the block, and log if it is due."""
         output = forward(*args, **kwargs)
         if self._is_due:
             self._is_due = False
@@ -25,7 +38,8 @@ class Summary:
                 logger.getChild("summary").warning("megatron_npu: %s", self.text(args[0].config))
         return output
 
-    def text(self, config: Any) -> str:
+    def text(self, config: TransformerConfig) -> str:
+        """Say which operators ran, which fell back to PyTorch and why, and which are off."""
         packages = ("torch", "torch_npu") if self._backend.name == "npu" else ("torch",)
         versions = ", ".join(f"{name} {sys.modules[name].__version__}" for name in packages)
         sections = {
@@ -45,16 +59,8 @@ class Summary:
         )
 
 
-def _switched_off(config: Any) -> list[str]:
+def _switched_off(config: TransformerConfig) -> list[str]:
     if options.value(config, "optimization_level") == 0:
         return ["all (optimization_level)"]
     reasons = {name: options.switched_off_by(config, name) for name in usage.KERNELS}
     return [f"{name} ({reason})" for name, reason in reasons.items() if reason]
-
-
-def patch(patcher: Patcher) -> None:
-    patcher.wrap(
-        "megatron.core.transformer.transformer_block.TransformerBlock.forward",
-        Summary(patcher.backend, patcher.release).after,
-        why="Say once which operators run, and what fell back",
-    )

@@ -1,0 +1,15 @@
+"""The checks of a checkpoint's shards on NumPy 2, which has dropped `np.product`."""
+
+import numpy
+
+from megatron_npu.patching import ModuleOverlay, Patcher
+from megatron_npu.releases import Releases
+
+
+def patch(patcher: Patcher) -> None:
+    patcher.add(
+        "megatron.core.dist_checkpointing.validation",
+        {"np": ModuleOverlay(numpy, product=numpy.prod)},
+        why="Saving the distributed optimizer fails on NumPy 2",
+        releases=Releases(before="0.16"),
+    )

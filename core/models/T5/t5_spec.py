@@ -1,0 +1,12 @@
+"""T5's layer specs, which look for Transformer Engine as they are imported."""
+
+from megatron_npu.core.extensions import transformer_engine
+from megatron_npu.patching import Patcher
+
+
+def patch(patcher: Patcher) -> None:
+    patcher.add(
+        "megatron.core.models.T5.t5_spec",
+        transformer_engine.names_for_specs(),
+        why="TE specs build our layers",
+    )

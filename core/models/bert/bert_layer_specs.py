@@ -1,0 +1,14 @@
+"""BERT's layer specs, which look for Transformer Engine as they are imported."""
+
+from megatron_npu.core.extensions import transformer_engine
+from megatron_npu.patching import Patcher
+from megatron_npu.releases import Releases
+
+
+def patch(patcher: Patcher) -> None:
+    patcher.add(
+        "megatron.core.models.bert.bert_layer_specs",
+        transformer_engine.names_for_specs(),
+        why="TE specs build our layers",
+        releases=Releases(before="0.20"),
+    )

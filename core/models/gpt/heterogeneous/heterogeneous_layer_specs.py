@@ -1,0 +1,14 @@
+"""The specs of a GPT whose layers differ, which look for Transformer Engine when imported."""
+
+from megatron_npu.core.extensions import transformer_engine
+from megatron_npu.patching import Patcher
+from megatron_npu.releases import Releases
+
+
+def patch(patcher: Patcher) -> None:
+    patcher.add(
+        "megatron.core.models.gpt.heterogeneous.heterogeneous_layer_specs",
+        transformer_engine.names_for_specs(),
+        why="TE specs build our layers",
+        releases=Releases(before="0.20"),
+    )

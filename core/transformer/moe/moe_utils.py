@@ -1,0 +1,27 @@
+"""The router's helpers, without Transformer Engine and with the z-loss in fp32."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from megatron_npu.patching import Patcher
+from megatron_npu.releases import Releases
+
+
+def z_loss_func(
+    original: Callable[..., Tensor], logits: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
+    """Compute the z-loss in fp32, whatever the dtype of the logits."""
+    return original(logits.float(), *args, **kwargs)
+
+
+def patch(patcher: Patcher) -> None:
+    module = "megatron.core.transformer.moe.moe_utils"
+    patcher.add(
+        module,
+        {"te_general_gemm": None},
+        why="The router reads a name that only TE would define",
+        releases=Releases(since="0.13", before="0.17"),
+    )
+    patcher.wrap(f"{module}.z_loss_func", z_loss_func, why="The z-loss in fp32")

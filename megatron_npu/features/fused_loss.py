@@ -1,0 +1,144 @@
+"""Run a GPT's output layer and cross entropy as one operator when only the loss is wanted.
+
+The operator works through the vocabulary in chunks, so the full logits never exist. Megatron has no
+seam between the two steps. So during the forward pass the output layer hands on its operands, and
+the loss does the GEMM. That is safe only if nothing else reads or changes the logits, which most of
+this module checks.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from megatron.core.tensor_parallel import ColumnParallelLinear, mappings
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from megatron_npu import compat
+from megatron_npu.features.logits import mask_padding
+from megatron_npu.ops.linear_cross_entropy import linear_cross_entropy
+from megatron_npu.ops.main_grad import main_grad_of
+from megatron_npu.patching import shadowing
+from megatron_npu.settings import options
+
+if TYPE_CHECKING:
+    from megatron.core.models.gpt import GPTModel
+
+
+# If one of these arguments or config fields is set, something else reads or changes the logits.
+_OTHER_ARGUMENTS = ("inference_context", "inference_params", "output_processor")
+_OTHER_FIELDS = ("config_logger_dir", "defer_embedding_wgrad_compute", "mtp_num_layers")
+# The logits pass through these methods, which a host may have replaced.
+_METHODS_ON_THE_WAY = (
+    "_postprocess",
+    "_scale_logits",
+    "compute_language_model_loss",
+    "vocab_parallel_cross_entropy",
+)
+
+_PLAIN_WEIGHTS = (torch.nn.Parameter, Tensor)  # FSDP1 shows views of its flat parameter
+
+_signature = functools.cache(inspect.signature)
+
+
+class _Operands(NamedTuple):
+    """What the output layer hands to the loss in the place of the logits."""
+
+    hidden_states: Tensor
+    weight: Tensor
+
+
+def run_model(forward: Callable[..., Any], model: GPTModel, *args: Any, **kwargs: Any) -> Any:
+    """Call Megatron's `forward` on a model, with the fused loss if this call allows it."""
+    if not _only_the_loss_reads_logits(model, _signature(forward).bind(model, *args, **kwargs)):
+        return forward(model, *args, **kwargs)
+    layer = model.output_layer
+    with (
+        shadowing(layer, forward=functools.partial(_defer, layer)),
+        shadowing(model, compute_language_model_loss=functools.partial(_loss, layer)),
+    ):
+        return forward(model, *args, **kwargs)
+
+
+def _defer(
+    layer: ColumnParallelLinear, input_: Tensor, weight: Tensor | None = None, **defaults: Any
+) -> tuple[_Operands, None]:
+    return _Operands(input_, layer.weight if weight is None else weight), None
+
+
+def _loss(layer: ColumnParallelLinear, labels: Tensor, logits: _Operands) -> Tensor:
+    group, valid = compat.tensor_parallel_group(layer), layer.config.valid_vocab_size
+    return loss_per_token(*logits, labels, group, layer.sequence_parallel, valid)
+
+
+def loss_per_token(
+    x: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    group: ProcessGroup,
+    sequence_parallel: bool,
+    valid_vocab_size: int | None = None,
+) -> Tensor:
+    """Return the cross entropy [batch, positions] of hidden states `x` under `weight`."""
+    if sequence_parallel:
+        x = mappings.gather_from_sequence_parallel_region(x, group=group)
+    else:
+        x = compat.communicate(mappings.copy_to_tensor_model_parallel_region, x, group)
+    return linear_cross_entropy(x, weight, labels.t(), group, valid_vocab_size).t().contiguous()
+
+
+def _only_the_loss_reads_logits(model: GPTModel, call: inspect.BoundArguments) -> bool:
+    given = call.arguments
+    return (
+        model.post_process
+        and given.get("labels") is not None
+        and options.fuses(model.config, "cross_entropy")
+        and not given.get("runtime_gather_output")
+        and all(given.get(name) is None for name in _OTHER_ARGUMENTS)
+        and not any(getattr(model.config, name, None) for name in _OTHER_FIELDS)
+        and not compat.newer_attribute(model.config, "use_mup")
+        and all(_is_megatrons(model, name) for name in _METHODS_ON_THE_WAY)
+        and _has_a_plain_output_layer(model)
+        and not torch.is_autocast_enabled(given["labels"].device.type)
+        and not compat.logits_are_observed()
+    )
+
+
+def _is_megatrons(module: nn.Module, name: str) -> bool:
+    """Whether a method is Megatron's or ours, or does not exist.
+
+    It goes by where the code lives, because `functools.wraps` disguises a host's wrapper.
+    """
+    if not hasattr(module, name):
+        return True
+    method = getattr(module, name)
+    function = method.func if isinstance(method, functools.partial) else method
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    return home.startswith(("megatron.core.", "megatron_npu."))
+
+
+def _has_a_plain_output_layer(model: GPTModel) -> bool:
+    """Whether the output layer does nothing but the GEMM, so that skipping it loses nothing."""
+    layer, is_tied = model.output_layer, model.share_embeddings_and_output_weights
+    weight: Any = (
+        model.shared_embedding_or_output_weight() if is_tied else getattr(layer, "weight", None)
+    )
+    if type(layer) is not ColumnParallelLinear or type(weight) not in _PLAIN_WEIGHTS:
+        return False
+    # Outside Megatron's DDP, the layer's own way to `main_grad` is the only one.
+    needs_megatron = layer.gradient_accumulation_fusion and main_grad_of(weight) is None
+    return (
+        _is_megatrons(layer, "forward")
+        and layer.bias is None
+        and not layer.gather_output
+        and not compat.newer_attribute(layer, "output_dtype")
+        and not layer._backward_hooks
+        and all(hook is mask_padding for hook in layer._forward_hooks.values())
+        and not torch.nn.modules.module._global_forward_hooks
+        and compat.newer_attribute(layer, "gtp_remat_size") == 1
+        and not (needs_megatron and weight.requires_grad and torch.is_grad_enabled())
+    )

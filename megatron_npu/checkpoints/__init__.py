@@ -1,1 +1,5 @@
-"""What a checkpoint holds, read and written without Megatron, a device or a process group."""
+"""Read, write and convert checkpoints.
+
+`formats/` knows the files on disk, and `huggingface/` the published models. Those two, and
+`conversion`, which chooses between them, need no Megatron, no device and no process group.
+"""

@@ -15,76 +15,82 @@ from megatron_npu.checkpoints.formats.adapter import Adapter
 from megatron_npu.checkpoints.formats.torch_file import Files
 from megatron_npu.errors import CheckpointError
 
+# The tensors that tensor parallelism splits. Every rank has a copy of the others.
 _BY_ROWS = re.compile(
     r"(linear_qkv|linear_fc1)\.(weight|bias)\d*$|(word_embeddings|output_layer)\.weight$"
 )
 _BY_COLUMNS = re.compile(r"(linear_proj|linear_fc2)\.weight\d*$")
+# These match the number of the layer, and of the expert, in a tensor's name.
 _LAYER = re.compile(r"(?<=^decoder\.layers\.)\d+")
 _EXPERT = re.compile(
-    r"(?<=\.local_experts\.)\d+|(?<=\.experts\.linear_fc\d\.weight)\d+|(?<=\.experts\.linear_fc\d\.bias)\d+"
+    r"(?<=\.local_experts\.)\d+"
+    r"|(?<=\.experts\.linear_fc\d\.weight)\d+"
+    r"|(?<=\.experts\.linear_fc\d\.bias)\d+"
 )
+# Makes a tensor when it is called, so that only one at a time is in memory.
 Lazy = Callable[[], Tensor]
 
 
 def joined(
     files: Files, adapter: tuple[Adapter, Files] | None = None
 ) -> tuple[dict[str, Lazy], dict[str, Any]]:
-    """The tensors under a core model's names, and that model's arguments."""
+    """Return the whole tensors under a core model's names, and that model's arguments.
+
+    `adapter` is a LoRA adapter with its own files, whose updates are added to the weights.
+    """
     args = legacy.core_arguments(files.args) if legacy.is_legacy(files.args) else dict(files.args)
     _refuse_what_cannot_be_joined(files, args)
     shards = _shards(files)
-    updates = _shards(adapter[1]) if adapter else {}
     if not args.get("untie_embeddings_and_output_weights"):
         shards.pop("output_layer.weight", None)
     is_gated = any(args.get(name) for name in ("swiglu", "geglu", "quick_geglu"))
     tensors: dict[str, Lazy] = {}
     for name, parts in shards.items():
-        tensors[name] = functools.partial(_join, name, parts, is_gated and "linear_fc1" in name)
-        if name.endswith("router.weight") and args.get(
-            "add_bias_linear"
-        ):  # as core's has from 0.15
+        tensors[name] = functools.partial(_join, name, parts, is_gated)
+        # From Megatron 0.15 a core router has a bias wherever the linear layers have one.
+        if name.endswith("router.weight") and args.get("add_bias_linear"):
             zeros = functools.partial(parts[0].new_zeros, len(parts[0]))
             tensors.setdefault(name.replace("router.weight", "router.bias"), zeros)
-    for name in filter(lambda name: name.endswith("lora_A"), updates):
-        weight = name.replace("lora_A", "weight")
-        if adapter is None or len(shards.get(weight, ())) != len(updates[name]):
-            raise CheckpointError(f"{name} does not fit its base's layout, so it cannot be merged.")
-        scale = adapter[0].lora_alpha / adapter[0].lora_r
-        pairs = zip(shards[weight], updates[name], updates[name[:-1] + "B"], strict=True)
-        tensors[weight] = functools.partial(_merge, weight, list(pairs), scale, is_gated)
+    if adapter:
+        settings, adapter_files = adapter
+        scale = settings.lora_alpha / settings.lora_r
+        tensors |= _merged_weights(shards, _shards(adapter_files), scale, is_gated)
     return tensors, args
 
 
 def _refuse_what_cannot_be_joined(files: Files, args: dict[str, Any]) -> None:
     ranks = args.get("tensor_model_parallel_size", 1)
-    found = {
-        "the attention layout of a Megatron from before 2021": files.version < 2,
-        "MLA under tensor parallelism": args.get("multi_latent_attention") and ranks > 1,
-        "experts with a tensor size of their own": args.get("num_experts")
-        and args.get("expert_tensor_parallel_size") not in (None, ranks),
-    }
-    for what in filter(found.get, found):
-        raise CheckpointError(f"{files.folder} has {what}. Load it in Megatron, and save it anew.")
+    if files.version < 2:
+        obstacle = "the attention layout of a Megatron from before 2021"
+    elif args.get("multi_latent_attention") and ranks > 1:
+        obstacle = "MLA under tensor parallelism"
+    elif args.get("num_experts") and args.get("expert_tensor_parallel_size") not in (None, ranks):
+        obstacle = "experts with a tensor size of their own"
+    else:
+        return
+    raise CheckpointError(f"{files.folder} has {obstacle}. Load it in Megatron, and save it anew.")
 
 
 def _shards(files: Files) -> dict[str, list[Tensor]]:
-    """Each tensor's parts, by tensor rank. Files number layers and experts within their rank."""
-    shards, first_layer = collections.defaultdict(list), 0
+    """Return each tensor's parts, in the order of the tensor-parallel ranks.
+
+    A file numbers its layers and its experts from 0. The names returned number them across ranks.
+    """
+    shards = collections.defaultdict(list)
     tensor_ranks, stages, expert_ranks = files.layout
-    experts = (files.args.get("num_experts") or 0) // expert_ranks
-    for chunk in files.chunks:
-        for stage in range(stages):
-            layers = set()
-            for expert_rank, rank in itertools.product(range(expert_ranks), range(tensor_ranks)):
-                state = files.state(rank, stage, expert_rank)[chunk]
-                for name, tensor in legacy.tensors_in(state).items():
-                    layers |= {*_LAYER.findall(name)}
-                    if not expert_rank or _EXPERT.search(name):
-                        name = _shifted(
-                            _LAYER, _shifted(_EXPERT, name, expert_rank * experts), first_layer
-                        )
-                        shards[name].append(tensor)
-            first_layer += len(layers)
+    experts_per_rank = (files.args.get("num_experts") or 0) // expert_ranks
+    first_layer = 0
+    for chunk, stage in itertools.product(files.chunks, range(stages)):
+        layers = set()
+        for expert_rank, tensor_rank in itertools.product(range(expert_ranks), range(tensor_ranks)):
+            state = files.state(tensor_rank, stage, expert_rank)[chunk]
+            for name, tensor in legacy.tensors_in(state).items():
+                layers.update(_LAYER.findall(name))
+                if expert_rank > 0 and not _EXPERT.search(name):
+                    continue  # a copy of what the first expert-parallel rank has
+                name = _shifted(_EXPERT, name, expert_rank * experts_per_rank)
+                shards[_shifted(_LAYER, name, first_layer)].append(tensor)
+        first_layer += len(layers)
     return shards
 
 
@@ -93,12 +99,35 @@ def _shifted(number: re.Pattern[str], name: str, by: int) -> str:
 
 
 def _join(name: str, parts: list[Tensor], is_gated: bool) -> Tensor:
-    if _BY_ROWS.search(name):  # each rank has its gate, and then its up-projection
-        halves = [part.chunk(2 if is_gated else 1) for part in parts]
-        return torch.cat([piece for half in zip(*halves, strict=True) for piece in half])
-    return torch.cat(parts, 1) if _BY_COLUMNS.search(name) else parts[0].clone()
+    if _BY_COLUMNS.search(name):
+        return torch.cat(parts, dim=1)
+    if not _BY_ROWS.search(name):
+        return parts[0].clone()
+    if is_gated and "linear_fc1" in name:  # each rank has its gate, and then its up-projection
+        gates, ups = zip(*(part.chunk(2) for part in parts), strict=True)
+        return torch.cat([*gates, *ups])
+    return torch.cat(parts)
 
 
-def _merge(name: str, parts: list[tuple[Tensor, ...]], scale: float, is_gated: bool) -> Tensor:
+def _merged_weights(
+    base: dict[str, list[Tensor]], lora: dict[str, list[Tensor]], scale: float, is_gated: bool
+) -> dict[str, Lazy]:
+    """Return the weights that an adapter changes. It must have been saved in its base's layout."""
+    tensors: dict[str, Lazy] = {}
+    for name, parts_of_a in lora.items():
+        if not name.endswith("lora_A"):
+            continue
+        weight = name.replace("lora_A", "weight")
+        if len(base.get(weight, ())) != len(parts_of_a):
+            raise CheckpointError(f"{name} does not fit its base's layout, so it cannot be merged.")
+        parts_of_b = lora[name.replace("lora_A", "lora_B")]
+        parts = list(zip(base[weight], parts_of_a, parts_of_b, strict=True))
+        tensors[weight] = functools.partial(_merge, weight, parts, scale, is_gated)
+    return tensors
+
+
+def _merge(
+    name: str, parts: list[tuple[Tensor, Tensor, Tensor]], scale: float, is_gated: bool
+) -> Tensor:
     merged = [(w + scale * b.flatten(0, -2).float() @ a.float()).to(w.dtype) for w, a, b in parts]
-    return _join(name, merged, is_gated and "linear_fc1" in name)
+    return _join(name, merged, is_gated)

@@ -1,4 +1,4 @@
-"""A checkpoint as one model: an adapter together with its base."""
+"""Open a torch_dist checkpoint as a whole model, also if it holds only an adapter."""
 
 from pathlib import Path
 
@@ -9,9 +9,16 @@ from megatron_npu.errors import CheckpointError
 from megatron_npu.settings import architecture
 
 EMBEDDING = "embedding.word_embeddings.weight"
+OUTPUT = "output_layer.weight"
 
 
 class StoredModel:
+    """A saved GPT: its architecture, its weights and where it came from.
+
+    `own` reads the checkpoint that was named, and `base` the one with the model's weights. They are
+    the same unless the former is a LoRA adapter.
+    """
+
     def __init__(self, path: Path) -> None:
         self.adapter = read_adapter(path)
         self.own = self.base = Reader(path)

@@ -2,50 +2,64 @@
 
 import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from megatron_npu.checkpoints.formats.adapter import Adapter
-from megatron_npu.checkpoints.formats.torch_dist import Index, Reader, Writer
-from megatron_npu.checkpoints.formats.torch_file import Files, holds_files
-from megatron_npu.checkpoints.joining import joined
+from megatron_npu.checkpoints.formats.detection import format_of
+from megatron_npu.checkpoints.formats.torch_dist import MLP_NORM_KEYS, Index, Reader, Writer
+from megatron_npu.checkpoints.formats.torch_file import Files
+from megatron_npu.checkpoints.joining import Lazy, joined
+from megatron_npu.checkpoints.layer_keys import place_of_layer
 from megatron_npu.errors import CheckpointError
 
 _LAYER = re.compile(r"decoder\.layers\.(\d+)\.(.*)")
+# An expert's weights, as sequential experts and as grouped experts name them.
 _EXPERTS = (
     re.compile(r"mlp\.experts\.local_experts\.(?P<index>\d+)\.(?P<name>.*)"),
     re.compile(r"mlp\.experts\.(?P<name>linear_fc\d\.(weight|bias))(?P<index>\d+)"),
 )
-_OUT_OF_REACH = re.compile(r"^mtp\.|^(?!decoder|embedding|output_layer)|\.experts\.weight[12]$")
-# These describe the run that saved the weights, or its files.
-_OF_THE_RUN = {
-    **dict.fromkeys(("tensor_model_parallel_size", "pipeline_model_parallel_size"), 1),
-    **dict.fromkeys(("expert_model_parallel_size", "expert_tensor_parallel_size"), 1),
-    **dict.fromkeys(("virtual_pipeline_model_parallel_size", "num_layer_list")),
-    **dict.fromkeys(("num_layers_per_virtual_pipeline_stage", "use_fsdp1")),
-    **dict.fromkeys(("use_legacy_models", "use_torch_fsdp2", "sequence_parallel"), False),
-    **dict.fromkeys(("consumed_train_samples", "consumed_valid_samples"), 0),
+# MTP layers, modules that a GPT lacks, and the fused weights of the older grouped experts.
+_NOT_CONVERTED = re.compile(r"^mtp\.|^(?!decoder|embedding|output_layer)|\.experts\.weight[12]$")
+# These arguments describe the run that saved the weights, or its files, so they are reset.
+_RESET_ARGUMENTS = {
+    "tensor_model_parallel_size": 1,
+    "pipeline_model_parallel_size": 1,
+    "expert_model_parallel_size": 1,
+    "expert_tensor_parallel_size": 1,
+    "virtual_pipeline_model_parallel_size": None,
+    "num_layer_list": None,
+    "num_layers_per_virtual_pipeline_stage": None,
+    "use_fsdp1": None,
+    "use_legacy_models": False,
+    "use_torch_fsdp2": False,
+    "sequence_parallel": False,
+    "consumed_train_samples": 0,
+    "consumed_valid_samples": 0,
     "ckpt_format": "torch_dist",
 }
 
 
-def repack(
-    tensors: Mapping[str, Callable[[], Tensor]], args: Mapping[str, Any], destination: Path
-) -> None:
-    if strange := next(filter(_OUT_OF_REACH.search, tensors), None):
-        raise CheckpointError(f"{strange} is no weight of a plain GPT, which is all that converts.")
+def repack(tensors: Mapping[str, Lazy], args: Mapping[str, Any], destination: Path) -> None:
+    """Write the tensors one at a time, with those of the arguments that are plain data."""
+    for name in tensors:
+        if _NOT_CONVERTED.search(name):
+            raise CheckpointError(
+                f"{name} is no weight of a plain GPT, which is all that converts."
+            )
     writer = Writer(destination)
     for name, read in tensors.items():
         key, index, counts = _place(name, args)
         writer.write(key, read(), index, counts)
-    writer.finish({name: value for name, value in args.items() if _is_plain(value)} | _OF_THE_RUN)
+    plain = {name: value for name, value in args.items() if _is_plain(value)}
+    writer.finish(plain | _RESET_ARGUMENTS)
 
 
 def repack_torch_dcp(source: Reader, destination: Path) -> None:
+    """Convert the weights of the torch_dcp checkpoint that an FSDP run saved."""
     tensors = {
         key.removeprefix("model."): functools.partial(source.read, key)
         for key in source.shapes
@@ -55,34 +69,39 @@ def repack_torch_dcp(source: Reader, destination: Path) -> None:
 
 
 def repack_files(folder: Path, adapter: Adapter | None, destination: Path) -> None:
+    """Convert an iteration in the torch format. An adapter is merged into its base."""
     if adapter is None:
-        repack(*joined(Files(folder)), destination)
-        return
-    if not holds_files(Path(adapter.base)):
-        raise CheckpointError(f"The adapter's base, {adapter.base}, is not in the torch format.")
-    adapter.check_base(base := Files(Path(adapter.base)))
-    repack(*joined(base, (adapter, Files(folder))), destination)
+        tensors, args = joined(Files(folder))
+    else:
+        if format_of(Path(adapter.base)) != "torch":
+            raise CheckpointError(
+                f"The adapter's base, {adapter.base}, is not in the torch format."
+            )
+        base = Files(Path(adapter.base))
+        adapter.check_base(base)
+        tensors, args = joined(base, (adapter, Files(folder)))
+    repack(tensors, args, destination)
 
 
 def _place(name: str, args: Mapping[str, Any]) -> tuple[str, Index, Index]:
-    """The key, and this tensor's place among those that share it."""
+    """Return a parameter's key, its index among those that share the key, and their counts."""
     if not (found := _LAYER.fullmatch(name)):
         return name, (), ()
-    layer, rest = int(found[1]), found[2]
-    prefix, index, counts = "decoder.layers.", [layer], [args["num_layers"]]
-    if args.get("num_experts") and args.get("moe_layer_freq", 1) != 1:  # the layers differ
-        prefix, index, counts = f"{prefix}{layer}.", [], []
+    prefix, index, counts = place_of_layer(args, int(found[1]))
+    rest = found[2]
+    # A checkpoint names a norm as if it were fused into the linear layer that follows it.
     if not args.get("multi_latent_attention"):
         rest = re.sub(r"^input_layernorm\.", "self_attention.linear_qkv.layer_norm_", rest)
-    rest = re.sub(r"^pre_mlp_layernorm\.", "mlp.linear_fc1.layer_norm_", rest)
+    if rest.startswith(MLP_NORM_KEYS[0]):
+        rest = rest.replace(*MLP_NORM_KEYS)
     for pattern in _EXPERTS:
         if expert := pattern.fullmatch(rest):
             key = f"{prefix}mlp.experts.experts.{expert['name']}"
             return key, (*index, int(expert["index"])), (*counts, args["num_experts"])
-    return prefix + rest, tuple(index), tuple(counts)
+    return prefix + rest, index, counts
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: object) -> bool:
     if isinstance(value, list | tuple):
         return all(map(_is_plain, value))
     return value is None or isinstance(value, str | int | float | torch.dtype)

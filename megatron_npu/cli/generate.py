@@ -2,15 +2,21 @@
 
 import argparse
 import contextlib
-import itertools
 import sys
 from pathlib import Path
 
 from megatron_npu import exec_adaptation
 from megatron_npu.log import is_first_rank
 
-_SETTINGS = {"max_new_tokens": int, "num_beams": int, "temperature": float, "top_k": int}
-_SETTINGS |= {"top_p": float, "seed": int}
+# The settings of decoding that take a value. One that is not given keeps the library's default.
+_SETTINGS = {
+    "max_new_tokens": int,
+    "num_beams": int,
+    "temperature": float,
+    "top_k": int,
+    "top_p": float,
+    "seed": int,
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,27 +35,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Print the continuation as it comes, on the first rank. Nothing else goes to stdout."""
+    settings = {name: getattr(args, name) for name in _SETTINGS if hasattr(args, name)}
+    settings["do_sample"] = args.do_sample
     output = sys.stdout
     with contextlib.redirect_stdout(sys.stderr):  # Megatron prints its warnings
         exec_adaptation()
-        import torch
+        from megatron_npu.generation.single_prompt import continue_prompt
 
-        from megatron_npu.features.decoding import search
-        from megatron_npu.generation import Generator
-
-        settings = {n: value for n, value in vars(args).items() if n in (*_SETTINGS, "do_sample")}
-        search.Settings(**settings)
-        generator = Generator.from_pretrained(
+        pieces = continue_prompt(
             args.checkpoint,
+            args.prompt,
+            chat=args.chat,
+            settings=settings,
+            dtype=args.dtype,
             tensor_model_parallel_size=args.tensor_model_parallel_size,
             pipeline_model_parallel_size=args.pipeline_model_parallel_size,
-            dtype=args.dtype and getattr(torch, args.dtype),
             tokenizer_name_or_path=args.tokenizer_name_or_path,
             trust_remote_code=args.trust_remote_code,
         )
-        pieces = generator.stream(args.prompt, chat=args.chat, **settings)
-        for piece in itertools.chain(pieces, "\n"):
+        for piece in pieces:
             if is_first_rank():
                 print(piece, end="", file=output, flush=True)
-        torch.distributed.destroy_process_group()
+    if is_first_rank():
+        print(flush=True)
     return 0

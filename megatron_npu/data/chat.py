@@ -1,21 +1,37 @@
-"""A conversation as tokens, by the tokenizer's chat template, with labels for the answers."""
+"""Tokenize a conversation with the tokenizer's chat template, and label the answers in it."""
 
-import itertools
-from typing import Any
+from typing import Any, Protocol
 
 from megatron_npu.errors import DataError
 from megatron_npu.extras import require
 
+# The label of a token that does not count in the loss.
 IGNORED = -100
 Message = dict[str, Any]
 
 
+class ChatTokenizer(Protocol):
+    """The part of a Hugging Face tokenizer that this module uses."""
+
+    def __call__(self, text: str, **settings: Any) -> Any: ...
+
+    def apply_chat_template(self, conversation: list[Message], **settings: Any) -> str: ...
+
+
 def prefix_of(prefix: str, field: str) -> str:
-    """The name, less .bin and .idx, that ModelLink gives a field of instruction data."""
+    """Return the path, without .bin or .idx, of one field of an instruction dataset.
+
+    The names are those of ModelLink, Huawei's training suite, so that its datasets load here.
+    """
     return f"{prefix}_packed_{field}_document"
 
 
-def encode_chat(tokenizer: Any, messages: list[Message]) -> tuple[list[int], list[int]]:
+def encode_chat(tokenizer: ChatTokenizer, messages: list[Message]) -> tuple[list[int], list[int]]:
+    """Return a conversation's tokens, and as labels those of the assistant among `IGNORED`.
+
+    The conversation is tokenized whole, and the answers are located in its text. Tokenizing it turn
+    by turn could give other tokens at the turns' borders than the model sees when it generates.
+    """
     text = _render(tokenizer, messages)
     turns = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
     answers = [_answer_in(text, tokenizer, messages[: i + 1]) for i in turns]
@@ -30,8 +46,8 @@ def encode_chat(tokenizer: Any, messages: list[Message]) -> tuple[list[int], lis
     return encoded.input_ids, labels
 
 
-def _answer_in(text: str, tokenizer: Any, messages: list[Message]) -> tuple[int, int]:
-    """Where the last of these messages lies in `text`, with the marks that end it."""
+def _answer_in(text: str, tokenizer: ChatTokenizer, messages: list[Message]) -> tuple[int, int]:
+    """Return the start and end in `text` of the last message, with the marks that end it."""
     if len(messages) == 1:
         raise DataError("it starts with the assistant. Start it with the user or the system")
     prompt = _render(tokenizer, messages[:-1], add_generation_prompt=True)
@@ -42,17 +58,26 @@ def _answer_in(text: str, tokenizer: Any, messages: list[Message]) -> tuple[int,
     answer = messages[-1]["content"].rpartition("</think>")[2].strip()
     if text.startswith(prompt) and answer in turn:
         ending, rest = turn[turn.rfind(answer) :], text[len(prompt) :]
-        for skipped in (len(rest) - len(rest.lstrip()), len(turn) - len(ending) - len(prompt)):
+        whitespace = len(rest) - len(rest.lstrip())
+        reasoning = len(turn) - len(ending) - len(prompt)
+        for skipped in (whitespace, reasoning):  # what may lie between the prompt and the answer
             if rest.startswith(answer, skipped):
-                shared = itertools.takewhile(bool, map(str.__eq__, ending, rest[skipped:]))
-                return len(prompt), len(prompt) + skipped + sum(shared)
+                return len(prompt), len(prompt) + skipped + _common_length(ending, rest[skipped:])
     raise DataError(
         "the chat template does not continue its own prompt, so the answers cannot be told from "
         "the prompts. Pass another with --chat-template"
     )
 
 
-def _render(tokenizer: Any, messages: list[Message], **settings: Any) -> str:
+def _common_length(first: str, second: str) -> int:
+    """The number of characters at their start that two texts have in common."""
+    for position, (a, b) in enumerate(zip(first, second, strict=False)):
+        if a != b:
+            return position
+    return min(len(first), len(second))
+
+
+def _render(tokenizer: ChatTokenizer, messages: list[Message], **settings: Any) -> str:
     try:
         return tokenizer.apply_chat_template(messages, tokenize=False, **settings)
     except (require("jinja2").TemplateError, TypeError) as error:

@@ -1,5 +1,6 @@
 """Make a micro-batch of samples: pad instruction data, and check the token ids."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,13 +13,16 @@ from megatron_npu.data.chat import IGNORED
 from megatron_npu.errors import DataError
 
 Batch = dict[str, Tensor]
+Sample = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class InstructionCollator:
-    """A script's own samples, which have `input_ids`, are padded as Transformers pads them.
+    """Pads the samples of a micro-batch to the longest, rounded up to a `multiple`.
 
-    Ours, which have `tokens`, also become the batch that Megatron's GPT scripts expect.
+    Samples of our instruction dataset, which have `tokens`, become the batch that Megatron's GPT
+    scripts expect, at most `longest` tokens long. A script's own samples, which have `input_ids`,
+    are padded as Transformers pads them.
     """
 
     pad_token: int
@@ -26,20 +30,23 @@ class InstructionCollator:
     longest: int
     on_the_left: bool
 
-    def __call__(self, samples: Sequence[Mapping[str, Any]]) -> Batch:
+    def __call__(self, samples: Sequence[Sample]) -> Batch:
         is_ours = "tokens" in samples[0]
         lengths = [len(sample["tokens" if is_ours else "input_ids"]) for sample in samples]
-        length = -(-max(lengths) // self.multiple) * self.multiple
+        length = math.ceil(max(lengths) / self.multiple) * self.multiple
         if is_ours:
             return self._for_megatron(samples, lengths, min(length, self.longest))
-        fillers = {"input_ids": self.pad_token, "labels": IGNORED}
-        ones = {"attention_mask": self._padded([[1] * n for n in lengths], length, 0)}
-        return ones | {
-            key: self._padded([sample[key] for sample in samples], length, fillers.get(key, 0))
-            for key in samples[0]
-        }
+        return self._as_transformers(samples, lengths, length)
 
-    def _for_megatron(self, samples: Sequence[Any], lengths: list[int], length: int) -> Batch:
+    def _as_transformers(self, samples: Sequence[Sample], lengths: list[int], length: int) -> Batch:
+        fillers = {"input_ids": self.pad_token, "labels": IGNORED}
+        batch = {"attention_mask": self._padded([[1] * n for n in lengths], length, 0)}
+        for key in samples[0]:
+            rows = [sample[key] for sample in samples]
+            batch[key] = self._padded(rows, length, fillers.get(key, 0))
+        return batch
+
+    def _for_megatron(self, samples: Sequence[Sample], lengths: list[int], length: int) -> Batch:
         labels = self._padded([sample["labels"] for sample in samples], length, IGNORED)
         batch = {
             "tokens": self._padded([s["tokens"] for s in samples], length, self.pad_token),
@@ -47,10 +54,8 @@ class InstructionCollator:
             "loss_mask": (labels != IGNORED).float(),
             "position_ids": self._padded([torch.arange(n) for n in lengths], length, 0),
         }
-        if self.on_the_left:  # padding sees itself, so that no query is without a key
-            keys, first = torch.arange(length), length - torch.tensor(lengths).view(-1, 1, 1, 1)
-            queries = keys[:, None]
-            batch["attention_mask"] = (keys > queries) | ((keys < first) & (keys != queries))
+        if self.on_the_left:  # on the right, the causal mask hides the padding
+            batch["attention_mask"] = _mask_for_left_padding(lengths, length)
         return batch
 
     def _padded(self, rows: Sequence[Any], length: int, filler: int) -> Tensor:
@@ -63,10 +68,26 @@ class InstructionCollator:
         return torch.stack([padded(torch.as_tensor(row)) for row in rows])
 
 
-def within_vocabulary(size: int, collate: Callable[[Any], Any], samples: Any) -> Any:
-    """On the host, since a device reports an index out of range late and obscurely, or never."""
+def _mask_for_left_padding(lengths: list[int], length: int) -> Tensor:
+    """Return a causal mask [batch, 1, query, key] that is True where attention is forbidden.
+
+    A padding token attends to itself, because the softmax of a query without keys is undefined.
+    """
+    keys = torch.arange(length)
+    queries = keys[:, None]
+    is_padding = keys < length - torch.tensor(lengths).view(-1, 1, 1, 1)
+    return (keys > queries) | (is_padding & (keys != queries))
+
+
+def within_vocabulary(size: int, collate: Callable[[Any], Any], samples: Sequence[Any]) -> Any:
+    """Collate samples, and refuse a token id that the model's embedding lacks.
+
+    The check runs on the host, since a device reports an index out of range late, or never.
+    """
     batch = collate(samples)
-    for key in ("tokens", "input_ids", "labels") if isinstance(batch, Mapping) else ():
+    if not isinstance(batch, Mapping):
+        return batch
+    for key in ("tokens", "input_ids", "labels"):
         if key in batch and (largest := int(batch[key].max())) >= size:
             raise DataError(
                 f"The data holds token id {largest}, but the model's vocabulary has {size} tokens. "

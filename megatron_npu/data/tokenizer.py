@@ -1,30 +1,42 @@
-"""Load the tokenizer that the flags describe."""
+"""Load the Hugging Face tokenizer that a command's flags describe."""
 
+import argparse
+import copy
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 from megatron_npu.errors import OptionError
 from megatron_npu.extras import require
 from megatron_npu.settings import options
 
 
-def load_tokenizer(args: Any) -> Any:
-    name = args.tokenizer_name_or_path
-    words = options.OPTIONS["tokenizer_kwargs"].check(options.value(args, "tokenizer_kwargs")) or []
-    keywords = {key: _typed(value) for key, value in zip(words[::2], words[1::2], strict=True)}
-    if "trust_remote_code" in keywords:
-        raise OptionError("Pass --trust-remote-code as a flag, and not in --tokenizer-kwargs.")
-    settings = {
-        "use_fast": not options.value(args, "tokenizer_not_use_fast"),
-        "trust_remote_code": getattr(args, "trust_remote_code", False),
-    }
-    if side := getattr(args, "tokenizer_padding_side", None):
-        settings["padding_side"] = side
-    if length := getattr(args, "seq_length", None):
-        settings["model_max_length"] = length
+class TokenizerChoice(NamedTuple):
+    """What a user says about the tokenizer of a model that may bring its own."""
+
+    name_or_path: str | None = None
+    trust_remote_code: bool = False
+
+    def load(self, saved_flags: argparse.Namespace | None = None) -> Any:
+        """Load the tokenizer that the user named, or else that of a checkpoint's flags, or None."""
+        if self.name_or_path:
+            flags = argparse.Namespace(tokenizer_name_or_path=self.name_or_path)
+        elif saved_flags is not None:
+            flags = copy.copy(saved_flags)
+        else:
+            return None
+        flags.trust_remote_code = self.trust_remote_code  # only the user can allow that
+        return load_tokenizer(flags)
+
+
+def load_tokenizer(args: argparse.Namespace) -> Any:
+    """Return Transformers' tokenizer for `tokenizer_name_or_path`. All other flags are optional.
+
+    Preprocessing, training and conversion all load it here, so that they agree on the tokens.
+    """
+    name, keywords = args.tokenizer_name_or_path, _keywords(args)
     loader = require("transformers").AutoTokenizer
     try:
-        tokenizer = loader.from_pretrained(name, **settings | keywords)
+        tokenizer = loader.from_pretrained(name, **keywords)
     except Exception as error:  # Transformers raises a dozen kinds, and tokenizers a bare one
         remedy = "Give the folder of its files, or its name on the Hugging Face Hub."
         if "trust_remote_code" in str(error):
@@ -38,8 +50,25 @@ def load_tokenizer(args: Any) -> Any:
     return tokenizer
 
 
+def _keywords(args: argparse.Namespace) -> dict[str, Any]:
+    """The keywords for `from_pretrained`. Those in `--tokenizer-kwargs` override the others."""
+    words = options.OPTIONS["tokenizer_kwargs"].check(options.value(args, "tokenizer_kwargs")) or []
+    given = {key: _typed(value) for key, value in zip(words[::2], words[1::2], strict=True)}
+    if "trust_remote_code" in given:
+        raise OptionError("Pass --trust-remote-code as a flag, and not in --tokenizer-kwargs.")
+    keywords = {
+        "use_fast": not options.value(args, "tokenizer_not_use_fast"),
+        "trust_remote_code": getattr(args, "trust_remote_code", False),
+    }
+    if side := getattr(args, "tokenizer_padding_side", None):
+        keywords["padding_side"] = side
+    if length := getattr(args, "seq_length", None):
+        keywords["model_max_length"] = length
+    return keywords | given
+
+
 def _typed(word: str) -> Any:
-    """As text, "False" would count as true."""
+    """Read a word as JSON or as one of Python's constants. As text, "False" would count as true."""
     try:
         return json.loads({"True": "true", "False": "false", "None": "null"}.get(word, word))
     except ValueError:

@@ -1,6 +1,5 @@
-"""A checkpoint and its tokenizer, from text to text."""
+"""Generate text from text, with a checkpoint's model and its tokenizer."""
 
-import argparse
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,11 +9,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
+from megatron.core.models.gpt import GPTModel
 
 from megatron_npu import backends
 from megatron_npu.backends.groups import init_process_group
 from megatron_npu.checkpoints.model import StoredModel
-from megatron_npu.data.tokenizer import load_tokenizer
+from megatron_npu.data.tokenizer import TokenizerChoice
 from megatron_npu.errors import OptionError
 from megatron_npu.features.decoding import search
 from megatron_npu.generation.loading import load_model
@@ -22,8 +22,13 @@ from megatron_npu.generation.loading import load_model
 
 @dataclass(frozen=True)
 class Generator:
-    model: Any
-    tokenizer: Any
+    """This rank's part of a model, with its tokenizer and the tokens that end a text.
+
+    Under tensor or pipeline parallelism, every rank makes the same calls and gets the same text.
+    """
+
+    model: GPTModel
+    tokenizer: Any  # one of Transformers', which is an optional dependency
     eos_token_ids: tuple[int, ...]
 
     @classmethod
@@ -37,51 +42,68 @@ class Generator:
         tokenizer_name_or_path: str | None = None,
         trust_remote_code: bool = False,
     ) -> "Generator":
-        """Sets up the process groups, unless they are there. The CPU's default dtype is fp32."""
+        """Load a torch_dist checkpoint, or an adapter together with its base.
+
+        This sets up Megatron's process groups, unless they exist. The default dtype is the
+        checkpoint's, except on the CPU, where it is fp32.
+        """
         stored = StoredModel(Path(checkpoint))
-        flags = stored.tokenizer_flags
-        if tokenizer_name_or_path:
-            flags = argparse.Namespace(tokenizer_name_or_path=tokenizer_name_or_path)
-        if flags is None:
+        choice = TokenizerChoice(tokenizer_name_or_path, trust_remote_code)
+        tokenizer = choice.load(stored.tokenizer_flags)
+        if tokenizer is None:
             raise OptionError(f"{checkpoint} has no tokenizer. Give tokenizer_name_or_path.")
-        flags.trust_remote_code = trust_remote_code
-        tokenizer = load_tokenizer(flags)
         _set_up_groups(tensor_model_parallel_size, pipeline_model_parallel_size)
-        usual = torch.float32 if backends.activate().name == "cpu" else stored.dtype
-        ends = (stored.origin.get("generation") or {}).get("eos_token_id")
-        ends = tokenizer.eos_token_id if ends is None else ends
-        ends = ends if isinstance(ends, list) else [ends]
-        return cls(load_model(stored, dtype or usual), tokenizer, (*{*ends} - {None},))
+        default_dtype = torch.float32 if backends.activate().name == "cpu" else stored.dtype
+        model = load_model(stored, dtype or default_dtype)
+        return cls(model, tokenizer, _eos_token_ids(stored, tokenizer.eos_token_id))
 
     def generate(self, prompt: str, *, chat: bool = False, **settings: Any) -> str:
-        """The text that follows. With `chat`, the prompt is a user's turn in the chat template."""
+        """Return the text that follows. With `chat`, the prompt is a user's turn in a chat."""
         return "".join(self.stream(prompt, chat=chat, **settings))
 
     def stream(self, prompt: str, *, chat: bool = False, **settings: Any) -> Iterator[str]:
-        """Like `generate`, piece by piece."""
-        if chat and not self.tokenizer.chat_template:
-            raise OptionError("This tokenizer has no chat template. Leave chat out.")
-        if chat:
-            turns = [{"role": "user", "content": prompt}]
-            prompt = self.tokenizer.apply_chat_template(
-                turns, tokenize=False, add_generation_prompt=True
-            )
-        tokens = self.tokenizer(prompt, add_special_tokens=not chat).input_ids
-        if not tokens:
-            raise OptionError("The prompt is empty.")
+        """Yield the text of `generate` piece by piece, as its tokens are chosen."""
+        tokens = self._encode(prompt, chat)
         settings.setdefault("eos_token_ids", self.eos_token_ids)
-        # Decoded with the prompt, since a token's text can depend on those before it.
-        shown = len(text := self._decode(tokens))
+        # New tokens are decoded with the prompt, since a token's text can depend on those before.
+        text = self._decode(tokens)
+        shown = len(text)
         for token in search.stream(self.model, list(tokens), **settings):
             tokens.append(token)
-            if not (text := self._decode(tokens)).endswith("\ufffd"):  # half of a character
+            text = self._decode(tokens)
+            if not text.endswith("\ufffd"):  # which stands for a character that is incomplete
                 yield text[shown:]
                 shown = len(text)
         yield text[shown:]
 
+    def _encode(self, prompt: str, chat: bool) -> list[int]:
+        if chat:
+            if not self.tokenizer.chat_template:
+                raise OptionError("This tokenizer has no chat template. Leave chat out.")
+            turns = [{"role": "user", "content": prompt}]
+            prompt = self.tokenizer.apply_chat_template(
+                turns, tokenize=False, add_generation_prompt=True
+            )
+        # A chat template writes its own special tokens.
+        tokens = self.tokenizer(prompt, add_special_tokens=not chat).input_ids
+        if not tokens:
+            raise OptionError("The prompt is empty.")
+        return tokens
+
     def _decode(self, tokens: list[int]) -> str:
-        plainly = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
-        return self.tokenizer.decode(tokens, **plainly)
+        return self.tokenizer.decode(
+            tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+
+
+def _eos_token_ids(stored: StoredModel, of_tokenizer: int | None) -> tuple[int, ...]:
+    """Those of the published model's generation_config.json, or else the tokenizer's."""
+    ids = (stored.origin.get("generation") or {}).get("eos_token_id")
+    if ids is None:
+        ids = of_tokenizer
+    if not isinstance(ids, list):
+        ids = [ids]
+    return tuple(set(ids) - {None})
 
 
 def _set_up_groups(tensor_ranks: int, stages: int) -> None:

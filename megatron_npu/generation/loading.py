@@ -2,19 +2,18 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from megatron.core import parallel_state
-from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 
+from megatron_npu import compat
 from megatron_npu.checkpoints.model import StoredModel
 from megatron_npu.checkpoints.weights import load_weights
 from megatron_npu.errors import UnsupportedError
 from megatron_npu.features.lora.models import is_adapter
-from megatron_npu.patching.signatures import taken_by
 from megatron_npu.settings import architecture
 
 _NOT_BUILT_HERE = (
@@ -30,20 +29,20 @@ _NOT_BUILT_HERE = (
 _NO_FIELDS = ("max_position_embeddings", "position_embedding_type", "num_experts", "swiglu")
 
 
-def load_model(stored: StoredModel, dtype: torch.dtype) -> Any:
-    """This rank's part, in the tensor and pipeline groups that Megatron has been given."""
+def load_model(stored: StoredModel, dtype: torch.dtype) -> GPTModel:
+    """Build and load this rank's part of a model, frozen and in evaluation mode.
+
+    The layout is that of Megatron's current process groups, whichever layout saved the weights.
+    """
     model = architecture.computed_by(stored.arguments)
     config = _config(stored, model, dtype)
-    ranks, stage = (
-        config.tensor_model_parallel_size,
-        parallel_state.get_pipeline_model_parallel_rank(),
-    )
-    block_spec = gpt_layer_specs.get_gpt_decoder_block_spec
-    use_te = stored.own.args.get("transformer_impl") != "local"
+    tensor_ranks = config.tensor_model_parallel_size
+    padded_vocabulary = math.ceil(model["valid_vocab_size"] / tensor_ranks) * tensor_ranks
+    stage = parallel_state.get_pipeline_model_parallel_rank()
     gpt = GPTModel(
         config,
-        block_spec(config, use_te, **taken_by(block_spec, qk_l2_norm=model["qk_l2_norm"])),
-        math.ceil(model["valid_vocab_size"] / ranks) * ranks,
+        compat.decoder_block_spec(config, _uses_te_layers(stored), model["qk_l2_norm"]),
+        padded_vocabulary,
         model["max_position_embeddings"],
         pre_process=stage == 0,
         post_process=stage == config.pipeline_model_parallel_size - 1,
@@ -64,7 +63,15 @@ def load_model(stored: StoredModel, dtype: torch.dtype) -> Any:
     return gpt
 
 
-def _config(stored: StoredModel, model: architecture.Architecture, dtype: torch.dtype) -> Any:
+def _uses_te_layers(stored: StoredModel) -> bool:
+    """Whether to build the Transformer Engine kind of layers, which is Megatron's default."""
+    return stored.own.args.get("transformer_impl") != "local"
+
+
+def _config(
+    stored: StoredModel, model: architecture.Architecture, dtype: torch.dtype
+) -> TransformerConfig:
+    """Translate the saved arguments. Before 0.17 no wheel has Megatron's own translation."""
     kind = MLATransformerConfig if model["multi_latent_attention"] else TransformerConfig
     fields = {field.name for field in dataclasses.fields(kind)}
     given = stored.arguments | model | (stored.adapter.settings if stored.adapter else {})
@@ -73,13 +80,14 @@ def _config(stored: StoredModel, model: architecture.Architecture, dtype: torch.
         given["max_position_embeddings"] = context
     _refuse_what_would_be_dropped(model, fields)
     stages = parallel_state.get_pipeline_model_parallel_world_size()
-    layers = [len(part) for part in torch.arange(model["num_layers"]).tensor_split(stages)]
+    per_stage, left_over = divmod(model["num_layers"], stages)
+    uneven_layers = [per_stage + 1] * left_over + [per_stage] * (stages - left_over)
     settings = {
         name: value for name, value in given.items() if name in fields and value is not None
     }
     settings |= {
         "num_moe_experts": model["num_experts"],
-        "moe_grouped_gemm": stored.own.args.get("transformer_impl") != "local",
+        "moe_grouped_gemm": _uses_te_layers(stored),
         "moe_router_load_balancing_type": "sinkhorn" if model.get("sinkhorn") else "none",
         "mtp_num_layers": None,  # they serve training only
         "bias_activation_fusion": model.get("bias_gelu_fusion") or None,
@@ -87,7 +95,7 @@ def _config(stored: StoredModel, model: architecture.Architecture, dtype: torch.
         "activation_func": F.silu if model["swiglu"] else F.gelu,
         "tensor_model_parallel_size": parallel_state.get_tensor_model_parallel_world_size(),
         "pipeline_model_parallel_size": stages,
-        "num_layer_list": layers if len(set(layers)) > 1 else None,
+        "num_layer_list": uneven_layers if left_over else None,
         "perform_initialization": False,
         "params_dtype": dtype,
         "pipeline_dtype": dtype,

@@ -58,17 +58,18 @@ def convert(source, destination, *flags):
 
 @functools.cache
 def published(family):
+    return publish(family, SETTINGS[family], Path(_FOLDER.name, family))
+
+
+def publish(family, settings, folder):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     tokens = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(family, **SETTINGS[family], **tokens)
-    )
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings, **tokens))
     for name, parameter in model.named_parameters():
         is_gain = parameter.dim() == 1 and "bias" not in name and family != "gemma"
         parameter.data.normal_(float(is_gain), 0.15)
-    folder = Path(_FOLDER.name, family)
     model.save_pretrained(folder)
     corpus.tokenizer().save_pretrained(folder)
     return folder
@@ -90,6 +91,14 @@ def tensors_in(folder):
     from safetensors.torch import load_file
 
     return {k: x for path in Path(folder).glob("*.safetensors") for k, x in load_file(path).items()}
+
+
+def assert_same_bits(folder, expected):
+    actual, expected = tensors_in(folder), tensors_in(expected)
+    assert actual.keys() == expected.keys()
+    assert all(
+        x.dtype == expected[k].dtype and torch.equal(x, expected[k]) for k, x in actual.items()
+    )
 
 
 TOKENS = torch.randint(VOCABULARY, (2, 24), generator=torch.Generator().manual_seed(0))

@@ -14,6 +14,7 @@ from tests.checkpoints import families
 from tests.checkpoints.families import (
     SETTINGS,
     assert_logits,
+    assert_same_bits,
     command,
     convert,
     converted,
@@ -31,14 +32,6 @@ def test_the_logits_are_transformers_on_one_and_two_tensor_ranks(ranks, family):
     expected = reference(published(family))
     assert_logits(our_logits(converted(family)), expected)
     assert_logits(ranks(2).call(our_logits, converted(family), 2), expected)
-
-
-def assert_same_bits(folder, expected):
-    actual, expected = tensors_in(folder), tensors_in(expected)
-    assert actual.keys() == expected.keys()
-    assert all(
-        x.dtype == expected[k].dtype and torch.equal(x, expected[k]) for k, x in actual.items()
-    )
 
 
 @pytest.mark.host
@@ -117,6 +110,7 @@ NORM = "model.norm.weight"
         ("llama", {"quantization_config": {"bits": 4}}, None, "sets quantization_config"),
         ("qwen2", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}, None, "'yarn'"),
         ("qwen3_moe", {"mlp_only_layers": [0]}, None, "sets mlp_only_layers"),
+        ("qwen3_moe", {"num_experts": 0, "num_local_experts": 0}, None, "sets num_experts"),
         ("gpt2", {"scale_attn_weights": False}, None, "sets scale_attn_weights"),
         ("llama", None, lambda t: t.pop(NORM).dim() and t, f"lacks {NORM}"),
         ("llama", None, lambda t: t | {"score": torch.ones(1)}, "has no place for score"),

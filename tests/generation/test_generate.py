@@ -91,6 +91,16 @@ def test_bad_requests_are_refused(model_parallel):
     assert "no torch_dist checkpoint" in command("generate", published("gpt2"), "--prompt", "a")
 
 
+@pytest.mark.host
+@pytest.mark.newest
+def test_the_command_prints_the_continuation_and_nothing_else(model_parallel):
+    generator = Generator.from_pretrained(converted("llama"), dtype=torch.float32)
+    expected = generator.generate("the cat", max_new_tokens=6, do_sample=True, seed=3)
+    flags = ("--prompt", "the cat", "--max-new-tokens", 6, "--do-sample", "--seed", 3)
+    printed = command_line("generate", converted("llama"), *flags, "--dtype", "float32").stdout
+    assert printed == expected + "\n"
+
+
 @pytest.mark.newest
 @pytest.mark.parametrize(
     ("name", "prompt"),

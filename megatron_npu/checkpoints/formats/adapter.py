@@ -13,6 +13,8 @@ NAME, _VERSION = "adapter.json", 1
 
 
 class Adapter(NamedTuple):
+    """The content of adapter.json: the base model's checkpoint, and LoRA's options."""
+
     base: str  # one iteration's folder
     base_fingerprint: str
     lora_target_modules: list[str]
@@ -21,9 +23,15 @@ class Adapter(NamedTuple):
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {name: value for name, value in self._asdict().items() if "lora" in name}
+        """LoRA's options, under their names in the arguments and in the config."""
+        return {
+            "lora_target_modules": self.lora_target_modules,
+            "lora_r": self.lora_r,
+            "lora_alpha": self.lora_alpha,
+        }
 
     def check_base(self, base: Reader | Files) -> None:
+        """Refuse a base whose weights are not those that the adapter was trained on."""
         if base.fingerprint() != self.base_fingerprint:
             raise CheckpointError(
                 f"The adapter was trained on other weights than those in {base.folder}. Give it "
@@ -31,17 +39,22 @@ class Adapter(NamedTuple):
             )
 
     def write(self, folder: Path) -> None:
+        """Write adapter.json into the folder that holds the adapter's iterations."""
         folder.mkdir(parents=True, exist_ok=True)
         with atomic_write(folder / NAME) as file:
             file.write(json.dumps({"version": _VERSION, **self._asdict()}, indent=2).encode())
 
 
 def root_of(checkpoint: Path) -> Path:
-    """The folder that holds this iteration's, if that is what it is."""
+    """Return the folder that holds all iterations, given it or one distributed iteration in it."""
     return checkpoint.absolute().parent if (checkpoint / ".metadata").exists() else checkpoint
 
 
 def read_adapter(checkpoint: str | Path | None) -> Adapter | None:
+    """Return a checkpoint's adapter.json, or None if the checkpoint is no adapter.
+
+    A relative path to the base is taken to start at that file's folder.
+    """
     if checkpoint is None or not (path := root_of(Path(checkpoint)) / NAME).is_file():
         return None
     try:

@@ -4,6 +4,8 @@ from pathlib import Path
 from typing import Literal
 
 Format = Literal["torch", "torch_dist", "torch_dcp"]
+# What each rank of the model writes in the torch format, in a folder mp_rank_*.
+RANK_FILE = "model_optim_rng.pt"
 
 
 def format_of(folder: Path) -> Format | None:
@@ -12,7 +14,7 @@ def format_of(folder: Path) -> Format | None:
     `torch_dist` and `torch_dcp` both hold PyTorch's `.metadata`. Only for `torch_dist` does
     Megatron add a `metadata.json`. No file is opened, so a damaged checkpoint has a format too.
     """
-    if any(folder.glob("mp_rank_*/*")):
+    if any(folder.glob(f"mp_rank_*/{RANK_FILE}")):
         return "torch"
     if (folder / "metadata.json").is_file():
         return "torch_dist"

@@ -1,4 +1,4 @@
-"""A legacy checkpoint's names and arguments, as a core model has them."""
+"""Translate the names and the arguments in a `megatron.legacy` checkpoint to a core model's."""
 
 import re
 from collections.abc import Mapping
@@ -23,7 +23,8 @@ _CORE_NAMES = {
     r"\.mlp\.local_experts\.": ".mlp.experts.local_experts.",
     r"^word_embeddings_for_head\.": "output_layer.",
 }
-_IGNORED_BY_STOCK: dict[str, Any] = {
+# Arguments that upstream Megatron's legacy model ignores, with the values that it computes by.
+_IGNORED_UPSTREAM: dict[str, Any] = {
     "window_size": None,
     "softmax_type": "vanilla",
     "qk_layernorm": False,
@@ -37,7 +38,7 @@ def _renamed(name: str, table: Mapping[str, str]) -> str:
 
 
 def tensors_in(state: Mapping[str, Any], prefix: str = "") -> dict[str, Tensor]:
-    """Under core's names. Legacy nests its state, where core's is flat already."""
+    """Return a model's tensors under core's names, from legacy's nested state or a flat one."""
     tensors: dict[str, Tensor] = {}
     for key, value in state.items():
         if isinstance(value, Mapping):
@@ -50,18 +51,24 @@ def tensors_in(state: Mapping[str, Any], prefix: str = "") -> dict[str, Tensor]:
 def _core_name(name: str) -> str:
     if not name.startswith(("language_model.", "word_embeddings_for_head.")):
         return name
-    return _renamed(_renamed(name, _OLDER_NAMES).replace("layernorm.", "norm."), _CORE_NAMES)
+    name = _renamed(name, _OLDER_NAMES).replace("layernorm.", "norm.")
+    return _renamed(name, _CORE_NAMES)
 
 
 def is_legacy(args: Mapping[str, Any]) -> bool:
+    """Whether saved arguments describe a legacy model. Older releases had the opposite flag."""
     return args.get("use_legacy_models", not args.get("use_mcore_models", True))
 
 
 def as_stock_computed(args: Mapping[str, Any]) -> dict[str, Any]:
-    """What held in spite of these arguments, if stock's legacy model saved them."""
+    """Return the values that a run really computed with, where they differ from its arguments.
+
+    Upstream Megatron's legacy model accepts some flags and ignores them, and saves them all the
+    same. For a checkpoint of any other model the result is empty.
+    """
     if not is_legacy(args) or "use_partial_rope" in args:  # we and ModelLink have that option
         return {}
-    held = {name: off for name, off in _IGNORED_BY_STOCK.items() if args.get(name, off) != off}
+    held = {name: off for name, off in _IGNORED_UPSTREAM.items() if args.get(name, off) != off}
     if args.get("position_embedding_type") == "rope":
         held |= {"rotary_base": 10000, "use_rope_scaling": False}
     if args.get("num_experts"):
@@ -70,6 +77,7 @@ def as_stock_computed(args: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def core_arguments(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the arguments of the core model that computes what a legacy model did."""
     if saved.get("apply_residual_connection_post_layernorm"):
         raise CheckpointError(
             "Core layers ignore --apply-residual-connection-post-layernorm, so no core model "

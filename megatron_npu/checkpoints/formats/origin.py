@@ -1,4 +1,7 @@
-"""What a checkpoint keeps of the Hugging Face model that it came from."""
+"""What a checkpoint keeps of the Hugging Face model that it came from.
+
+With its tokenizer and its configs, an export returns the published files, also after training.
+"""
 
 import argparse
 import json
@@ -13,14 +16,18 @@ TOKENIZER = "tokenizer"  # a folder beside the iterations
 ARGUMENT, _VERSION = "huggingface_origin", 1
 
 
-def record(name: str, config: Any, generation: Any) -> str:
-    """As text, so that any release can save it among its arguments."""
+def record(name: str, config: Mapping[str, Any], generation: Mapping[str, Any] | None) -> str:
+    """Return the value of `ARGUMENT` for a model's name, config and generation config.
+
+    It is JSON text, so that any release of Megatron can save it among its arguments.
+    """
     return json.dumps(
         {"version": _VERSION, "name": name, "config": config, "generation": generation}
     )
 
 
 def read_record(args: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what `record` stored, or an empty dict for a model that was trained from scratch."""
     found = json.loads(args.get(ARGUMENT) or "{}")
     if found.get("version", _VERSION) > _VERSION:
         raise CheckpointError("A newer megatron_npu converted this checkpoint. Upgrade.")
@@ -28,7 +35,10 @@ def read_record(args: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def tokenizer_of(checkpoint: Path, args: Mapping[str, Any]) -> argparse.Namespace | None:
-    """The flags that load the checkpoint's Hugging Face tokenizer, if it has one."""
+    """Return the flags that load the checkpoint's Hugging Face tokenizer, if it has one.
+
+    The copy beside the checkpoint is preferred to the one that the run loaded, which may be gone.
+    """
     folder = root_of(checkpoint).absolute() / TOKENIZER
     if args.get("tokenizer_type") == "HuggingFaceTokenizer":
         is_copied = Path(args["tokenizer_model"]).name == TOKENIZER and folder.is_dir()

@@ -26,6 +26,7 @@ def _path(run: Path, iteration: int, rank: int) -> Path:
 
 
 def write(run: Path, iteration: int, rank: int, content: dict[str, Any]) -> None:
+    """Write one rank's file, which appears only once it is complete and on the disk."""
     with atomic_write(_path(run, iteration, rank)) as file:
         torch.save({"version": _VERSION, **content}, file)
         file.flush()
@@ -33,13 +34,17 @@ def write(run: Path, iteration: int, rank: int, content: dict[str, Any]) -> None
 
 
 class Rescue(NamedTuple):
+    """The files that the ranks of one run wrote after one iteration."""
+
     iteration: int
     run: Path
     ranks: frozenset[int]
 
     def read(self, holders: Sequence[int]) -> dict[str, Any] | None:
-        """The first whole file among those of a shard's holders."""
-        for rank in filter(self.ranks.__contains__, holders):
+        """Load the first intact file among those of the ranks that held copies of one shard."""
+        for rank in holders:
+            if rank not in self.ranks:
+                continue
             try:
                 content = torch.load(
                     _path(self.run, self.iteration, rank), "cpu", weights_only=True, mmap=True
@@ -53,15 +58,18 @@ class Rescue(NamedTuple):
 
 
 def runs_in(save: Path) -> list[Path]:
+    """Return the folder of each run under `--save` that has not ended cleanly."""
     return sorted(path for path in (save / FOLDER).glob("*") if path.is_dir())
 
 
 def rescues_of(runs: Sequence[Path]) -> list[Rescue]:
-    """The newest first."""
+    """Return the rescues in these runs' folders, the latest iteration first."""
     ranks = collections.defaultdict(set)
     for run in runs:
-        for found in filter(None, (_NAME.fullmatch(path.name) for path in run.iterdir())):
-            ranks[int(found[1]), run].add(int(found[2]))
+        for path in run.iterdir():
+            if found := _NAME.fullmatch(path.name):
+                iteration, rank = int(found[1]), int(found[2])
+                ranks[iteration, run].add(rank)
     return [Rescue(*key, frozenset(ranks[key])) for key in sorted(ranks, reverse=True)]
 
 

@@ -1,6 +1,7 @@
-"""Megatron's torch_dist checkpoints, one layer's or one expert's tensor at a time.
+"""Read and write Megatron's torch_dist checkpoints, one layer's or one expert's tensor at a time.
 
-A tensor's key names all its layers: its first axes count the layers, and then the experts.
+Megatron may stack the same tensor of all layers, and of all experts, under one key. The leading
+axes then count the layers and the experts, and an `Index` picks one of them.
 """
 
 import argparse
@@ -11,7 +12,7 @@ import json
 import pickle
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
@@ -22,19 +23,21 @@ from megatron_npu.checkpoints.formats import inert_pickle
 from megatron_npu.errors import CheckpointError
 
 TRACKER = "latest_checkpointed_iteration.txt"
-_DATA_FILE, _COMMON_OBJECT = "__0_0.distcp", "common_state/shard_0_1"
+_DATA_FILE = "__0_0.distcp"
+_COMMON_OBJECT = "common_state/shard_0_1"
 # The norm before an MLP, as a module of its own and as a part of the first projection.
 MLP_NORM_KEYS = ("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_")
-_TELLING = re.compile(r"(final_layernorm|linear_proj)\.weight$")
+_FINGERPRINTED = re.compile(r"(final_layernorm|linear_proj)\.weight$")
 Index = tuple[int, ...]
 
 
 def is_checkpoint(path: Path) -> bool:
+    """Whether a folder holds Megatron's iterations or is one, in any format, complete or not."""
     return any(any(path.glob(name)) for name in (TRACKER, ".metadata", "mp_rank_00*"))
 
 
 def tracked(path: Path, step: int | None = None) -> Path:
-    """The folder of the iteration that `path` tracks, unless it is such a folder itself."""
+    """Return the folder of the latest iteration, or of `step`. Without a tracker, return `path`."""
     if (path / TRACKER).is_file():
         named = (path / TRACKER).read_text(encoding="utf-8-sig", errors="replace").strip()
         named = str(step or named)
@@ -42,7 +45,8 @@ def tracked(path: Path, step: int | None = None) -> Path:
     return path
 
 
-def read_metadata(folder: Path) -> Any:
+def read_metadata(folder: Path) -> dcp.Metadata:
+    """Return PyTorch's list of what an iteration holds, in the torch_dist or torch_dcp format."""
     try:
         with (folder / ".metadata").open("rb") as file:
             return inert_pickle.load(file)
@@ -51,7 +55,9 @@ def read_metadata(folder: Path) -> Any:
 
 
 def latest(path: Path, step: int | None = None) -> Path:
-    if not ((path := tracked(path, step)) / ".metadata").is_file():
+    """Return the same folder as `tracked`, and refuse one that `Reader` cannot read."""
+    path = tracked(path, step)
+    if not (path / ".metadata").is_file():
         raise CheckpointError(
             f"{path} is no torch_dist checkpoint. Make one with `megatron-npu convert`, or by "
             "training with --ckpt-format torch_dist."
@@ -59,16 +65,22 @@ def latest(path: Path, step: int | None = None) -> Path:
     return path
 
 
-def _unpickled(source: Any) -> Any:
+def _unpickled(source: Path | BinaryIO) -> Any:
     return torch.load(source, "cpu", pickle_module=inert_pickle, weights_only=False)
 
 
 class Reader:
+    """One iteration in the torch_dist or torch_dcp format, whichever layout saved it.
+
+    `args` has the saved arguments, and `shapes` the whole shape of each of the model's tensors.
+    """
+
     def __init__(self, path: Path) -> None:
         self.folder = latest(path)
         described = read_metadata(self.folder)
         try:
-            self._entries, places = described.state_dict_metadata, described.storage_data
+            self._entries: dict[str, Any] = described.state_dict_metadata
+            places = described.storage_data
             self._places = {(at.fqn, tuple(at.offset or ())): info for at, info in places.items()}
             self.args: dict[str, Any] = vars(self._common().get("args") or argparse.Namespace())
         except Exception as error:  # unpickling raises anything
@@ -81,34 +93,37 @@ class Reader:
 
     @property
     def is_torch_dcp(self) -> bool:
-        """FSDP's format, with the same files and the modules' own names."""
+        """Whether this is FSDP's format, whose keys are the parameters' own names.
+
+        This goes by the content. By its files alone, a torch_dist checkpoint that has lost its
+        metadata.json would pass for one.
+        """
         return "args" in self._entries
 
     def dtype(self, key: str) -> torch.dtype:
         return self._entries[key].properties.dtype
 
     def fingerprint(self) -> str:
-        """Of a few small tensors that any training changes."""
+        """Hash a few tensors that any training changes, by which an adapter knows its base."""
         digest = hashlib.sha256()
-        for key in sorted(filter(_TELLING.search, self.shapes))[:3]:
+        for key in sorted(key for key in self.shapes if _FINGERPRINTED.search(key))[:3]:
             first_layer = (0,) * (len(self.shapes[key]) - 2)
             digest.update(self.read(key, first_layer).view(torch.uint8).numpy().tobytes())
         return digest.hexdigest()[:16]
 
     def read(self, key: str, index: Index = ()) -> Tensor:
-        """Join the shards that the ranks saved."""
-        depth, whole = (
-            len(index),
-            torch.empty(self.shapes[key][len(index) :], dtype=self.dtype(key)),
-        )
+        """Return a tensor, or its part at `index`, joined from the shards that the ranks saved."""
+        depth = len(index)
+        whole = torch.empty(self.shapes[key][depth:], dtype=self.dtype(key))
         for chunk in self._entries[key].chunks:
             within = tuple(i - start for i, start in zip(index, chunk.offsets, strict=False))
-            if all(0 <= i < size for i, size in zip(within, chunk.sizes, strict=False)):
-                shard = self._load(key, tuple(chunk.offsets)).view(chunk.sizes)[within]
-                if shard.shape == whole.shape:
-                    return shard
-                spans = zip(chunk.offsets[depth:], chunk.sizes[depth:], strict=True)
-                whole[tuple(slice(start, start + size) for start, size in spans)] = shard
+            if not all(0 <= i < size for i, size in zip(within, chunk.sizes, strict=False)):
+                continue  # a shard of another layer or expert
+            shard = self._load(key, tuple(chunk.offsets)).view(chunk.sizes)[within]
+            if shard.shape == whole.shape:
+                return shard
+            spans = zip(chunk.offsets[depth:], chunk.sizes[depth:], strict=True)
+            whole[tuple(slice(start, start + size) for start, size in spans)] = shard
         return whole
 
     def _bytes(self, key: str, offsets: Index) -> io.BytesIO:
@@ -126,12 +141,12 @@ class Reader:
             ) from None
 
     def _common(self) -> dict[str, Any]:
+        """Load the state that is not sharded, which holds the arguments."""
         if self.is_torch_dcp:
             return {"args": _unpickled(self._bytes("args", ()))}
-        is_apart = _COMMON_OBJECT not in self._entries  # as older releases save it
-        source = self.folder / "common.pt" if is_apart else self._bytes(_COMMON_OBJECT, ())
-        state = _unpickled(source)
-        return state if is_apart else state[0]
+        if _COMMON_OBJECT in self._entries:
+            return _unpickled(self._bytes(_COMMON_OBJECT, ()))[0]
+        return _unpickled(self.folder / "common.pt")  # as older releases save it
 
 
 class Writer:
@@ -145,10 +160,11 @@ class Writer:
         self._with_extra_state: dict[str, Index] = {}
 
     def write(self, key: str, tensor: Tensor, index: Index, counts: Index) -> None:
-        """`index` says which of `counts` layers and experts this is."""
+        """Append a tensor. `index` says which of `counts` stacked layers and experts it is."""
         offsets = torch.Size((*index, *[0] * tensor.dim()))
-        shard = tensor.contiguous()[(None,) * len(index)]
-        properties, size = dcp.TensorProperties(tensor.dtype), torch.Size((*counts, *tensor.shape))
+        shard = tensor.contiguous()[(None,) * len(index)]  # with an axis of 1 for each index
+        properties = dcp.TensorProperties(tensor.dtype)
+        size = torch.Size((*counts, *tensor.shape))
         entry = self._entries.setdefault(key, dcp.TensorStorageMetadata(properties, size, []))
         self._append(dcp.MetadataIndex(key, offsets, len(entry.chunks)), shard)
         entry.chunks.append(dcp.ChunkStorageMetadata(offsets, shard.shape))
@@ -158,15 +174,15 @@ class Writer:
             self._with_extra_state[key.replace("linear_proj.weight", "core_attention")] = counts
 
     def _write_no_extra_state(self, module: str, counts: Index) -> None:
-        """Stock Megatron looks for the state of fp8 even where there is none."""
+        """Write a module's empty fp8 state, which upstream Megatron looks for even without fp8."""
         counts = counts or (1,)
         for index in itertools.product(*map(range, counts)):
-            at, of = (".".join(map(str, numbers)) for numbers in (index, counts))
-            key = f"{module}._extra_state/shard_{at}_{of}"
+            key = f"{module}._extra_state/shard_{_dotted(index)}_{_dotted(counts)}"
             self._entries[key] = dcp.BytesStorageMetadata()
             self._append(dcp.MetadataIndex(key), [None])
 
     def finish(self, args: dict[str, Any]) -> None:
+        """Write the metadata, the arguments and the tracker, after the last tensor."""
         for module, counts in self._with_extra_state.items():
             self._write_no_extra_state(module, counts)
         described = dcp.Metadata(self._entries, planner_data={}, storage_data=self._places)
@@ -177,8 +193,12 @@ class Writer:
         (self._folder / "metadata.json").write_text(json.dumps(backends))
         (self._root / TRACKER).write_text("release")
 
-    def _append(self, index: dcp.MetadataIndex, value: Any) -> None:
+    def _append(self, index: dcp.MetadataIndex, value: object) -> None:
         with (self._folder / _DATA_FILE).open("ab") as file:
             start = file.tell()
             torch.save(value, file)
             self._places[index] = _StorageInfo(_DATA_FILE, start, file.tell() - start)
+
+
+def _dotted(numbers: Index) -> str:
+    return ".".join(str(number) for number in numbers)

@@ -1,4 +1,4 @@
-"""Megatron's torch-format checkpoints: a file for each tensor, pipeline and expert rank."""
+"""Read Megatron's torch format, which has a file for each tensor, pipeline and expert rank."""
 
 import argparse
 import functools
@@ -10,17 +10,19 @@ from typing import Any
 import torch
 
 from megatron_npu.checkpoints.formats import inert_pickle, legacy
+from megatron_npu.checkpoints.formats.detection import RANK_FILE, format_of
 from megatron_npu.errors import CheckpointError
 
-NAME = "model_optim_rng.pt"
+NAME = RANK_FILE
 
 
 def holds_files(folder: Path) -> bool:
-    return any(folder.glob(f"mp_rank_*/{NAME}"))
+    """Whether one iteration's folder is in the torch format."""
+    return format_of(folder) == "torch"
 
 
 def read(path: Path) -> dict[str, Any]:
-    """Tensors are mapped and not read. Nothing that the file names is run."""
+    """Load one rank's file, with its tensors memory-mapped and without running code in it."""
     try:
         state = torch.load(path, "cpu", pickle_module=inert_pickle, weights_only=False, mmap=True)
     except Exception as error:  # unpickling raises anything
@@ -31,10 +33,15 @@ def read(path: Path) -> dict[str, Any]:
 
 
 class Files:
-    """One iteration's folder."""
+    """The files of one iteration.
+
+    `layout` has the sizes of tensor, pipeline and expert parallelism. `chunks` has the keys of the
+    model in each file, of which there are several under virtual pipeline parallelism.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self._read = folder, functools.cache(read)
+        self.folder = folder
+        self._read = functools.cache(read)
         first = self._read(min(folder.glob(f"mp_rank_*/{NAME}")))
         self.args: dict[str, Any] = vars(first.get("args") or argparse.Namespace())
         if "num_layers" not in self.args:
@@ -47,12 +54,17 @@ class Files:
         self.layout = [self.args.get(f"{kind}_model_parallel_size", 1) for kind in kinds]
 
     def state(self, tensor_rank: int, stage: int, expert_rank: int) -> dict[str, Any]:
-        further = zip((stage, expert_rank), self.layout[1:], strict=True)
-        name = f"mp_rank_{tensor_rank:02}" + "".join(f"_{n:03}" for n, size in further if size > 1)
+        """Return what the rank with these coordinates saved."""
+        _, stages, expert_ranks = self.layout
+        name = f"mp_rank_{tensor_rank:02}"
+        if stages > 1:
+            name += f"_{stage:03}"
+        if expert_ranks > 1:
+            name += f"_{expert_rank:03}"
         return self._read(self.folder / name / NAME)
 
     def fingerprint(self) -> str:
-        """Of a small tensor that any training changes."""
+        """Hash one tensor that any training changes, by which an adapter knows its base."""
         tensors = legacy.tensors_in(self.state(0, 0, 0)[self.chunks[0]])
-        telling = min(name for name in tensors if name.endswith("linear_proj.weight"))
-        return hashlib.sha256(tensors[telling].float().numpy().tobytes()).hexdigest()[:16]
+        first = min(name for name in tensors if name.endswith("linear_proj.weight"))
+        return hashlib.sha256(tensors[first].float().numpy().tobytes()).hexdigest()[:16]

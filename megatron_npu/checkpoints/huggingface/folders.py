@@ -1,4 +1,4 @@
-"""A Hugging Face model's files: read from a folder or the Hub, and written in shards."""
+"""Read a Hugging Face model's files from a folder or the Hub, and write them in shards."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -16,6 +16,8 @@ _SHARD_BYTES = 2**26, 2**32  # the least and the most
 
 
 class Source:
+    """A model to import. `name` is a folder, or a repository whose files are fetched as needed."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         if (config := self.json("config.json")) is None:
@@ -27,6 +29,7 @@ class Source:
         self._file_of: dict[str, Path] = {}
 
     def json(self, name: str) -> dict[str, Any] | None:
+        """Return the content of one of the model's JSON files, or None if it has no such file."""
         if (path := self.find(name)) is None:
             return None
         try:
@@ -35,8 +38,11 @@ class Source:
             raise CheckpointError(f"{path} is no JSON object in UTF-8: {error}") from None
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        index, shapes = self.json(_INDEX) or {}, {}
-        for name in sorted({*index.get("weight_map", {}).values()}) or [_WEIGHTS]:
+        """Return every tensor's shape from the files' headers. Call this before `read`."""
+        index = self.json(_INDEX) or {}
+        files = sorted(set(index.get("weight_map", {}).values())) or [_WEIGHTS]
+        shapes = {}
+        for name in files:
             if (path := self.find(name)) is None:
                 raise CheckpointError(
                     f"{self.name} has no {name}. We read only safetensors, since a .bin file can "
@@ -44,16 +50,20 @@ class Source:
                 )
             with _opened(path) as file:
                 for key in file.keys():  # noqa: SIM118
-                    self._file_of[key], shapes[key] = path, tuple(file.get_slice(key).get_shape())
+                    self._file_of[key] = path
+                    shapes[key] = tuple(file.get_slice(key).get_shape())
         return shapes
 
     def read(self, key: str) -> Tensor:
-        with _opened(self._file_of[key]) as file:  # anew, or the pages read would stay resident
+        """Read one tensor. Its file is opened anew, or the pages read would stay resident."""
+        with _opened(self._file_of[key]) as file:
             return file.get_tensor(key)
 
     def find(self, name: str) -> Path | None:
+        """Return the local path of one of the model's files, or None if it has no such file."""
         if Path(self.name).exists() or self.name.startswith((".", "/")):
-            return path if (path := Path(self.name, name)).is_file() else None
+            path = Path(self.name, name)
+            return path if path.is_file() else None
         hub = require("huggingface_hub")
         try:
             return Path(hub.hf_hub_download(self.name, name))
@@ -85,23 +95,18 @@ def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
 
 
 def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]], total: int) -> None:
-    """A shard is held in memory, so it is a small part of the `total` bytes."""
-    limit = min(max(total // 16, _SHARD_BYTES[0]), _SHARD_BYTES[1])
-    written: list[list[str]] = []
-    shard: dict[str, Tensor] = {}
+    """Write a model's tensors, `total` bytes in all, as one safetensors file or as several.
 
-    def flush() -> None:
+    A shard is held in memory until it is written, so it is a small part of the model. Its final
+    name has the number of shards, so it first gets a provisional one.
+    """
+    smallest, largest = _SHARD_BYTES
+    limit = min(max(total // 16, smallest), largest)
+    written: list[list[str]] = []
+    for shard in _in_shards(tensors, limit):
         write_tensors(folder / str(len(written)), shard)
         written.append(list(shard))
-        shard.clear()
-
-    size = 0
-    for name, tensor in tensors:
-        if shard and size + tensor.nbytes > limit:
-            flush()
-            size = 0
-        shard[name], size = tensor, size + tensor.nbytes
-    flush()
+        shard.clear()  # frees the tensors before the next shard's are read
     if len(written) == 1:
         (folder / "0").rename(folder / _WEIGHTS)
         return
@@ -111,3 +116,16 @@ def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]], total: int
         (folder / str(number)).rename(folder / file)
         file_of |= dict.fromkeys(names, file)
     write_json(folder / _INDEX, {"metadata": {"total_size": total}, "weight_map": file_of})
+
+
+def _in_shards(tensors: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[str, Tensor]]:
+    """Group tensors into shards of at most `limit` bytes. A larger tensor gets one to itself."""
+    shard: dict[str, Tensor] = {}
+    size = 0
+    for name, tensor in tensors:
+        if shard and size + tensor.nbytes > limit:
+            yield shard
+            shard, size = {}, 0
+        shard[name] = tensor
+        size += tensor.nbytes
+    yield shard

@@ -1,6 +1,7 @@
-"""Refuse, by name, tensors that are not those of the model's description."""
+"""Compare the tensors on disk with those that the model's config calls for."""
 
 from collections.abc import Mapping
+from pathlib import Path
 
 from megatron_npu.errors import CheckpointError
 
@@ -8,24 +9,28 @@ Shapes = Mapping[str, tuple[int, ...]]
 _SHOWN = 5
 
 
-def check_inventory(where: object, found: Shapes, expected: Shapes) -> None:
-    both = [name for name in expected if name in found]
-    problems = {
-        "lacks": [name for name in expected if name not in found],
-        "has no place for": [name for name in found if name not in expected],
-        "has the wrong shape for": [
-            f"{name} ({list(found[name])}, not {list(expected[name])})"
-            for name in both
-            if found[name] != expected[name]
-        ],
-    }
-    told = [
-        f"{what} {', '.join(names[:_SHOWN])}"
-        + (f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else "")
-        for what, names in problems.items()
-        if names
+def check_inventory(where: str | Path, found: Shapes, expected: Shapes) -> None:
+    """Refuse tensors that are missing, unexpected or of the wrong shape, all in one message."""
+    missing = [name for name in expected if name not in found]
+    unexpected = [name for name in found if name not in expected]
+    misshapen = [
+        f"{name} ({list(found[name])}, not {list(shape)})"
+        for name, shape in expected.items()
+        if name in found and found[name] != shape
     ]
-    if told:
+    problems = []
+    if missing:
+        problems.append(f"lacks {_first_few(missing)}")
+    if unexpected:
+        problems.append(f"has no place for {_first_few(unexpected)}")
+    if misshapen:
+        problems.append(f"has the wrong shape for {_first_few(misshapen)}")
+    if problems:
         raise CheckpointError(
-            f"The weights in {where} do not fit their config. The model {'; '.join(told)}."
+            f"The weights in {where} do not fit their config. The model {'; '.join(problems)}."
         )
+
+
+def _first_few(names: list[str]) -> str:
+    shown = ", ".join(names[:_SHOWN])
+    return f"{shown} and {len(names) - _SHOWN} more" if len(names) > _SHOWN else shown

@@ -1,0 +1,90 @@
+"""Export a LoRA adapter: in PEFT's format, or merged into the weights of its base model."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from megatron_npu.checkpoints.huggingface.folders import write_json, write_tensors
+from megatron_npu.checkpoints.huggingface.links import Link
+from megatron_npu.checkpoints.model import StoredModel
+from megatron_npu.log import notice
+
+
+class _Factors(NamedTuple):
+    """LoRA adds a multiple of `b @ a` to a weight."""
+
+    a: Tensor  # [rank, inputs]
+    b: Tensor  # [outputs, rank]
+
+
+def merged(stored: StoredModel, link: Link, weight: Tensor) -> Tensor:
+    """Add the adapter's update, if there is one, to a weight of the base. The sum is in fp32."""
+    if stored.adapter is None or (factors := _factors_of(stored, link)) is None:
+        return weight
+    scale = stored.adapter.lora_alpha / stored.adapter.lora_r
+    return weight.float().addmm(factors.b.float(), factors.a.float(), alpha=scale).to(weight.dtype)
+
+
+def write_peft_adapter(stored: StoredModel, links: list[Link], destination: Path) -> None:
+    """Write the adapter's weights and its config, for `PeftModel.from_pretrained`.
+
+    Where Megatron fuses several of Hugging Face's projections, each gets its rows of B and a copy
+    of the one A.
+    """
+    assert stored.adapter
+    tensors, targets = {}, set()
+    for link in links:
+        factors = _factors_of(stored, link) or _zero_factors(stored, link)
+        if factors is None:
+            continue
+        parts_of_b = replace(link, transposed=False).split(factors.b)
+        for name, b in zip(link.theirs, parts_of_b, strict=True):
+            module = name.removesuffix(".weight")
+            targets.add(re.split(r"\.\d+\.", module)[-1])  # after the layer's or expert's number
+            tensors[f"base_model.model.{module}.lora_A.weight"] = factors.a.clone()
+            tensors[f"base_model.model.{module}.lora_B.weight"] = b.clone()
+    write_tensors(destination / "adapter_model.safetensors", tensors)
+
+    is_as_published = stored.base.folder.name == "release"
+    if not is_as_published:
+        notice(f"the adapter's base was trained here. Convert it too: {stored.base.folder}")
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": stored.origin.get("name") if is_as_published else None,
+        "r": stored.adapter.lora_r,
+        "lora_alpha": stored.adapter.lora_alpha,
+        "lora_dropout": 0.0,
+        "target_modules": sorted(targets),
+        "fan_in_fan_out": any(link.transposed for link in links),
+        "inference_mode": True,
+    }
+    write_json(destination / "adapter_config.json", config)
+
+
+def _factors_of(stored: StoredModel, link: Link) -> _Factors | None:
+    module, _, kind = link.ours.rpartition(".")
+    if kind != "weight" or f"{module}.lora_A" not in stored.own.shapes:
+        return None
+    a = stored.own.read(f"{module}.lora_A", link.index)
+    b = stored.own.read(f"{module}.lora_B", link.index)
+    return _Factors(a, b.flatten(0, -2))
+
+
+def _zero_factors(stored: StoredModel, link: Link) -> _Factors | None:
+    """Make an adapter that adds nothing, for an expert's `linear_fc2` if only its fc1 has one.
+
+    PEFT drops the adapters of the experts' first linear layer unless the second has some too.
+    """
+    if not link.ours.endswith("experts.linear_fc2.weight"):
+        return None
+    a_of_fc1 = link.ours.replace("linear_fc2.weight", "linear_fc1.lora_A")
+    if a_of_fc1 not in stored.own.shapes:
+        return None
+    rank, dtype = stored.own.shapes[a_of_fc1][-2], stored.own.dtype(a_of_fc1)
+    outputs, inputs = link.shape
+    return _Factors(torch.zeros(rank, inputs, dtype=dtype), torch.zeros(outputs, rank, dtype=dtype))

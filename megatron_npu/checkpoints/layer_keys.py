@@ -1,0 +1,39 @@
+"""Where a torch_dist checkpoint keeps the tensors of a decoder layer.
+
+While all layers are alike, Megatron stacks them: one key, such as
+`decoder.layers.mlp.linear_fc1.weight`, names a tensor whose first axis counts the layers. Once
+`--moe-layer-freq` mixes dense and MoE layers, each layer has keys of its own, such as
+`decoder.layers.3.mlp.linear_fc1.weight`, and that axis is gone. A layer's experts are stacked
+either way.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from megatron_npu.checkpoints.formats.torch_dist import Index
+
+
+class LayerPlace(NamedTuple):
+    """The start of a layer's keys, and its position among the layers that share those keys."""
+
+    prefix: str
+    index: Index
+    counts: Index
+
+
+def place_of_layer(args: Mapping[str, Any], layer: int) -> LayerPlace:
+    """Say where a model with these arguments saves a layer. Layers count from 0."""
+    # A list gives each layer its own keys even if it holds only ones.
+    if args.get("num_experts") and args.get("moe_layer_freq", 1) != 1:
+        return LayerPlace(f"decoder.layers.{layer}.", (), ())
+    return LayerPlace("decoder.layers.", (layer,), (args["num_layers"],))
+
+
+def is_moe_layer(args: Mapping[str, Any], layer: int) -> bool:
+    """Whether a layer has experts. `moe_layer_freq` is a period, or has a 1 for each MoE layer."""
+    if not args.get("num_experts"):
+        return False
+    frequency = args.get("moe_layer_freq", 1)
+    if isinstance(frequency, int):
+        return layer % frequency == 0
+    return bool(frequency[layer])

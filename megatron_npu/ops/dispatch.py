@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 import torch
 
 from megatron_npu.ops import usage
+from megatron_npu.ops.registry import OPERATOR_OF_KERNEL
 
 FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -15,8 +16,12 @@ def takes_npu_kernel(
     limits: Callable[[], Mapping[str, bool]],
     instead: str = "the PyTorch form",
 ) -> bool:
-    """Whether `x` is on an NPU and within the kernel's limits, given as {what it needs: is met}."""
-    operator = usage.OPERATOR_OF[kernel]
+    """Return whether `x` is on an NPU and within the kernel's limits, and record the choice.
+
+    `limits` maps each thing that the kernel needs, in words, to whether the input meets it. It is a
+    function so that other devices do not pay for the checks.
+    """
+    operator = OPERATOR_OF_KERNEL[kernel]
     if x.device.type != "npu":
         usage.ran(operator, usage.PYTORCH_FORM)
         return False
@@ -35,4 +40,5 @@ def takes_npu_kernel(
 
 
 def accumulation_type(x: torch.Tensor) -> torch.dtype:
+    """Return the dtype in which to sum the values of `x`: fp32, or fp64 for an fp64 input."""
     return torch.promote_types(x.dtype, torch.float32)

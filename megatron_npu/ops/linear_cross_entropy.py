@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from megatron_npu.ops import usage
 from megatron_npu.ops.dispatch import accumulation_type
 from megatron_npu.ops.main_grad import add_product_, main_grad_of
 
@@ -20,30 +21,42 @@ _NEVER = -1e30  # finite, since a chunk may hold nothing else
 
 
 def linear_cross_entropy(
-    x: Tensor, weight: Tensor, targets: Tensor, group: Any = None, valid: int | None = None
+    x: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    group: dist.ProcessGroup | None = None,
+    valid: int | None = None,
+    *,
+    logits_per_chunk: int | None = None,
 ) -> Tensor:
-    """The loss of each of `targets` [...] under the logits x [..., h] @ weight.T.
+    """Return the loss of each of `targets` [...] under the logits x [..., h] @ weight.T.
 
     The ranks of `group` hold equal shares of the vocabulary, in order. Each gets its share's part
     of the gradient of `x`. As in Megatron, a target outside the vocabulary counts as the likeliest
     token in the loss, and as no token in the gradient. Tokens from `valid` on have no probability.
+    `logits_per_chunk` defaults to `CHUNK`.
     """
-    group = group if group is not None and group.size() > 1 else None
-    first, rows = 0 if group is None else group.rank() * len(weight), targets.reshape(-1, 1)
+    usage.ran("cross_entropy", usage.PYTORCH_FORM)
+    if group is not None and group.size() == 1:
+        group = None
+    first = 0 if group is None else group.rank() * len(weight)
+    rows = targets.reshape(-1, 1)
     own = _Share(rows - first if first else rows, len(weight) if valid is None else valid - first)
-    return _LinearCrossEntropy.apply(x.flatten(0, -2), weight, own, group).view(targets.shape)
+    x = x.flatten(0, -2)
+    chunks = _chunks(x, weight, logits_per_chunk or CHUNK)
+    return _LinearCrossEntropy.apply(x, weight, own, group, chunks).view(targets.shape)
 
 
 class _Share(NamedTuple):
-    """Counted from this rank's first token."""
+    """The targets and the number of valid tokens, counted from this rank's first token."""
 
     targets: Tensor
     valid: int
 
 
-def _chunks(x: Tensor, weight: Tensor) -> list[slice]:
+def _chunks(x: Tensor, weight: Tensor, logits_per_chunk: int) -> list[slice]:
     # Not too narrow, since each chunk makes a pass over the gradient of x.
-    width = max(CHUNK // max(len(x), 1) // 128 * 128, 2 * x.shape[1])
+    width = max(logits_per_chunk // max(len(x), 1) // 128 * 128, 2 * x.shape[1])
     return [slice(start, start + width) for start in range(0, len(weight), width)]
 
 
@@ -65,14 +78,16 @@ def _project(x: Tensor, weight: Tensor, own: _Share, chunk: slice) -> _Chunk:
 
 
 def _statistics(chunk: _Chunk) -> tuple[Tensor, Tensor, Tensor]:
-    """The greatest logit and, with that taken off, the target's and the sum of exponentials."""
+    """Return the largest logit and, less that, the target's logit and the sum of exponentials."""
     peak = chunk.scores.amax(1, keepdim=True)
     target = chunk.scores.sub_(peak).gather(1, chunk.columns).mul_(chunk.is_here)
     return peak, target, chunk.scores.exp_().sum(1, keepdim=True)
 
 
-def _merge(parts: Sequence[tuple[Tensor, ...]], group: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """The statistics of the whole vocabulary, from (*statistics, is_here) of each chunk."""
+def _merge(
+    parts: Sequence[tuple[Tensor, ...]], group: dist.ProcessGroup | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Combine each chunk's (*statistics, is_here) into the statistics of the whole vocabulary."""
     peaks, targets, totals, are_here = (torch.cat(part, 1) for part in zip(*parts, strict=True))
     peak = peaks.amax(1, keepdim=True)
     if group is not None:
@@ -86,8 +101,16 @@ def _merge(parts: Sequence[tuple[Tensor, ...]], group: Any) -> tuple[Tensor, Ten
 
 class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, own: _Share, group: Any) -> Tensor:
-        chunks, parts, ctx.kept = _chunks(x, weight), [], None
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        own: _Share,
+        group: dist.ProcessGroup | None,
+        chunks: list[slice],
+    ) -> Tensor:
+        ctx.chunks, ctx.kept = chunks, None
+        parts = []
         for columns in chunks:
             chunk = _project(x, weight, own, columns)
             parts.append((*_statistics(chunk), chunk.is_here))
@@ -108,8 +131,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
         grad_x, grad_weight = None, None
         if needs_weight and ctx.main_grad is None:
             grad_weight = torch.empty_like(weight)
-        scale, chunks = grad / total, _chunks(x, weight)
-        for columns in chunks:
+        scale = grad / total
+        for columns in ctx.chunks:
             if ctx.kept:
                 (chunk, own_peak), ctx.kept = ctx.kept, None  # it is about to be overwritten
                 scale = scale if ctx.is_whole else scale * (own_peak - peak).exp()
@@ -128,4 +151,4 @@ class _LinearCrossEntropy(torch.autograd.Function):
             elif needs_weight:
                 add_product_(ctx.main_grad[columns], grad_logits.t(), x)
             del grad_logits
-        return grad_x, grad_weight, None, None
+        return grad_x, grad_weight, None, None, None

@@ -39,10 +39,16 @@ def test_it_names_the_backend_the_release_and_the_operators_in_use(summarize):
     kernels["attention"] = "npu_fusion_attention"
     used = (f"{name} ({kernel if ON_NPU else 'PyTorch form'})" for name, kernel in kernels.items())
     assert sections == {
-        "in use": ", ".join(used),
+        "in use": ", ".join([*used, "cross_entropy (PyTorch form)"]),
         "fell back": "none",
         "switched off": "swiglu (use_fused_swiglu), adamw (disable_ops)",
     }
+
+
+def test_it_says_when_the_fused_loss_is_off(summarize):
+    _, sections = summarize(Job(layers=1, config={"disable_ops": "cross_entropy"}))
+    assert "cross_entropy" not in sections["in use"]
+    assert sections["switched off"] == "cross_entropy (disable_ops)"
 
 
 @pytest.mark.npu

@@ -7,10 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from megatron_npu.diagnostics.doctor import installation, machine, operators, training
+from megatron_npu.diagnostics.doctor import collectives, installation, machine, operators, training
 from megatron_npu.diagnostics.doctor.findings import Finding, WrongResultError
 from megatron_npu.diagnostics.doctor.team import Team
-from megatron_npu.ops.usage import KERNELS
+from megatron_npu.ops import linear_cross_entropy
+from megatron_npu.ops.registry import OPERATORS
 from tests.skips import needs_emulator, needs_torch_npu
 from tests.support import ADAPTATION, command_line, forked, write_files
 
@@ -22,7 +23,7 @@ def test_it_passes_and_says_where_it_ran():
     report = command_line("doctor").stdout.splitlines()
     assert report[-1] == f"No check failed on the {ADAPTATION.backend} backend."
     lines = {line[6:22].strip(): line for line in report[:-1]}
-    assert all(lines[name].startswith("ok") for name in {*KERNELS, "training"} - {"mc2"})
+    assert all(lines[name].startswith("ok") for name in {*OPERATORS, "training"} - {"mc2"})
     assert ADAPTATION.megatron_version in lines["Megatron"]
     assert "nothing below ran on an NPU" in lines["devices"]
     assert "torchrun" in lines["collectives"]
@@ -54,16 +55,14 @@ def test_on_two_ranks_it_names_a_kernel_that_is_wrong_on_one_rank_and_passes_the
     assert wrong["detail"].startswith("on rank 1: npu_swiglu: the gradient of input 1 in fp32")
     assert "MEGATRON_NPU_DISABLE_OPS=swiglu" in wrong["remedy"]
     passed = {name for name, check in checks.items() if check["status"] == "ok"}
-    assert passed >= {*KERNELS, *COLLECTIVES, "training"} - {"swiglu"}
-    for name in KERNELS.keys() - {"swiglu"}:
-        assert checks[name]["detail"].startswith(", ".join(KERNELS[name]))
+    assert passed >= {*OPERATORS, *COLLECTIVES, "training"} - {"swiglu"}
+    for name in OPERATORS.keys() - {"swiglu"}:
+        assert checks[name]["detail"].startswith(", ".join(OPERATORS[name].kernels))
     assert "without swiglu" in checks["training"]["detail"]
     assert "nothing below ran on an NPU" in checks["CANN"]["detail"]
 
 
 def check_collectives():
-    from megatron_npu.diagnostics.doctor import collectives
-
     found = {name: check() for name, check in collectives.CHECKS.items()}
     reduce, torch.distributed.all_reduce = torch.distributed.all_reduce, lambda tensor: None
     try:
@@ -107,7 +106,7 @@ def examine(name):
 @pytest.mark.parametrize(
     ("name", "kernel"),
     [
-        (name, KERNELS[name][0] + suffix)
+        (name, OPERATORS[name].kernels[0] + suffix)
         for name in ("attention", "rms_norm", "swiglu", "gelu", "rotary", "softmax")
         for suffix in ("", "_grad" if name == "attention" else "_backward")
     ]
@@ -126,6 +125,24 @@ def test_each_kernel_that_is_slightly_wrong_fails(monkeypatch, name, kernel):
     finding = examine(name)
     assert (finding.status, "is off by" in finding.detail) == ("fail", True)
     assert f"--disable-ops {name}" in finding.remedy
+
+
+@pytest.mark.host
+def test_each_operator_of_the_registry_has_one_check():
+    assert sorted([*operators.CHECKS, *collectives.OPERATOR_CHECKS]) == sorted(OPERATORS)
+
+
+def test_the_fused_loss_passes_and_a_slightly_wrong_merge_of_its_chunks_fails(monkeypatch):
+    def wrong(*args):
+        peak, target, total = right(*args)
+        return peak, target, total * 1.01
+
+    assert examine("cross_entropy").status == "ok"
+    right = linear_cross_entropy._merge
+    monkeypatch.setattr(linear_cross_entropy, "_merge", wrong)
+    finding = examine("cross_entropy")
+    assert (finding.status, "is off by" in finding.detail) == ("fail", True)
+    assert "--disable-ops cross_entropy" in finding.remedy
 
 
 def test_a_kernel_that_raises_fails_and_the_remedy_works(monkeypatch):

@@ -71,14 +71,15 @@ def _check(collective: Collective, dtypes: tuple[torch.dtype, ...] = _DTYPES) ->
 
 CHECKS: dict[str, Callable[[], str]] = {
     "all_reduce": partial(_check, _all_reduce, (*_DTYPES, torch.float64)),
-    **{
-        collective.__name__[1:]: partial(_check, collective)
-        for collective in (_broadcast, _all_gather, _reduce_scatter, _all_to_all, _send_recv)
-    },
+    "broadcast": partial(_check, _broadcast),
+    "all_gather": partial(_check, _all_gather),
+    "reduce_scatter": partial(_check, _reduce_scatter),
+    "all_to_all": partial(_check, _all_to_all),
+    "send_recv": partial(_check, _send_recv),
 }
 
 
-def mc2() -> str:
+def _mc2() -> str:
     """Between neighbouring ranks. Each of the two operators is the other's backward."""
     pair, _ = dist.new_subgroups(2, timeout=COLLECTIVE_TIMEOUT)
     rank, results = dist.get_rank(pair), {}
@@ -99,3 +100,7 @@ def mc2() -> str:
         return (error_of(what, *pair, dtype) for what, pair in results[dtype].items())
 
     return in_each_dtype(errors, results)
+
+
+# The fused operators that need a pair of ranks, by their names in the registry.
+OPERATOR_CHECKS: dict[str, Callable[[], str]] = {"mc2": _mc2}

@@ -61,7 +61,8 @@ def _examine_group(team: Team, stack: contextlib.ExitStack, broken: list[str]) -
     for name, check in collectives.CHECKS.items():
         yield team.merge(attempt(name, check, _NO_LINK))
     if team.size % 2 == 0:
-        yield _operator(team, "mc2", collectives.mc2, broken)
+        for name, check in collectives.OPERATOR_CHECKS.items():
+            yield _operator(team, name, check, broken)
 
 
 def _devices(adaptation: Adaptation) -> str:

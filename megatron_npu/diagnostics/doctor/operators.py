@@ -15,6 +15,7 @@ from megatron_npu.ops.gelu import exact_gelu
 from megatron_npu.ops.grouped_matmul import grouped_linear
 from megatron_npu.ops.groups import Groups
 from megatron_npu.ops.layer_norm import layer_norm
+from megatron_npu.ops.linear_cross_entropy import linear_cross_entropy
 from megatron_npu.ops.permutation import Permutation
 from megatron_npu.ops.rms_norm import rms_norm
 from megatron_npu.ops.rotary import rotary
@@ -120,6 +121,25 @@ def _permutation(dtype: torch.dtype) -> Iterator[float]:
     yield compare(there_and_back, lambda x: x * total, *_random(dtype, (LENGTH, HIDDEN)))
 
 
+def _cross_entropy(dtype: torch.dtype) -> Iterator[float]:
+    vocabulary = 600
+    targets = torch.randint(vocabulary, (LENGTH, BATCH))
+    x, weight = _random(dtype, (LENGTH, BATCH, WIDTH), (vocabulary, WIDTH))
+    weight *= WIDTH**-0.5  # so that the logits are of the order of 1
+
+    def fused(logits_per_chunk: int | None, x: Tensor, weight: Tensor) -> Tensor:
+        losses = linear_cross_entropy(x, weight, targets.cuda(), logits_per_chunk=logits_per_chunk)
+        return losses.to(dtype)
+
+    def formula(x: Tensor, weight: Tensor) -> Tensor:
+        logits = x @ weight.t()
+        return logits.logsumexp(-1) - logits.gather(-1, targets[..., None]).squeeze(-1)
+
+    yield compare(partial(fused, None), formula, x, weight)
+    # A real vocabulary is too large for one chunk. This one then takes three.
+    yield compare(partial(fused, LENGTH * BATCH * 256), formula, x, weight)
+
+
 def _adamw(dtype: torch.dtype) -> Iterator[float]:
     usage.ran("adamw", "_fused_adamw_")
     lr, (beta1, beta2), decay = 0.1, (0.9, 0.95), 0.1
@@ -136,14 +156,18 @@ def _adamw(dtype: torch.dtype) -> Iterator[float]:
         yield error_of(f"step {step}", param.cpu() - start, exact - start, dtype)
 
 
+# By the operator's name in the registry. Those that need several ranks are in `collectives`.
 CHECKS: dict[str, Callable[[], str]] = {
     "attention": partial(in_each_dtype, attention_errors),
     "decoding": partial(in_each_dtype, decoding_errors, [torch.float16, torch.bfloat16]),
-    **{
-        errors.__name__[1:]: partial(in_each_dtype, errors)
-        for errors in (_rms_norm, _layer_norm, _swiglu, _gelu, _rotary, _softmax)
-    },
+    "rms_norm": partial(in_each_dtype, _rms_norm),
+    "layer_norm": partial(in_each_dtype, _layer_norm),
+    "swiglu": partial(in_each_dtype, _swiglu),
+    "gelu": partial(in_each_dtype, _gelu),
+    "rotary": partial(in_each_dtype, _rotary),
+    "softmax": partial(in_each_dtype, _softmax),
     "grouped_matmul": partial(in_each_dtype, _grouped_matmul),
     "permutation": partial(in_each_dtype, _permutation, [torch.bfloat16]),
+    "cross_entropy": partial(in_each_dtype, _cross_entropy),
     "adamw": partial(in_each_dtype, _adamw, [torch.float32]),  # Megatron steps fp32 copies
 }

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from megatron_npu.errors import OptionError
+from megatron_npu.ops.registry import OPERATORS
 from megatron_npu.settings.options.declarations import OPTIONS
 from megatron_npu.settings.options.sections import suggestion
 
@@ -13,15 +14,6 @@ CONFIG_OPTIONS = {name: option for name, option in OPTIONS.items() if option.in_
 MODEL_OPTIONS = {name: option for name, option in OPTIONS.items() if option.defines_model}
 
 _defaults: dict[str, Any] = {}
-
-# The option that switches a fused operator off, for those that have one.
-_SWITCHES = {
-    "rms_norm": "use_fused_rmsnorm",
-    "swiglu": "use_fused_swiglu",
-    "rotary": "use_fused_rotary_pos_emb",
-    "decoding": "infer_fa",
-    "cross_entropy": "use_fused_cross_entropy",
-}
 
 
 def checked(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -70,9 +62,12 @@ def fuses(settings: object, operator: str) -> bool:
 
 
 def switched_off_by(settings: object, operator: str) -> str | None:
+    """Return the name of the option that turns a fused operator off, or None if it is on."""
+    own_option = OPERATORS[operator].option
     if value(settings, "optimization_level") == 0:
         return "optimization_level"
     if operator in (value(settings, "disable_ops") or ()):
         return "disable_ops"
-    switch = _SWITCHES.get(operator)
-    return switch if switch and not value(settings, switch) else None
+    if own_option is not None and not value(settings, own_option):
+        return own_option
+    return None

@@ -1,6 +1,6 @@
 """Every option of the overlay."""
 
-from megatron_npu.ops.usage import KERNELS
+from megatron_npu.ops.registry import OPERATORS
 from megatron_npu.settings.options.option import Option
 from megatron_npu.settings.options.parsers import (
     CONTEXT_PARALLEL_ALGOS,
@@ -87,7 +87,8 @@ OPTIONS = {
             default=None,
             parse=operator_names,
             variable="MEGATRON_NPU_DISABLE_OPS",
-            help=f"Fused operators to run in plain PyTorch operators, among {', '.join(KERNELS)}.",
+            help="Fused operators to run in plain PyTorch operators, "
+            f"among {', '.join(OPERATORS)}.",
         ),
         Option(
             "use_mc2",

@@ -8,7 +8,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from megatron_npu.ops.usage import KERNELS, OPERATOR_OF
+from megatron_npu.ops.registry import OPERATOR_OF_KERNEL, OPERATORS
 from megatron_npu.settings.options.sections import checked_section, one_of, switch
 
 
@@ -30,10 +30,10 @@ def layer_counts(value: object) -> list[int]:
 
 
 def operator_names(value: object) -> list[str]:
-    """A kernel's name, as torch_npu's errors give it, stands for its operator."""
-    names = [OPERATOR_OF.get(entry, entry) for entry in _entries(value) if entry]
-    if not set(names) <= KERNELS.keys():
-        raise ValueError(f"names among {', '.join(KERNELS)}, as a list or separated by commas")
+    """Parse names of fused operators. A kernel's name, as in torch_npu's errors, works too."""
+    names = [OPERATOR_OF_KERNEL.get(entry, entry) for entry in _entries(value) if entry]
+    if not set(names) <= OPERATORS.keys():
+        raise ValueError(f"names among {', '.join(OPERATORS)}, as a list or separated by commas")
     return names
 
 

@@ -2,19 +2,21 @@
 
 import argparse
 import math
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from megatron_npu.diagnostics.compare.differences import Row, Tolerances, line_up
-from megatron_npu.diagnostics.compare.logs import Log, read_log
+from megatron_npu.diagnostics.compare.comparison import compare_logs
+from megatron_npu.diagnostics.compare.differences import Row, Tolerances
 from megatron_npu.diagnostics.compare.plot import plot
 from megatron_npu.figures import check_plot_path
 
-DIVERGED, BAD_INPUT = 1, 2  # exit codes, as diff has them
+# The exit statuses are those of `diff`.
+DIVERGED = 1
+BAD_INPUT = 2
 
 
 def tolerance(text: str) -> float:
-    if not 0 <= (value := float(text)) < math.inf:
+    value = float(text)
+    if not 0 <= value < math.inf:
         raise argparse.ArgumentTypeError(f"give a fraction such as 0.01, not {text}")
     return value
 
@@ -40,18 +42,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.plot:
         check_plot_path(args.plot)
-    a, b = read_log(args.a), read_log(args.b)
-    rows = line_up(a, b, Tolerances(args.tolerance, args.grad_norm_tolerance))
+    comparison = compare_logs(args.a, args.b, Tolerances(args.tolerance, args.grad_norm_tolerance))
     if args.plot:
-        plot(args.plot, a, b, rows)
-    _print_table(rows)
-    for name, log in (("A", a), ("B", b)):
-        print("\n".join(_remarks(name, log, rows)))
-    for row in rows:
-        if row.excuse:
-            print(f"At iteration {row.iteration} {row.excuse}.")
-    print(_verdict(a, b, rows))
-    return DIVERGED if any(row.problems for row in rows) else 0
+        plot(comparison, args.plot)
+    _print_table(comparison.rows)
+    for remark in comparison.remarks():
+        print(remark)
+    print(comparison.verdict())
+    return DIVERGED if comparison.diverging else 0
 
 
 def _number(value: float | None, form: str) -> str:
@@ -63,47 +61,11 @@ def _print_table(rows: list[Row]) -> None:
     print("iteration" + "".join(f"{title:>13}" for title in titles))
     for row in rows:
         cells = (
-            *(_number(step.loss, ".6f") for step in (row.a, row.b)),
+            _number(row.a.loss, ".6f"),
+            _number(row.b.loss, ".6f"),
             _number(row.loss_difference, ".3%"),
-            *(_number(step.grad_norm, ".3f") for step in (row.a, row.b)),
+            _number(row.a.grad_norm, ".3f"),
+            _number(row.b.grad_norm, ".3f"),
             _number(row.grad_norm_difference, ".3%"),
         )
         print(f"{row.iteration:9}{''.join(cells)}{'  <' if row.problems else ''}")
-
-
-def _remarks(name: str, log: Log, rows: list[Row]) -> Iterator[str]:
-    yield f"{name}: {log.path}, iterations {min(log.steps)} to {max(log.steps)}."
-    if log.repeated:
-        yield f"{name} logs {_listed(log.repeated)} again with other values; the last count."
-    if cut := log.cut - log.steps.keys():
-        yield f"{name} is cut short at {_listed(cut)}, which is left out."
-    if unmatched := log.steps.keys() - log.cut - {row.iteration for row in rows}:
-        yield f"Only {name} has {_listed(unmatched)}."
-
-
-def _listed(iterations: set[int]) -> str:
-    if len(iterations) > 5:
-        return f"{len(iterations)} iterations from {min(iterations)} to {max(iterations)}"
-    return f"iteration{'s' * (len(iterations) > 1)} {', '.join(map(str, sorted(iterations)))}"
-
-
-def _verdict(a: Log, b: Log, rows: list[Row]) -> str:
-    if diverging := [row for row in rows if row.problems]:
-        iteration, problems = diverging[0].iteration, " and ".join(diverging[0].problems)
-        return (
-            f"The runs first diverge at iteration {iteration}: {problems}. "
-            f"{len(diverging)} of {len(rows)} iterations diverge."
-        )
-    losses = _largest(row.loss_difference for row in rows if not row.excuse)
-    norms = _largest(row.grad_norm_difference for row in rows)
-    ends = max(a.steps), max(b.steps)
-    caveat = "" if ends[0] == ends[1] else f", but A ends at {ends[0]} and B at {ends[1]}"
-    return (
-        f"The runs agree on all {len(rows)} common iterations{caveat}. "
-        f"Loss: {losses}. Gradient norm: {norms}."
-    )
-
-
-def _largest(differences: Iterable[float | None]) -> str:
-    finite = [d for d in differences if d is not None and math.isfinite(d)]
-    return f"within {max(finite):.3%} on {len(finite)}" if finite else "none to compare"

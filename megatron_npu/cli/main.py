@@ -1,7 +1,8 @@
-"""Parse the command line and report our errors. Subcommands import torch only as they run."""
+"""Parse the command line, run a subcommand, and print our errors without a traceback."""
 
 import argparse
 import os
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -34,6 +35,7 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the subcommand that `argv` names, and return the process's exit status."""
     parser = argparse.ArgumentParser(
         prog="megatron-npu", description="Train unmodified Megatron on Ascend NPUs."
     )
@@ -43,16 +45,18 @@ def main(argv: Sequence[str] | None = None) -> int:
             subparsers.add_parser(name, help=module.__doc__, description=module.__doc__)
         )
     args, unknown = parser.parse_known_args(argv)
-    args.megatron_flags = unknown
-    if args.megatron_flags and not hasattr(COMMANDS[args.subcommand], "TAKES_MEGATRONS_FLAGS"):
-        parser.error(f"unrecognized arguments: {' '.join(args.megatron_flags)}")
+    command = COMMANDS[args.subcommand]
+    if getattr(command, "TAKES_MEGATRONS_FLAGS", False):
+        args.megatron_flags = unknown
+    elif unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     try:
-        return COMMANDS[args.subcommand].run(args)
+        return command.run(args)
     except MegatronNpuError as error:
         print(f"megatron-npu: {error}", file=sys.stderr)
-        return getattr(COMMANDS[args.subcommand], "BAD_INPUT", 1)
+        return getattr(command, "BAD_INPUT", 1)
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return 128 + signal.SIGPIPE
     except KeyboardInterrupt:
-        return 130
+        return 128 + signal.SIGINT

@@ -2,12 +2,10 @@
 
 import argparse
 import contextlib
-import importlib
 import json
 import sys
 
-from megatron_npu import exec_adaptation
-from megatron_npu.patching.targets import is_installed
+from megatron_npu.diagnostics.patches import adapt_and_check
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,11 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     with contextlib.redirect_stdout(sys.stderr):  # Megatron and torch_npu print on import
-        adaptation = exec_adaptation()
-        if is_installed("megatron.training"):
-            # Its patches are checked as it is imported. A checkout may lack its dependencies.
-            with contextlib.suppress(ModuleNotFoundError):
-                importlib.import_module("megatron.training")
+        adaptation = adapt_and_check()
     if args.json:
         fields = ("target", "action", "status", "reason")
         records = [{name: getattr(patch, name) for name in fields} for patch in adaptation.patches]

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from megatron_npu.cli.values import positive
+from megatron_npu.data.preprocessing.settings import PreprocessingSettings
 from megatron_npu.settings import options
 
 
@@ -32,5 +33,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from megatron_npu.data.preprocessing.pipeline import preprocess
 
-    print(preprocess(args))
+    settings = PreprocessingSettings(
+        inputs=args.input,
+        output_prefix=args.output_prefix,
+        tokenizer_name_or_path=args.tokenizer_name_or_path,
+        tokenizer_kwargs=args.tokenizer_kwargs,
+        tokenizer_not_use_fast=args.tokenizer_not_use_fast,
+        trust_remote_code=args.trust_remote_code,
+        json_keys=args.json_keys,
+        append_eod=args.append_eod,
+        is_instruction_dataset=args.is_instruction_dataset,
+        chat_template=args.chat_template,
+        workers=args.workers,
+    )
+    more_flags = " --is-instruction-dataset" if settings.is_instruction_dataset else ""
+    for dataset in preprocess(settings):
+        print(
+            f"{dataset.documents} documents, {dataset.tokens} tokens. "
+            f"Train with --data-path {dataset.data_path}{more_flags}"
+        )
     return 0

@@ -3,7 +3,10 @@
 import argparse
 from pathlib import Path
 
+from megatron_npu import exec_adaptation
 from megatron_npu.cli.values import positive, whole
+from megatron_npu.log import is_first_rank
+from megatron_npu.planner.profiler.settings import ProfilerSettings
 
 TAKES_MEGATRONS_FLAGS = True
 
@@ -35,10 +38,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from megatron_npu import exec_adaptation
-
+    settings = ProfilerSettings(
+        folder=args.prof_path,
+        model_name=args.prof_model_name,
+        model_size=args.prof_model_size,
+        warm_up=args.prof_warmup_times,
+        repeats=args.prof_repeat_times,
+        micro_batch_sizes=args.prof_mbs_list,
+        micro_batch_limit=args.prof_mbs_limit,
+    )
     exec_adaptation()
-    from megatron_npu.planner.profiler.sweep import profile
+    from megatron_npu.planner.profiler.sweep import write_profile
 
-    profile(args, args.megatron_flags)
+    path = write_profile(settings, args.megatron_flags)
+    if is_first_rank():
+        print(f"Wrote {path}. Next: megatron-npu plan {settings.folder} ...")
     return 0

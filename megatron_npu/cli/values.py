@@ -3,13 +3,19 @@
 import argparse
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 from megatron_npu.settings.options import parsers
 
+Value = TypeVar("Value")
 
-def flag_type(parse: Callable[[Any], Any]) -> Callable[[str], Any]:
-    def checked(text: str) -> Any:
+_POWERS = {"M": 2, "G": 3, "T": 4}
+
+
+def flag_type(parse: Callable[[str], Value]) -> Callable[[str], Value]:
+    """Turn one of the options' parsers into an argparse type whose error says what to give."""
+
+    def checked(text: str) -> Value:
         try:
             return parse(text)
         except ValueError as error:
@@ -18,13 +24,16 @@ def flag_type(parse: Callable[[Any], Any]) -> Callable[[str], Any]:
     return checked
 
 
-positive, whole = flag_type(parsers.positive_whole_number), flag_type(parsers.whole_number)
+positive = flag_type(parsers.positive_whole_number)
+whole = flag_type(parsers.whole_number)
 
 
 def memory_size(text: str) -> int:
+    """Parse a size such as 2GiB or 500MB into bytes."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([MGT])(i?)B", text, re.IGNORECASE)
     if match:
-        size = float(match[1]) * (1024 if match[3] else 1000) ** ("MGT".index(match[2].upper()) + 2)
+        number, prefix, is_binary = match.groups()
+        size = float(number) * (1024 if is_binary else 1000) ** _POWERS[prefix.upper()]
         if 2**22 <= size <= 2**40:
             return int(size)
     raise argparse.ArgumentTypeError(f"give a size from 4MiB to 1TiB, such as 2GiB, not {text!r}")

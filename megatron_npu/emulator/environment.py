@@ -10,8 +10,16 @@ REPORT_VARIABLE = "MEGATRON_NPU_EMULATOR_REPORT"
 MEMORY_ERROR_VARIABLE = "MEGATRON_NPU_EMULATOR_MEMORY_ERROR"
 
 
-def emulator_environment(memory: int, report: bool) -> dict[str, str]:
-    """`memory` is the bytes of each device."""
+def emulator_environment(
+    memory: int, report: bool, memory_error: str | None = None
+) -> dict[str, str]:
+    """Return this process's environment with the emulator in it. Build the emulator if need be.
+
+    Args:
+        memory: the bytes of each device.
+        report: have each process end by printing its operations, host syncs and peak memory.
+        memory_error: "RANK:N" injects an uncorrectable memory error at that rank's Nth collective.
+    """
     home = built_emulator()
     cann = home / "cann"
     environment = {"GLOO_SOCKET_IFNAME": "lo", **os.environ}
@@ -19,6 +27,7 @@ def emulator_environment(memory: int, report: bool) -> dict[str, str]:
         EMULATOR_VARIABLE: str(home),
         BACKEND_VARIABLE: "npu",
         REPORT_VARIABLE: "1" if report else "",
+        MEMORY_ERROR_VARIABLE: memory_error or "",
         "MEGATRON_NPU_EMULATOR_MEMORY": str(memory),
         "ASCEND_HOME_PATH": str(cann),
         "ASCEND_OPP_PATH": str(cann / "opp"),
@@ -27,7 +36,6 @@ def emulator_environment(memory: int, report: bool) -> dict[str, str]:
     }
     first = {"LD_LIBRARY_PATH": cann / "lib64", "PYTHONPATH": Path(__file__).with_name("site")}
     for variable, folder in first.items():
-        environment[variable] = os.pathsep.join(
-            filter(None, [str(folder), os.environ.get(variable)])
-        )
+        others = os.environ.get(variable)
+        environment[variable] = f"{folder}{os.pathsep}{others}" if others else str(folder)
     return environment

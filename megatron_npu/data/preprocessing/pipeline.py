@@ -1,16 +1,18 @@
-"""Read in this process, tokenize in workers, and write in order, with little in between."""
+"""Read records in this process, tokenize them in workers, and write them in order.
 
-import argparse
+Only a few batches are in flight at a time, so memory does not grow with the corpus.
+"""
+
 import collections
 import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
@@ -18,29 +20,44 @@ from megatron_npu.backends import hide_torch_npu
 from megatron_npu.data.preprocessing import records
 from megatron_npu.data.preprocessing.encoders import ChatEncoder, TextEncoder
 from megatron_npu.data.preprocessing.indexed import Documents, IndexedWriter
+from megatron_npu.data.preprocessing.settings import PreprocessingSettings
 from megatron_npu.data.tokenizer import load_tokenizer
 from megatron_npu.errors import DataError, OptionError
 
 _BATCH_CHARACTERS = 2**17
+# Each record's place in its file, and what the encoder has selected from it.
 Batch = list[tuple[str, Any]]
-_encoder: Any = None  # the workers inherit it
+# A global, so that the forked workers inherit the tokenizer and it need not be pickled.
+_encoder: Any = None
 
 
-def preprocess(args: argparse.Namespace) -> str:
-    """Return what to tell the user."""
+class WrittenDataset(NamedTuple):
+    """A dataset that is ready to train on."""
+
+    data_path: str  # the value for --data-path
+    documents: int
+    tokens: int
+
+
+def preprocess(settings: PreprocessingSettings) -> list[WrittenDataset]:
+    """Tokenize the input files into Megatron's indexed datasets. On an error, write nothing.
+
+    Call this in a process of its own: it forks workers, hides torch_npu and handles SIGTERM.
+    """
     global _encoder
-    for path in args.input:
-        records.reader_of(path)
+    for path in settings.inputs:
+        records.reader_of(path)  # refuses a bad file before the tokenizer takes time to load
     hide_torch_npu()  # so that this also runs where CANN is not set up
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # to remove the partial files
-    _encoder = _choose_encoder(args)
-    outputs = _encoder.outputs(args.output_prefix)
+    _encoder = _choose_encoder(settings)
+    outputs = _encoder.outputs(settings.output_prefix)
     try:
         Path(next(iter(outputs))).parent.mkdir(parents=True, exist_ok=True)
         with ExitStack() as files:
             writers = [IndexedWriter(prefix, dtype, files) for prefix, dtype in outputs.items()]
-            results = files.enter_context(closing(_encoded(_batches(args.input), args.workers)))
+            encoded = _encoded(_batches(settings.inputs), settings.workers)
+            results = files.enter_context(closing(encoded))
             for result in results:
                 for writer, documents in zip(writers, result, strict=True):
                     writer.add(documents)
@@ -49,33 +66,32 @@ def preprocess(args: argparse.Namespace) -> str:
                     raise DataError(f"The input has no text for {prefix}, so nothing was written.")
                 writer.finish()
     except OSError as error:
-        raise DataError(f"Nothing was written to {args.output_prefix}: {error}") from None
-    if args.is_instruction_dataset:
-        outputs = [f"{args.output_prefix} --is-instruction-dataset"]
-    return "\n".join(
-        f"{writer.documents} documents, {writer.tokens} tokens. Train with --data-path {flags}"
-        for flags, writer in zip(outputs, writers, strict=False)
-    )
+        raise DataError(f"Nothing was written to {settings.output_prefix}: {error}") from None
+    if settings.is_instruction_dataset:  # its tokens and labels are two outputs, but one dataset
+        return [WrittenDataset(settings.output_prefix, writers[0].documents, writers[0].tokens)]
+    return [
+        WrittenDataset(prefix, writer.documents, writer.tokens)
+        for prefix, writer in zip(outputs, writers, strict=True)
+    ]
 
 
-def _choose_encoder(args: argparse.Namespace) -> TextEncoder | ChatEncoder:
-    misplaced = "json_keys" if args.is_instruction_dataset else "chat_template"
-    if getattr(args, misplaced):
-        raise OptionError(
-            f"--{misplaced.replace('_', '-')} does not apply "
-            f"{'with' if args.is_instruction_dataset else 'without'} --is-instruction-dataset."
-        )
-    tokenizer = load_tokenizer(args)
-    eod = tokenizer.eos_token_id if args.append_eod else None
-    if args.append_eod and eod is None:
+def _choose_encoder(settings: PreprocessingSettings) -> TextEncoder | ChatEncoder:
+    if settings.is_instruction_dataset and settings.json_keys:
+        raise OptionError("--json-keys does not apply with --is-instruction-dataset.")
+    if settings.chat_template and not settings.is_instruction_dataset:
+        raise OptionError("--chat-template does not apply without --is-instruction-dataset.")
+    tokenizer = load_tokenizer(settings)
+    eod = tokenizer.eos_token_id if settings.append_eod else None
+    if settings.append_eod and eod is None:
         raise OptionError(
             "--append-eod needs an EOS. Name one: --tokenizer-kwargs eos_token TOKEN."
         )
-    if not args.is_instruction_dataset:
-        return TextEncoder(tokenizer, eod, [*dict.fromkeys(args.json_keys or ["text"])])
-    if args.chat_template:
+    if not settings.is_instruction_dataset:
+        unique_keys = list(dict.fromkeys(settings.json_keys or ["text"]))
+        return TextEncoder(tokenizer, eod, unique_keys)
+    if settings.chat_template:
         try:
-            tokenizer.chat_template = args.chat_template.read_text(encoding="utf-8-sig")
+            tokenizer.chat_template = settings.chat_template.read_text(encoding="utf-8-sig")
         except (OSError, ValueError) as error:
             raise OptionError(f"Cannot read --chat-template as UTF-8 text: {error}") from None
     if not tokenizer.chat_template:
@@ -87,13 +103,15 @@ def _choose_encoder(args: argparse.Namespace) -> TextEncoder | ChatEncoder:
 
 @contextmanager
 def _blaming(place: str) -> Iterator[None]:
+    """Put a record's place in front of the message of a DataError that is raised inside."""
     try:
         yield
     except DataError as error:
         raise DataError(f"{place}: {error}.") from None
 
 
-def _batches(paths: list[Path]) -> Iterator[Batch]:
+def _batches(paths: Sequence[Path]) -> Iterator[Batch]:
+    """Read the files in turn and yield their records in batches, under a progress bar."""
     batch: Batch = []
     size, total = 0, sum(path.stat().st_size for path in paths)
     with tqdm(total=total, unit="B", unit_scale=True, disable=None) as progress:
@@ -105,7 +123,8 @@ def _batches(paths: list[Path]) -> Iterator[Batch]:
                         if not isinstance(record, dict):
                             raise DataError('a record must be an object, like {"text": "..."}')
                         batch.append((place, _encoder.select(record)))
-                    if (size := size + characters + 1) >= _BATCH_CHARACTERS:
+                    size += characters + 1
+                    if size >= _BATCH_CHARACTERS:
                         yield batch
                         batch, size = [], 0
                         progress.update(before + file.tell() - progress.n)
@@ -114,6 +133,7 @@ def _batches(paths: list[Path]) -> Iterator[Batch]:
 
 
 def _encode(batch: Batch) -> list[Documents]:
+    """Tokenize a batch, and return its documents for each of the encoder's outputs."""
     encoded = []
     for place, selected in batch:
         with _blaming(place):
@@ -123,24 +143,29 @@ def _encode(batch: Batch) -> list[Documents]:
 
 
 def _follow_parent() -> None:
-    """If it is killed, its workers would otherwise wait for ever."""
+    """Have this worker exit when its parent dies, since it would otherwise wait for ever."""
 
-    def exit_after(parent: Any) -> None:
+    def exit_after_parent() -> None:
+        parent = multiprocessing.parent_process()
+        assert parent is not None
         parent.join()
         os._exit(1)
 
-    threading.Thread(None, exit_after, args=[multiprocessing.parent_process()], daemon=True).start()
+    threading.Thread(target=exit_after_parent, daemon=True).start()
 
 
-def _encoded(batches: Iterable[Batch], workers: int) -> Any:
+def _encoded(batches: Iterable[Batch], workers: int) -> Generator[list[Documents], None, None]:
+    """Yield the encoded batches in their order, however many processes encode them."""
     if workers == 1:
         yield from map(_encode, batches)
         return
     # Not `map`, which would read the whole corpus ahead.
     pending: collections.deque[Future[list[Documents]]] = collections.deque()
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _follow_parent) as pool:
+    fork = multiprocessing.get_context("fork")
+    with ProcessPoolExecutor(workers, mp_context=fork, initializer=_follow_parent) as pool:
         for batch in batches:
             pending.append(pool.submit(_encode, batch))
             if len(pending) > 2 * workers:
                 yield pending.popleft().result()
-        yield from (future.result() for future in pending)
+        for future in pending:
+            yield future.result()

@@ -3,20 +3,21 @@
 import math
 from pathlib import Path
 
-from megatron_npu.diagnostics.compare.differences import Row
-from megatron_npu.diagnostics.compare.logs import Log
+from megatron_npu.diagnostics.compare.comparison import Comparison
 from megatron_npu.figures import save_figure
 
 
-def plot(path: Path, a: Log, b: Log, rows: list[Row]) -> None:
+def plot(comparison: Comparison, path: Path) -> None:
+    """Save a figure of both runs' loss and gradient norm, with the first divergence marked."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator, PercentFormatter
 
     figure = Figure(figsize=(11, 6), layout="constrained")
     columns = figure.subplots(2, 2, sharex=True, height_ratios=(2, 1)).T
-    first = next((row.iteration for row in rows if row.problems), None)
+    rows, diverging = comparison.rows, comparison.diverging
+    first = diverging[0].iteration if diverging else None
     for (top, bottom), quantity in zip(columns, ("loss", "grad_norm"), strict=True):
-        for name, log, style in (("A", a, "-"), ("B", b, "--")):
+        for name, log, style in (("A", comparison.a, "-"), ("B", comparison.b, "--")):
             iterations = sorted(log.steps)
             values = [_drawable(getattr(log.steps[i], quantity)) for i in iterations]
             top.plot(iterations, values, style, label=f"{name}: {log.path}")

@@ -1,11 +1,10 @@
-"""The outcome of one check, and how it is printed."""
+"""The outcome of one of the doctor's checks."""
 
 import re
-import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, TextIO
+from typing import Literal
 
 from megatron_npu.errors import MegatronNpuError
 
@@ -21,6 +20,8 @@ class WrongResultError(MegatronNpuError):
 
 @dataclass
 class Finding:
+    """A check's name and status, what it saw, and what the user can do about it."""
+
     name: str
     status: Status
     detail: str
@@ -34,29 +35,14 @@ class Finding:
 
     @classmethod
     def of_error(cls, name: str, error: Exception, remedy: str) -> "Finding":
+        """Return the failure of a check that has raised `error`, on one line of limited length."""
         kind = "" if isinstance(error, MegatronNpuError) else f"{type(error).__name__}: "
         return cls(name, "fail", kind + " ".join(str(error).split())[:_LONGEST_ERROR], remedy)
 
 
 def attempt(name: str, check: Callable[[], str], remedy: str) -> Finding:
-    """`check` returns what it has found to hold, or raises."""
+    """Run `check`, which returns what it has found to hold or else raises, and give its finding."""
     try:
         return Finding(name, "ok", check())
     except Exception as error:
         return Finding.of_error(name, error, remedy)
-
-
-@dataclass
-class Printer:
-    stream: TextIO
-    is_on: bool = True
-
-    def finding(self, finding: Finding) -> None:
-        status = "FAIL" if finding.status == "fail" else finding.status
-        self.line(f"{status:6}{finding.name:16}{finding.detail}")
-        if finding.remedy:
-            self.line(textwrap.indent(f"Remedy: {finding.remedy}", " " * 22))
-
-    def line(self, text: str) -> None:
-        if self.is_on:
-            print(text, file=self.stream, flush=True)

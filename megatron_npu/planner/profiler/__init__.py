@@ -1,1 +1,4 @@
-"""Measure single blocks, the optimizer and the links. Import this after `exec_adaptation()`."""
+"""Measure single blocks, the optimizer and the collectives, for `megatron-npu profile`.
+
+All modules but `settings` need torch and Megatron, so import them after `exec_adaptation()`.
+"""

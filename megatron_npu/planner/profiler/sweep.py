@@ -10,7 +10,9 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -27,21 +29,39 @@ from megatron_npu.log import is_first_rank
 from megatron_npu.patching import shadowing
 from megatron_npu.planner.profile import NAME, Hardware, Model, Optimizer, Point, Profile
 from megatron_npu.planner.profiler.blocks import Sample
-from megatron_npu.planner.profiler.links import measure_links
+from megatron_npu.planner.profiler.collectives import measure_links
 from megatron_npu.planner.profiler.meters import largest
+from megatron_npu.planner.profiler.settings import ProfilerSettings
+from megatron_npu.training.gpt import arguments, build_model, global_vars
+from megatron_npu.training.tokenizer import vocabulary_size
 
-# The planner chooses these, so a launch line may be passed as it is.
+Result = TypeVar("Result")
+
+# The planner chooses these or has no use for them. They are reset, so that a training command's
+# flags can be passed as they are.
 _PLANNED = {
-    **{f"{kind}_model_parallel_size": 1 for kind in ("tensor", "pipeline", "expert")},
-    **dict.fromkeys(
-        """expert_tensor_parallel_size num_layer_list num_layers_per_virtual_pipeline_stage
-        num_virtual_stages_per_pipeline_rank decoder_first_pipeline_num_layers global_batch_size
-        decoder_last_pipeline_num_layers pipeline_model_parallel_layout recompute_granularity
-        recompute_method recompute_num_layers load save pretrained_checkpoint""".split()  # noqa: SIM905
-    ),
-    **dict.fromkeys(("sequence_parallel", "enable_high_availability"), False),
-    **dict.fromkeys(("distribute_saved_activations", "recompute_activations"), False),
+    "tensor_model_parallel_size": 1,
+    "pipeline_model_parallel_size": 1,
+    "expert_model_parallel_size": 1,
     "micro_batch_size": 1,
+    "expert_tensor_parallel_size": None,
+    "num_layer_list": None,
+    "num_layers_per_virtual_pipeline_stage": None,
+    "num_virtual_stages_per_pipeline_rank": None,
+    "decoder_first_pipeline_num_layers": None,
+    "decoder_last_pipeline_num_layers": None,
+    "pipeline_model_parallel_layout": None,
+    "global_batch_size": None,
+    "recompute_granularity": None,
+    "recompute_method": None,
+    "recompute_num_layers": None,
+    "load": None,
+    "save": None,
+    "pretrained_checkpoint": None,
+    "sequence_parallel": False,
+    "enable_high_availability": False,
+    "distribute_saved_activations": False,
+    "recompute_activations": False,
     **dict.fromkeys(BLENDS),  # no data is read, so none is tokenized
 }
 _NOT_MODELLED = (
@@ -50,31 +70,40 @@ _NOT_MODELLED = (
 _USABLE = 0.85  # of the free memory, given fragmentation and uneven routing
 
 
-def profile(settings: argparse.Namespace, flags: list[str]) -> None:
-    sizes = sorted(
-        n for n in {*settings.prof_mbs_list} if n < (settings.prof_mbs_limit or math.inf)
-    )
-    if not sizes:
-        raise OptionError("--prof-mbs-limit leaves no size of --prof-mbs-list. Raise it.")
+@dataclass(frozen=True)
+class _ModelFlags:
+    """Megatron's arguments for the model, and what the sweep derives from them once."""
+
+    given: argparse.Namespace  # not yet validated, as each layout validates a copy of its own
+    validated: argparse.Namespace  # for the layout with no parallelism
+    vocabulary: int
+    is_padded: bool  # the flags fix the padded vocabulary, so no layout may pad it further
+
+
+def write_profile(settings: ProfilerSettings, megatron_flags: list[str]) -> Path:
+    """Measure the model that Megatron's flags describe, and return the path of its profile.
+
+    Every rank must call this. The first one prints the progress and writes the file.
+    """
+    schedule = settings.schedule()
     try:
-        settings.prof_path.mkdir(parents=True, exist_ok=True)
+        settings.folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise OptionError(f"Cannot write to {settings.prof_path}: {error.strerror}.") from None
-    args = _parsed(flags)
+        raise OptionError(f"Cannot write to {settings.folder}: {error.strerror}.") from None
+    flags = _parsed(megatron_flags)
     if not dist.is_initialized():
         init_process_group()
-    hardware, model = _hardware(), _model(args, settings)
-    points, optimizer = _sweep(args, settings, sizes, model, hardware)
-    links = measure_links(hardware.ranks_per_node, settings.prof_repeat_times[0])
+    hardware = _hardware()
+    model = _model(flags.validated, settings.label)
+    points, optimizer = _sweep(flags, schedule, settings.warm_up, model, hardware)
+    links = measure_links(hardware.ranks_per_node, settings.repeats[0])
     if is_first_rank():
-        Profile(model, hardware, optimizer, links, points).write(settings.prof_path)
-        print(
-            f"Wrote {settings.prof_path / NAME}. Next: megatron-npu plan {settings.prof_path} ..."
-        )
+        Profile(model, hardware, optimizer, links, points).write(settings.folder)
     dist.barrier()
+    return settings.folder / NAME
 
 
-def _parsed(flags: list[str]) -> Any:
+def _parsed(flags: list[str]) -> _ModelFlags:
     with shadowing(sys, argv=["megatron-npu profile", *flags]):
         args = arguments.parse_args()
     with redirect_stdout(io.StringIO()):
@@ -88,18 +117,21 @@ def _parsed(flags: list[str]) -> Any:
             raise UnsupportedError(
                 f"The planner does not model {', '.join(found)}. Leave that out."
             )
-        vars(args).update({name: value for name, value in _PLANNED.items() if hasattr(args, name)})
-        args.is_padded = args.padded_vocab_size is not None
-        given, args = args, _validated(args)
-        args.given = given
-        args.vocabulary = args.padded_vocab_size or args.vocab_size or vocabulary_size(args)
-    return args
+        for name, value in _PLANNED.items():
+            if hasattr(args, name):
+                setattr(args, name, value)
+        validated = _validated(args)
+        vocabulary = (
+            validated.padded_vocab_size or validated.vocab_size or vocabulary_size(validated)
+        )
+    return _ModelFlags(args, validated, vocabulary, is_padded=args.padded_vocab_size is not None)
 
 
-def _validated(args: Any, **changes: Any) -> Any:
-    """A copy, since validation derives some sizes from the layout."""
+def _validated(args: argparse.Namespace, **changes: object) -> argparse.Namespace:
+    """Validate a changed copy of `args`, since validation derives some sizes from the layout."""
     args = copy.copy(args)
-    vars(args).update(changes)
+    for name, value in changes.items():
+        setattr(args, name, value)
     try:
         with redirect_stdout(io.StringIO()):
             return arguments.validate_args(args)
@@ -116,14 +148,14 @@ def _hardware() -> Hardware:
     )
 
 
-def _model(args: Any, settings: argparse.Namespace) -> Model:
+def _model(args: argparse.Namespace, name: str) -> Model:
     pattern = args.moe_layer_freq
     if isinstance(pattern, int):
         pattern = [index % pattern == 0 for index in range(args.num_layers)]
-    layers = ["moe" if args.num_experts and is_sparse else "dense" for is_sparse in pattern]
-    size, width = settings.prof_model_size, args.params_dtype.itemsize
+    layers = ["moe" if args.num_experts and is_moe else "dense" for is_moe in pattern]
+    width = args.params_dtype.itemsize
     return Model(
-        name=settings.prof_model_name + ("" if size == "all" else f" {size}"),
+        name=name,
         layers=layers,
         hidden_size=args.hidden_size,
         sequence_length=args.seq_length,
@@ -136,46 +168,62 @@ def _model(args: Any, settings: argparse.Namespace) -> Model:
     )
 
 
-def _layouts(args: Any, hardware: Hardware) -> Iterator[tuple[int, bool, int]]:
-    """As (tp, sp, ep)."""
+def _layouts(flags: _ModelFlags, hardware: Hardware) -> Iterator[tuple[int, bool, int]]:
+    """Yield each (tp, sp, ep) that these ranks can form, the most parallel first."""
+    args = flags.validated
     groups = args.num_query_groups if args.group_query_attention else args.num_attention_heads
-    split = [hardware.ranks_per_node, groups, args.ffn_hidden_size, args.moe_ffn_hidden_size or 0]
-    common = math.gcd(*split, args.vocabulary if args.is_padded else 0)
-    for tp in (n for n in range(common, 0, -1) if common % n == 0):
-        experts = math.gcd(args.num_experts or 1, hardware.ranks // tp)
-        for ep in (n for n in range(experts, 0, -1) if experts % n == 0):
-            if tp > 1 and args.num_experts and args.add_bias_linear:
-                continue  # Megatron cannot split an expert's bias
+    # The tensor-parallel size must divide all of these.
+    split = [hardware.ranks_per_node, groups, args.ffn_hidden_size]
+    if args.moe_ffn_hidden_size:
+        split.append(args.moe_ffn_hidden_size)
+    if flags.is_padded:
+        split.append(flags.vocabulary)
+    for tp in _common_divisors(*split):
+        if tp > 1 and args.num_experts and args.add_bias_linear:
+            continue  # Megatron cannot split an expert's bias
+        for ep in _common_divisors(args.num_experts or 1, hardware.ranks // tp):
             if tp > 1 and args.seq_length % tp == 0:
                 yield tp, True, ep
             if tp == 1 or not args.num_experts:  # Megatron's experts need sequence parallelism
                 yield tp, False, ep
 
 
+def _common_divisors(*numbers: int) -> list[int]:
+    greatest = math.gcd(*numbers)
+    return [n for n in range(greatest, 0, -1) if greatest % n == 0]
+
+
 def _sweep(
-    args: Any, settings: argparse.Namespace, sizes: list[int], model: Model, hardware: Hardware
+    flags: _ModelFlags,
+    schedule: list[tuple[int, int]],
+    warm_up: int,
+    model: Model,
+    hardware: Hardware,
 ) -> tuple[list[Point], Optimizer]:
+    """Measure each layout at growing micro-batch sizes, and the optimizer where it first fits."""
     points: list[Point] = []
-    optimizer, warm_up = None, settings.prof_warmup_times
-    times = settings.prof_repeat_times
-    for tp, sp, ep in _layouts(args, hardware):
+    optimizer = None
+    _, optimizer_repeats = schedule[0]
+    for tp, sp, ep in _layouts(flags, hardware):
+        name = f"TP {tp}, SP, EP {ep}" if sp else f"TP {tp}, EP {ep}"
         with _model_parallel(tp, ep):
-            sample = _if_it_fits(_build, args, sorted({*model.layers}), tp, sp, ep)
-            for index, size in enumerate(sizes):
-                how = size, args.seq_length, warm_up, times[min(index, len(times) - 1)]
+            sample = _if_it_fits(_build, flags, sorted(set(model.layers)), tp, sp, ep)
+            for index, (size, repeats) in enumerate(schedule):
                 is_hopeless = index > 0 and _would_not_fit(points[-1], size)
-                measured = sample and not is_hopeless and _if_it_fits(sample.measure_blocks, *how)
-                if is_first_rank():
-                    outcome = "measured" if measured else "out of memory"
-                    print(
-                        f"TP {tp}{', SP' * sp}, EP {ep}, micro-batch {size}: {outcome}", flush=True
+                measured = None
+                if sample is not None and not is_hopeless:
+                    measured = _if_it_fits(
+                        sample.measure_blocks, size, model.sequence_length, warm_up, repeats
                     )
-                if not measured:
+                if is_first_rank():
+                    outcome = "out of memory" if measured is None else "measured"
+                    print(f"{name}, micro-batch {size}: {outcome}", flush=True)
+                if measured is None:
                     break
-                points.append(Point(tp, sp, ep, size, *measured))
-            optimizer = optimizer or (
-                sample and _if_it_fits(sample.measure_optimizer, warm_up, times[0])
-            )
+                blocks, resident = measured
+                points.append(Point(tp, sp, ep, size, blocks, resident))
+            if optimizer is None and sample is not None:
+                optimizer = _if_it_fits(sample.measure_optimizer, warm_up, optimizer_repeats)
             del sample
     if not (points and optimizer):
         raise SetupError(
@@ -186,7 +234,10 @@ def _sweep(
 
 
 def _would_not_fit(smaller: Point, size: int) -> bool:
-    """Better not to try: an expert's rank can run out alone, while the others wait for it."""
+    """Predict from a smaller micro-batch whether this size runs out of memory.
+
+    Trying is not safe: an expert's rank can run out alone, while the others wait for it.
+    """
     needed = max(block.kept + block.extra for block in smaller.blocks.values())
     total = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
     free = total - torch.cuda.memory_allocated()
@@ -195,6 +246,7 @@ def _would_not_fit(smaller: Point, size: int) -> bool:
 
 @contextmanager
 def _model_parallel(tp: int, ep: int) -> Iterator[None]:
+    """Set up Megatron's process groups for one layout, and destroy them afterwards."""
     groups = dist.distributed_c10d._world.pg_map
     earlier = set(groups)
     parallel_state.initialize_model_parallel(tp, expert_model_parallel_size=ep)
@@ -208,17 +260,19 @@ def _model_parallel(tp: int, ep: int) -> Iterator[None]:
             dist.destroy_process_group(group)
 
 
-def _build(args: Any, kinds: list[str], tp: int, sp: bool, ep: int) -> Sample:
-    multiple = 1 if args.is_padded else args.make_vocab_size_divisible_by * tp
+def _build(flags: _ModelFlags, kinds: list[str], tp: int, sp: bool, ep: int) -> Sample:
+    """Build the model with just one layer of each of `kinds`."""
+    multiple = 1 if flags.is_padded else flags.validated.make_vocab_size_divisible_by * tp
+    has_experts = bool(flags.validated.num_experts)
     args = _validated(
-        args.given,
+        flags.given,
         tensor_model_parallel_size=tp,
         sequence_parallel=sp,
         expert_model_parallel_size=ep,
         num_layers=len(kinds),
-        moe_layer_freq=[int(kind == "moe") for kind in kinds] if args.num_experts else 1,
+        moe_layer_freq=[int(kind == "moe") for kind in kinds] if has_experts else 1,
         no_rope_freq=None,  # a pattern over all the layers
-        padded_vocab_size=math.ceil(args.vocabulary / multiple) * multiple,
+        padded_vocab_size=math.ceil(flags.vocabulary / multiple) * multiple,
     )
     with shadowing(global_vars, _GLOBAL_ARGS=args):
         gpt = build_model()
@@ -227,8 +281,8 @@ def _build(args: Any, kinds: list[str], tp: int, sp: bool, ep: int) -> Sample:
     return Sample(gpt, kinds, args.accumulate_allreduce_grads_in_fp32)
 
 
-def _if_it_fits(measure: Callable[..., Any], *args: Any) -> Any:
-    """None if a rank runs out of memory."""
+def _if_it_fits(measure: Callable[..., Result], *args: object) -> Result | None:
+    """Return `measure(*args)`, or None on every rank if any of them runs out of memory."""
     gc.collect()
     torch.cuda.empty_cache()
     try:

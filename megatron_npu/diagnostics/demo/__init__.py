@@ -1,0 +1,1 @@
+"""`megatron-npu demo`: train a small GPT on bytes of text."""

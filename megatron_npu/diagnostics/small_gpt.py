@@ -1,7 +1,10 @@
-"""A small byte-level Llama and its loop: plain megatron.core, to be imported after adaptation."""
+"""A small byte-level Llama and its training loop, for the demo and the doctor.
+
+It uses plain `megatron.core`, so import it after `exec_adaptation()`.
+"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,20 +24,25 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
 from torch import Tensor
 
-LENGTH, LEARNING_RATE = 128, 3e-3
+LENGTH = 128
+LEARNING_RATE = 3e-3
 
 
 @contextmanager
-def model_parallel(**how: Any) -> Iterator[None]:
-    parallel_state.initialize_model_parallel(**how)
+def model_parallel(**settings: Any) -> Iterator[None]:
+    """Set up Megatron's process groups for the duration of the block."""
+    parallel_state.initialize_model_parallel(**settings)
     try:
         yield
     finally:
         parallel_state.destroy_model_parallel()
 
 
-def build_model(bf16: bool = False, **options: Any) -> Any:
-    """In bf16 it is set up for the distributed optimizer, as most real runs are."""
+def build_model(bf16: bool = False, **options: Any) -> DistributedDataParallel:
+    """Build the model from a fixed seed. `options` are further fields of its config.
+
+    In bf16 it is set up for the distributed optimizer, as most real runs are.
+    """
     torch.manual_seed(0)
     tensor_parallel.model_parallel_cuda_manual_seed(0)
     config = TransformerConfig(
@@ -61,20 +69,25 @@ def build_model(bf16: bool = False, **options: Any) -> Any:
     return DistributedDataParallel(config, ddp, Float16Module(config, model) if bf16 else model)
 
 
-def byte_losses(model: Any, windows: Tensor) -> Tensor:
+def byte_losses(model: DistributedDataParallel, windows: Tensor) -> Tensor:
+    """Return the loss of predicting each byte of `windows` [batch, length + 1] but the first."""
     windows = windows.long().cuda()
     return model(windows[:, :-1], None, None, labels=windows[:, 1:])
 
 
-def _forward_step(batches: Iterator[Tensor], model: Any) -> tuple[Tensor, Any]:
+def _forward_step(
+    batches: Iterator[Tensor], model: DistributedDataParallel
+) -> tuple[Tensor, Callable[[Tensor], object]]:
     def loss_func(losses: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         return losses.mean(), {"loss": losses.detach().mean()}
 
     return byte_losses(model, next(batches)), loss_func
 
 
-def fit(model: Any, batches: Iterator[Tensor], steps: int, warmup_steps: int) -> Iterator[float]:
-    """Yield the loss of each step."""
+def fit(
+    model: DistributedDataParallel, batches: Iterator[Tensor], steps: int, warmup_steps: int
+) -> Iterator[float]:
+    """Train with AdamW, a linear warm-up and a cosine decay, and yield the loss of each step."""
     config = OptimizerConfig(
         lr=LEARNING_RATE,
         adam_beta2=0.95,
@@ -85,7 +98,8 @@ def fit(model: Any, batches: Iterator[Tensor], steps: int, warmup_steps: int) ->
     )
     optimizer = get_megatron_optimizer(config, [model])
     for step in range(steps):
-        warmup, decay = min(1, (step + 1) / warmup_steps), math.cos(math.pi * step / steps)
+        warmup = min(1, (step + 1) / warmup_steps)
+        decay = math.cos(math.pi * step / steps)
         for group in optimizer.param_groups:
             group["lr"] = LEARNING_RATE * warmup * (0.55 + 0.45 * decay)
         model.zero_grad_buffer()

@@ -1,37 +1,45 @@
-"""A way to train, and the flags that ask Megatron for it."""
+"""A parallel layout, and the flags that ask Megatron for it."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Layout:
+    """The sizes of tensor, pipeline, data and expert parallelism, and what goes with them."""
+
     tp: int
     sp: bool
     pp: int
     dp: int
     ep: int
-    micro_batch: int
-    micro_batches: int
+    micro_batch: int  # the samples in one
+    micro_batches: int  # in one step
     chunks: int  # virtual stages on each rank
     recomputed: int  # the first layers of each stage
     distributed_optimizer: bool
     has_experts: bool
 
     def flags(self, layers: list[int]) -> list[str]:
-        """`layers` are those of each stage, virtual ones too."""
-        flags = {
-            f"--tensor-model-parallel-size {self.tp}": True,
-            "--sequence-parallel": self.sp,
-            f"--pipeline-model-parallel-size {self.pp}": True,
-            f"--num-layer-list {','.join(map(str, layers))}": len({*layers}) > 1,
-            f"--num-layers-per-virtual-pipeline-stage {layers[0]}": self.chunks > 1,
-            f"--expert-model-parallel-size {self.ep}": self.has_experts,
-            f"--expert-tensor-parallel-size {self.tp}": self.has_experts,
-            f"--micro-batch-size {self.micro_batch}": True,
-            f"--global-batch-size {self.micro_batch * self.micro_batches * self.dp}": True,
-            "--use-distributed-optimizer": self.distributed_optimizer,
-        }
-        method = "uniform 1" if self.recomputed >= max(layers) else f"block {self.recomputed}"
-        recompute = "--recompute-granularity full --recompute-method {} --recompute-num-layers {}"
-        flags[recompute.format(*method.split())] = self.recomputed > 0
-        return [word for flag, is_set in flags.items() if is_set for word in flag.split()]
+        """Return Megatron's flags for this layout. `layers` counts each stage's, virtual or not."""
+        flags: list[object] = ["--tensor-model-parallel-size", self.tp]
+        if self.sp:
+            flags += ["--sequence-parallel"]
+        flags += ["--pipeline-model-parallel-size", self.pp]
+        if len(set(layers)) > 1:
+            flags += ["--num-layer-list", ",".join(map(str, layers))]
+        if self.chunks > 1:
+            flags += ["--num-layers-per-virtual-pipeline-stage", layers[0]]
+        if self.has_experts:
+            flags += ["--expert-model-parallel-size", self.ep]
+            flags += ["--expert-tensor-parallel-size", self.tp]
+        flags += ["--micro-batch-size", self.micro_batch]
+        flags += ["--global-batch-size", self.micro_batch * self.micro_batches * self.dp]
+        if self.distributed_optimizer:
+            flags += ["--use-distributed-optimizer"]
+        if self.recomputed > 0:
+            flags += ["--recompute-granularity", "full"]
+            if self.recomputed >= max(layers):
+                flags += ["--recompute-method", "uniform", "--recompute-num-layers", 1]
+            else:
+                flags += ["--recompute-method", "block", "--recompute-num-layers", self.recomputed]
+        return [str(word) for word in flags]

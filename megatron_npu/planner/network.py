@@ -1,4 +1,4 @@
-"""The time of a collective, from a measured link or from a stated bandwidth."""
+"""Predict the time of a collective, from a measured link or from a stated bandwidth."""
 
 from dataclasses import dataclass
 
@@ -13,18 +13,24 @@ _LATENCY = 2e-5  # seconds for one hop
 
 @dataclass(frozen=True)
 class Network:
+    """A cluster's two kinds of link: "within" a node, and "between" nodes.
+
+    A bandwidth that the user states, in bytes a second, wins over a measured link. With neither,
+    the link has its `ASSUMED` bandwidth.
+    """
+
     links: dict[str, Link]
     bandwidths: dict[str, float]
     ranks_per_node: int
     devices: int
 
     def kind(self, span: int) -> str:
-        """The slowest link among `span` consecutive ranks, wherever they lie in the job."""
+        """Return the slowest kind of link among `span` consecutive ranks, anywhere in the job."""
         is_local = self.devices <= self.ranks_per_node or self.ranks_per_node % span == 0
         return "within" if is_local else "between"
 
     def seconds(self, collective: str, size: float, ranks: int, kind: str) -> float:
-        """`size` is the bytes of the whole tensor."""
+        """Predict one collective among `ranks`, where `size` is the bytes of the whole tensor."""
         if ranks == 1 or not size:
             return 0.0
         if kind in self.bandwidths or kind not in self.links:
@@ -43,14 +49,12 @@ class Network:
         return launch + hops * _LATENCY + (measured - launch) * shares
 
     def basis(self, ranks: int | None, kind: str) -> str:
-        """`ranks` is None for a send."""
+        """Say what a prediction among `ranks` rests on. `ranks` is None for a send."""
         if kind in self.bandwidths:
             return f"from the stated {self.bandwidths[kind] / 1e9:g} GB/s {kind} nodes"
         if kind not in self.links:
             return f"from an assumed {ASSUMED[kind] / 1e9:g} GB/s {kind} nodes"
         measured = self.links[kind].ranks
-        return (
-            "measured"
-            if ranks in (None, measured)
-            else f"extrapolated from {measured} ranks {kind} nodes"
-        )
+        if ranks in (None, measured):
+            return "measured"
+        return f"extrapolated from {measured} ranks {kind} nodes"

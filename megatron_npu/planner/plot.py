@@ -1,11 +1,15 @@
 """Draw a plan's pipeline timeline, and the memory of its stages."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from megatron_npu.planner.cost import Plan
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
-def figure_of(plan: Plan, limit: float) -> Any:
+
+def figure_of(plan: Plan, limit: float) -> "Figure":
+    """Draw each pipeline rank's passes over time, and its peak memory against `limit` bytes."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
@@ -23,8 +27,14 @@ def figure_of(plan: Plan, limit: float) -> Any:
             ],
         }
         for (name, colour), spans in bars.items():
-            style = {"color": colour, "edgecolor": "white", "linewidth": 0.3 * (len(spans) < 200)}
-            timeline.broken_barh(spans, (rank - 0.4, 0.8), label=None if rank else name, **style)
+            timeline.broken_barh(
+                spans,
+                (rank - 0.4, 0.8),
+                label=name if rank == 0 else None,
+                color=colour,
+                edgecolor="white",
+                linewidth=0.3 if len(spans) < 200 else 0,  # the edges would hide narrow bars
+            )
     timeline.set(xlabel="seconds, predicted", ylabel="pipeline rank", xlim=(0, plan.step_seconds))
     timeline.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     timeline.invert_yaxis()

@@ -1,4 +1,4 @@
-"""What the profiler measured, and its file."""
+"""A profile: what the profiler has measured, and the file in which the planner finds it."""
 
 import dataclasses
 import json
@@ -12,13 +12,15 @@ from typing import Any
 from megatron_npu.errors import DataError
 from megatron_npu.files import atomic_write
 
-NAME, VERSION, MAX_BYTES = "profile.json", 1, 16 << 20
+NAME = "profile.json"
+VERSION = 1
+MAX_BYTES = 16 << 20
 COLLECTIVES = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all", "send")
 
 
 @dataclass(frozen=True)
 class Block:
-    """One micro-batch on one rank. Sizes are in bytes."""
+    """The cost of one part of the model, for one micro-batch on one rank. Memory is in bytes."""
 
     forward: float  # seconds
     backward: float
@@ -32,6 +34,8 @@ class Block:
 
 @dataclass(frozen=True)
 class Point:
+    """The blocks as measured under one layout and one micro-batch size."""
+
     tp: int
     sp: bool
     ep: int
@@ -42,6 +46,8 @@ class Point:
 
 @dataclass(frozen=True)
 class Model:
+    """The shape of the whole model, of which only one layer of each kind was measured."""
+
     name: str
     layers: list[str]  # dense or moe
     hidden_size: int
@@ -56,6 +62,8 @@ class Model:
 
 @dataclass(frozen=True)
 class Hardware:
+    """The devices and the versions on which the profile was taken."""
+
     device: str
     backend: str
     emulated: bool
@@ -67,7 +75,7 @@ class Hardware:
 
 @dataclass(frozen=True)
 class Optimizer:
-    """For each parameter."""
+    """The optimizer's cost for each parameter."""
 
     step_seconds: float
     buffer_seconds: float  # to clear, check and scale its gradient
@@ -76,6 +84,8 @@ class Optimizer:
 
 @dataclass(frozen=True)
 class Link:
+    """The times of the collectives among `ranks` devices, at several sizes in bytes."""
+
     ranks: int
     sizes: list[int]  # of the whole tensor
     seconds: dict[str, list[float]]  # of each of COLLECTIVES
@@ -83,6 +93,8 @@ class Link:
 
 @dataclass(frozen=True)
 class Profile:
+    """Everything that the planner knows about a model and a cluster."""
+
     model: Model
     hardware: Hardware
     optimizer: Optimizer
@@ -90,14 +102,15 @@ class Profile:
     points: list[Point]
 
     def write(self, folder: Path) -> None:
+        """Write the profile into `folder`, whole or not at all."""
         folder.mkdir(parents=True, exist_ok=True)
+        document = {"version": VERSION, **dataclasses.asdict(self)}
         with atomic_write(folder / NAME) as file:
-            file.write(
-                json.dumps({"version": VERSION, **dataclasses.asdict(self)}, indent=1).encode()
-            )
+            file.write(json.dumps(document, indent=1).encode())
 
 
 def read_profile(folder: Path) -> Profile:
+    """Read and check a profile, given its folder or its file."""
     path = folder / NAME if folder.is_dir() else folder
     try:
         if path.stat().st_size > MAX_BYTES:
@@ -118,6 +131,7 @@ def read_profile(folder: Path) -> Profile:
 
 
 def _built(kind: Any, value: Any) -> Any:
+    """Build a value of the type `kind` from parsed JSON, and raise if the JSON does not fit."""
     if dataclasses.is_dataclass(kind) and isinstance(kind, type):
         return kind(**{f.name: _built(f.type, value[f.name]) for f in dataclasses.fields(kind)})
     if isinstance(kind, types.GenericAlias) and isinstance(value, typing.get_origin(kind)):
@@ -125,9 +139,8 @@ def _built(kind: Any, value: Any) -> Any:
         if isinstance(value, dict):
             return {key: _built(inner, entry) for key, entry in value.items()}
         return [_built(inner, entry) for entry in typing.cast(list[Any], value)]
-    if type(value) in ((int, float) if kind is float else (kind,)) and (
-        kind is str or 0 <= value < math.inf
-    ):
+    accepted = (int, float) if kind is float else (kind,)
+    if type(value) in accepted and (kind is str or 0 <= value < math.inf):
         return value
     raise ValueError(f"{value!r:.40} is no {kind}")
 
@@ -136,11 +149,14 @@ def _checked(profile: Profile) -> Profile:
     needed = {"embedding", "norm", "head", *profile.model.layers}
     if not (profile.points and profile.model.layers and profile.hardware.ranks_per_node):
         raise ValueError("it has no measurement")
-    if not all(needed <= p.blocks.keys() and p.tp * p.ep * p.micro_batch for p in profile.points):
-        raise ValueError("a measurement is incomplete")
+    for point in profile.points:
+        if not needed <= point.blocks.keys() or 0 in (point.tp, point.ep, point.micro_batch):
+            raise ValueError("a measurement is incomplete")
     for link in profile.links.values():
-        if link.ranks < 2 or {len(link.seconds[name]) for name in COLLECTIVES} != {
-            len(link.sizes) or -1
-        }:
+        if (
+            link.ranks < 2
+            or {len(link.seconds[name]) for name in COLLECTIVES} != {len(link.sizes)}
+            or not link.sizes
+        ):
             raise ValueError("a link's measurement is incomplete")
     return profile

@@ -4,12 +4,11 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy
 
 from megatron_npu.errors import OptionError
-from megatron_npu.planner.cost import Costs, Plan
+from megatron_npu.planner.cost import Amount, Costs, Index, Plan
 from megatron_npu.planner.layout import Layout
 from megatron_npu.planner.network import Network
 from megatron_npu.planner.profile import Point, Profile
@@ -20,11 +19,13 @@ _MOST_CHUNKS = 8
 
 @dataclass(frozen=True)
 class Job:
+    """The size of a training job. `memory` is the bytes of each device."""
+
     devices: int
     memory: float
     global_batch: int
     # Fields of Layout that the user has chosen, and perhaps the layers of each stage.
-    given: Mapping[str, Any] = field(default_factory=dict)
+    given: Mapping[str, int] = field(default_factory=dict)
     layers: list[int] | None = None
 
 
@@ -33,7 +34,10 @@ def _divisors(number: int, most: int) -> list[int]:
 
 
 def _expert_sizes(profile: Profile, point: Point) -> list[int]:
-    """The measured one, and beyond the widest measured those that all-to-all makes alike."""
+    """Return the expert-parallel sizes that a measurement covers.
+
+    With the all-to-all dispatcher, the widest measurement also covers its multiples.
+    """
     model = profile.model
     like = [p.ep for p in profile.points if (p.tp, p.micro_batch) == (point.tp, point.micro_batch)]
     if not model.experts or point.ep < max(like) or model.dispatcher != "alltoall":
@@ -42,37 +46,64 @@ def _expert_sizes(profile: Profile, point: Point) -> list[int]:
 
 
 def _layouts(profile: Profile, point: Point, job: Job) -> Iterator[Layout]:
-    count, given = len(profile.model.layers), job.given
+    """Yield each layout of the job that this measurement covers and the user's choices allow."""
     if job.devices % point.tp:
         return
-    for pp, ep in itertools.product(
-        _divisors(job.devices // point.tp, count), _expert_sizes(profile, point)
-    ):
+    count = len(profile.model.layers)
+    pipeline_sizes = _divisors(job.devices // point.tp, count)
+    for pp, ep in itertools.product(pipeline_sizes, _expert_sizes(profile, point)):
         dp = job.devices // point.tp // pp
         micro_batches, rest = divmod(job.global_batch, dp * point.micro_batch)
         if rest or dp % ep:
             continue
-        interleaves = pp > 1 and count % pp == 0 and micro_batches % pp == 0 and not job.layers
-        for chunks in (
-            _divisors(count // pp, given.get("chunks", _MOST_CHUNKS)) if interleaves else [1]
-        ):
-            stage = count / pp / chunks
-            amounts = {0, count} | (
-                {math.ceil(stage * q / 4) for q in (1, 2, 3)} - {math.ceil(stage)}
-            )
-            amounts = {given["recomputed"]} if "recomputed" in given else amounts
-            for recomputed, is_sharded in itertools.product(sorted(amounts), (False, True)):
-                sizes = point.tp, point.sp, pp, dp, ep, point.micro_batch, micro_batches
-                layout = Layout(*sizes, chunks, recomputed, is_sharded, bool(profile.model.experts))
-                is_idle = is_sharded and dp == 1 and "distributed_optimizer" not in given
-                if not is_idle and all(vars(layout)[name] == given[name] for name in given):
+        # On one replica there is nothing to shard, so that is tried only on request.
+        may_shard = dp > 1 or "distributed_optimizer" in job.given
+        for chunks in _virtual_stages(job, count, pp, micro_batches):
+            for recomputed, is_sharded in itertools.product(
+                _recomputed_layers(job, count, count / pp / chunks),
+                (False, True) if may_shard else (False,),
+            ):
+                layout = Layout(
+                    tp=point.tp,
+                    sp=point.sp,
+                    pp=pp,
+                    dp=dp,
+                    ep=ep,
+                    micro_batch=point.micro_batch,
+                    micro_batches=micro_batches,
+                    chunks=chunks,
+                    recomputed=recomputed,
+                    distributed_optimizer=is_sharded,
+                    has_experts=bool(profile.model.experts),
+                )
+                if all(getattr(layout, name) == value for name, value in job.given.items()):
                     yield layout
+
+
+def _virtual_stages(job: Job, layers: int, pp: int, micro_batches: int) -> list[int]:
+    """Return the numbers of virtual stages on a rank that the interleaved schedule allows."""
+    if pp == 1 or layers % pp or micro_batches % pp or job.layers:
+        return [1]
+    return _divisors(layers // pp, job.given.get("chunks", _MOST_CHUNKS))
+
+
+def _recomputed_layers(job: Job, layers: int, per_stage: float) -> list[int]:
+    """Return the numbers of layers to try recomputing: none, each quarter of a stage, and all."""
+    if "recomputed" in job.given:
+        return [job.given["recomputed"]]
+    quarters = {math.ceil(per_stage * quarter / 4) for quarter in (1, 2, 3)}
+    quarters.discard(math.ceil(per_stage))
+    return sorted({0, *quarters, layers})
 
 
 def _split(
     costs: Costs, job: Job, memory: float | None, to_beat: float = math.inf
 ) -> list[int] | None:
-    """The fastest that fits in `memory`. With none, the one that needs least."""
+    """Return the layers of each stage in the fastest split that fits in `memory`, if any.
+
+    Without `memory`, return the split that needs least. Splits that cannot take less than `to_beat`
+    seconds may be passed over.
+    """
     layout, count = costs.layout, len(costs.model.layers)
     if job.layers or layout.chunks > 1 or layout.pp == 1:
         stages = layout.pp * layout.chunks
@@ -81,7 +112,7 @@ def _split(
     # A longer stage would take too long on its own.
     longest = min(count - layout.pp + 1, to_beat / layout.micro_batches / costs.least_pass)
 
-    def cost(stage: int, first: Any, end: Any) -> Any:
+    def cost(stage: int, first: Index, end: Index) -> Amount:
         needed = costs.memory(stage, first, end)
         if memory is None:
             return needed
@@ -91,6 +122,11 @@ def _split(
 
 
 def best_plans(profile: Profile, network: Network, job: Job, count: int) -> list[Plan]:
+    """Return the `count` fastest plans that fit, or raise an error that says why none does.
+
+    Layouts are tried in the order of a lower bound on their time, so the search can stop as soon as
+    that bound is no better than the plans that it has.
+    """
     candidates = [
         Costs(profile, network, point, layout)
         for point in profile.points
@@ -100,13 +136,13 @@ def best_plans(profile: Profile, network: Network, job: Job, count: int) -> list
         raise OptionError(_why_there_is_no_layout(profile, job))
     plans: list[Plan] = []
     fitting = [costs for costs in candidates if costs.least_memory() <= job.memory]
-    for bound, costs in sorted(((c.least_seconds(), c) for c in fitting), key=lambda pair: pair[0]):
+    bounded = [(costs.least_seconds(), costs) for costs in fitting]
+    for bound, costs in sorted(bounded, key=lambda pair: pair[0]):
         to_beat = plans[-1].step_seconds if len(plans) == count else math.inf
         if bound >= to_beat:
             break
-        if (layers := _split(costs, job, job.memory, to_beat)) and costs.least_seconds_of(
-            layers
-        ) < to_beat:
+        layers = _split(costs, job, job.memory, to_beat)
+        if layers and costs.least_seconds_of(layers) < to_beat:
             plans = sorted([*plans, costs.plan(layers)], key=lambda plan: plan.step_seconds)[:count]
     if not plans:
         raise OptionError(_how_near(candidates, job))
@@ -115,7 +151,7 @@ def best_plans(profile: Profile, network: Network, job: Job, count: int) -> list
 
 def _why_there_is_no_layout(profile: Profile, job: Job) -> str:
     measured = {
-        name: sorted({vars(point)[name] for point in profile.points})
+        name: sorted({getattr(point, name) for point in profile.points})
         for name in ("tp", "ep", "micro_batch")
     }
     return (
@@ -127,11 +163,16 @@ def _why_there_is_no_layout(profile: Profile, job: Job) -> str:
 
 
 def _how_near(candidates: list[Costs], job: Job) -> str:
+    """Say by how much the plan that needs least memory misses the limit."""
     least, flags = math.inf, []
     for costs in sorted(candidates, key=Costs.least_memory):
         if costs.least_memory() >= least:
             break
-        if (layers := _split(costs, job, None)) and (needed := max(costs.memories(layers))) < least:
+        layers = _split(costs, job, None)
+        if not layers:
+            continue
+        needed = max(costs.memories(layers))
+        if needed < least:
             least, flags = needed, costs.layout.flags(layers)
     return (
         f"Nothing fits in {size_text(job.memory)}. The nearest plan needs {size_text(least)}, "
@@ -141,4 +182,5 @@ def _how_near(candidates: list[Costs], job: Job) -> str:
 
 
 def size_text(size: float) -> str:
+    """Format a number of bytes in GiB or MiB."""
     return f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"

@@ -1,13 +1,22 @@
-"""Turn a record into token ids: for each output, the sequences of one document."""
+"""Turn a record into token ids: for each output, the sequences of one document.
+
+An encoder works in two steps. `select` checks a record and takes its text, in the process that
+reads. `encode` tokenizes that, in a worker.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy
+from numpy.typing import DTypeLike
 
 from megatron_npu.data.chat import Message, encode_chat, prefix_of
+from megatron_npu.data.preprocessing.records import is_valid_unicode
 from megatron_npu.errors import DataError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 Document = list[list[int]]
 _ROLES = ("system", "user", "assistant")
@@ -16,17 +25,19 @@ _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 @dataclass(frozen=True)
 class TextEncoder:
-    tokenizer: Any
+    """Encodes plain text, into one output for each of `keys`."""
+
+    tokenizer: "PreTrainedTokenizerBase"
     eod: int | None
     keys: Sequence[str]
 
-    def outputs(self, prefix: str) -> dict[str, Any]:
-        """Megatron's names, and the dtypes that it would choose."""
+    def outputs(self, prefix: str) -> dict[str, DTypeLike]:
+        """Return each output's path prefix and dtype, as Megatron's own tool would choose them."""
         dtype = numpy.uint16 if len(self.tokenizer) < 65500 else numpy.int32
         return {f"{prefix}_{key}_document": dtype for key in self.keys}
 
     def select(self, record: dict[str, Any]) -> list[list[str]]:
-        """A field holds a text, or a list of its sentences."""
+        """Return the sentences under each key. A field holds one text, or a list of sentences."""
         fields = {
             key: _field(record, key, "Name the right one with --json-keys") for key in self.keys
         }
@@ -36,19 +47,26 @@ class TextEncoder:
         ]
 
     def encode(self, fields: list[list[str]]) -> list[Document]:
-        plain = {"return_attention_mask": False, "return_token_type_ids": False, "verbose": False}
+        """Return a document for each key, without its empty sentences, and ending in `eod`."""
         documents = []
         for texts in fields:
-            sentences = [ids for text in texts if (ids := self.tokenizer(text, **plain).input_ids)]
+            sentences = [ids for text in texts if (ids := self._tokenize(text))]
             if sentences and self.eod is not None:
                 sentences[-1].append(self.eod)
             documents.append(sentences)
         return documents
 
+    def _tokenize(self, text: str) -> list[int]:
+        return self.tokenizer(
+            text, return_attention_mask=False, return_token_type_ids=False, verbose=False
+        ).input_ids
+
 
 @dataclass(frozen=True)
 class ChatEncoder:
-    tokenizer: Any
+    """Encodes conversations in OpenAI's, ShareGPT's or Alpaca's format, into tokens and labels."""
+
+    tokenizer: "PreTrainedTokenizerBase"
     eod: int | None
     keys = (
         "messages",
@@ -61,10 +79,12 @@ class ChatEncoder:
         "output",
     )
 
-    def outputs(self, prefix: str) -> dict[str, Any]:
+    def outputs(self, prefix: str) -> dict[str, DTypeLike]:
+        """Return the path prefix and the dtype of the tokens, and of the labels."""
         return {prefix_of(prefix, field): numpy.int32 for field in ("input_ids", "labels")}
 
     def select(self, record: dict[str, Any]) -> list[Message]:
+        """Return the record's conversation as messages with a role and a content."""
         if record.get("tools") not in (None, "", "[]", []):
             raise DataError("tools are not supported. Describe them in the system message")
         turns = record.get("messages") or record.get("conversations")
@@ -76,6 +96,7 @@ class ChatEncoder:
         return [_message(turn) for turn in (*system, *turns)]
 
     def encode(self, messages: list[Message]) -> list[Document]:
+        """Return two documents of one sequence each: the tokens, and their labels."""
         ending = [] if self.eod is None else [self.eod]
         return [[ids + ending] for ids in encode_chat(self.tokenizer, messages)]
 
@@ -102,7 +123,9 @@ def _message(turn: Message) -> Message:
         turn = turn | {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": turn.get("value")}
     if turn.get("tool_calls") or turn.get("weight") not in (None, 1):
         raise DataError("a message's tool_calls and weight are not supported. Leave them out")
-    keys = ("role", "content", *(["reasoning_content"] if turn.get("reasoning_content") else []))
+    keys = ["role", "content"]
+    if turn.get("reasoning_content"):
+        keys.append("reasoning_content")
     remedy = "Each message needs a role and a content"
     message = {key: _text(key, _field(turn, key, remedy)) for key in keys}
     if message["role"] not in _ROLES:  # a template may skip it in silence
@@ -120,8 +143,6 @@ def _text(key: str, value: Any) -> str:
     if not isinstance(value, str):
         kind = "null" if value is None else f"of the type {type(value).__name__}"
         raise DataError(f"{key!r} is {kind}, and not text. Correct the record, or remove it")
-    try:
-        value.isascii() or value.encode()
-    except UnicodeEncodeError:
-        raise DataError(f"{key!r} holds half of a surrogate pair. Remove that escape") from None
+    if not is_valid_unicode(value):
+        raise DataError(f"{key!r} holds half of a surrogate pair. Remove that escape")
     return value

@@ -17,6 +17,8 @@ _TOO_LARGE = f"the record has more than {LARGEST} characters. Split it into seve
 
 
 class Record(NamedTuple):
+    """One record, and its place in its file for error messages."""
+
     place: str
     value: Any
     size: int  # roughly, in characters
@@ -26,6 +28,7 @@ Reader = Callable[[Any, Path, Sequence[str]], Iterator[Record]]
 
 
 def reader_of(path: Path) -> Reader:
+    """Return the reader for the format that a file's name gives, or refuse the file."""
     if not path.is_file():
         raise DataError(f"{path} is not a file. Name each file, or use a pattern like *.jsonl.")
     name = path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path
@@ -38,7 +41,10 @@ def reader_of(path: Path) -> Reader:
 
 
 def read(file: BinaryIO, path: Path, keys: Sequence[str]) -> Iterator[Record]:
-    """`keys` are the fields that will be used."""
+    """Yield the records of an open file, decompressing it if need be.
+
+    `keys` are the fields that will be used. A columnar format reads only those.
+    """
     xopen = require("xopen")
     try:
         with xopen.xopen(file, "rb", threads=0) as stream:
@@ -49,21 +55,31 @@ def read(file: BinaryIO, path: Path, keys: Sequence[str]) -> Iterator[Record]:
         raise DataError(f"Cannot read {path}, which may be damaged or cut short: {error}") from None
 
 
+def is_valid_unicode(text: str) -> bool:
+    """Return False for lone surrogates, which come from bad bytes or from bad JSON escapes."""
+    if text.isascii():
+        return True
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
 def _decoded(stream: Any) -> io.TextIOWrapper:
     # Bad bytes pass, so that `_pieces` can name their line.
     return io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape")
 
 
 def _pieces(text: io.TextIOWrapper, path: Path, most: int) -> Iterator[tuple[str, str]]:
-    """Lines, cut into pieces of at most `most` characters, and their places."""
+    """Yield the place and the text of each line, cut into pieces of at most `most` characters."""
     number = 1
     for piece in iter(functools.partial(text.readline, most), ""):
         place = f"{path}, line {number}"
-        try:
-            piece.isascii() or piece.encode()
-        except UnicodeEncodeError:
-            raise DataError(f"{place}: this is not UTF-8. Save the file as UTF-8.") from None
-        number += piece.endswith("\n")
+        if not is_valid_unicode(piece):
+            raise DataError(f"{place}: this is not UTF-8. Save the file as UTF-8.")
+        if piece.endswith("\n"):
+            number += 1
         yield place, piece
 
 
@@ -84,7 +100,7 @@ def _text(stream: Any, path: Path, keys: Sequence[str]) -> Iterator[Record]:
 
 
 def _json(stream: Any, path: Path, keys: Sequence[str]) -> Iterator[Record]:
-    """Megatron's users name JSON Lines .json too, so the first character decides."""
+    """Read JSON Lines or one array. Both go by the name .json, so the first character decides."""
     stream = io.BufferedReader(stream, _PIECE)
     if stream.peek(_PIECE).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"["):
         yield from _json_array(stream, path)
@@ -103,13 +119,18 @@ def _json(stream: Any, path: Path, keys: Sequence[str]) -> Iterator[Record]:
 
 
 def _json_array(stream: Any, path: Path) -> Iterator[Record]:
+    """Read one large JSON array piece by piece, so that it need not fit in memory."""
     ijson = require("ijson")
-    found, place, count, size = ijson.sendable_list(), str(path), 0, 0
+    found = ijson.sendable_list()
+    place = str(path)
+    count = 0  # of the records so far
+    size = 0  # the characters since the last whole record
     parser = ijson.items_coro(found, "item")
     try:
         for place, piece in _pieces(_decoded(stream), path, _PIECE):
             parser.send(piece.encode())
-            if (size := size + len(piece)) > LARGEST + _PIECE:
+            size += len(piece)
+            if size > LARGEST + _PIECE:
                 raise DataError(f"{place}: {_TOO_LARGE}.")
             for value in found:
                 count += 1

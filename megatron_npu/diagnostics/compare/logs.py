@@ -23,6 +23,8 @@ _START = "[before the start of training step]"
 
 @dataclass(frozen=True)
 class Step:
+    """What a log says about one iteration. A value that its line lacks is None."""
+
     loss: float | None
     grad_norm: float | None
     skipped: float
@@ -33,15 +35,21 @@ class Step:
 
 @dataclass
 class Log:
+    """The iterations in one file, which may hold several runs that resume each other."""
+
     path: Path
     steps: dict[int, Step] = field(default_factory=dict)
-    repeated: set[int] = field(default_factory=set)
-    cut: set[int] = field(default_factory=set)
-    resumed_at: set[int] = field(default_factory=set)
-    first_of_runs: set[int] = field(default_factory=set)
+    # The rest are sets of iterations.
+    repeated: set[int] = field(default_factory=set)  # logged again with other values
+    cut: set[int] = field(default_factory=set)  # whose line ends early
+    resumed_at: set[int] = field(default_factory=set)  # of the checkpoints that were loaded
+    first_of_runs: set[int] = field(default_factory=set)  # the first that each run logged
 
     def mean_since(self, iteration: int) -> int:
-        """The loss of this line is the mean of the steps after the one returned."""
+        """Return the iteration after which the steps in this iteration's logged loss begin.
+
+        Megatron logs the mean loss since its last line, or since the run started.
+        """
         interval = self.interval or 1
         starts = self.resumed_at | {first - 1 for first in self.first_of_runs if first % interval}
         return max([iteration - interval, *(start for start in starts if start < iteration)])
@@ -56,7 +64,9 @@ class Log:
 
 
 def read_log(path: Path) -> Log:
-    log, last, first_of_run = Log(path), None, None
+    """Parse a Megatron log. Of an iteration that is logged twice, the last line counts."""
+    log = Log(path)
+    last = first_of_run = None
     for number, line in _lines(path):
         if _START in line:
             last = None
@@ -64,14 +74,16 @@ def read_log(path: Path) -> Log:
         # Ranks that write at once put several records on one line.
         _, *parts = _ITERATION.split(line)
         for iteration, text in zip(map(int, parts[::2]), parts[1::2], strict=True):
-            if (fields := _fields(text, f"{path}, line {number}")) is None:
+            fields = _fields(text, f"{path}, line {number}")
+            if fields is None:
                 log.cut.add(iteration)
                 continue
             if last is None or iteration < last:
                 first_of_run = iteration
                 log.first_of_runs.add(iteration)
             before = log.steps.get(iteration - 1) if first_of_run == iteration - 1 else None
-            step, last = _step(fields, before), iteration
+            step = _step(fields, before)
+            last = iteration
             if repr(log.steps.get(iteration, step)) != repr(step):  # NaN equals NaN here
                 log.repeated.add(iteration)
             log.steps[iteration] = step
@@ -96,7 +108,7 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
 
 
 def _fields(text: str, place: str) -> dict[str, float] | None:
-    """The numbers of one record, or None if it lacks its last."""
+    """Return the numbers of one record by name, or None if the record is cut short."""
     fields: dict[str, float] = {}
     for name, value in _FIELD.findall(text):
         try:

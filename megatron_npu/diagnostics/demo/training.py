@@ -1,12 +1,12 @@
-"""The demo's training, test and sample, to be imported after adaptation."""
+"""Train the demo's model, test it and sample from it. Import this after `exec_adaptation()`."""
 
 import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
+from megatron.core.distributed import DistributedDataParallel
 from torch import Tensor
 from tqdm import tqdm
 
@@ -14,11 +14,15 @@ from megatron_npu.backends.groups import process_group
 from megatron_npu.diagnostics import small_gpt
 from megatron_npu.diagnostics.small_gpt import LENGTH, byte_losses
 
-BATCH, WARMUP_STEPS, HELD_OUT_WINDOWS = 16, 20, 256
+BATCH = 16
+WARMUP_STEPS = 20
+HELD_OUT_WINDOWS = 256
 
 
 @dataclass(frozen=True)
 class Result:
+    """The outcome of the demo. The losses are in nats per byte."""
+
     first_loss: float
     last_loss: float
     held_out_loss: float
@@ -41,12 +45,13 @@ def train(text: bytes, steps: int) -> Result:
 
 
 def _random_batches(data: Tensor) -> Iterator[Tensor]:
-    windows, generator = data.unfold(0, LENGTH + 1, 1), torch.Generator().manual_seed(0)
+    windows = data.unfold(0, LENGTH + 1, 1)
+    generator = torch.Generator().manual_seed(0)
     while True:
         yield windows[torch.randint(len(windows), (BATCH,), generator=generator)]
 
 
-def _fit(model: Any, batches: Iterator[Tensor], steps: int) -> Iterator[float]:
+def _fit(model: DistributedDataParallel, batches: Iterator[Tensor], steps: int) -> Iterator[float]:
     losses = small_gpt.fit(model, batches, steps, WARMUP_STEPS)
     progress = tqdm(losses, total=steps, bar_format="{l_bar}{bar}| {n_fmt}/{total_fmt}{postfix}")
     for loss in progress:
@@ -55,15 +60,19 @@ def _fit(model: Any, batches: Iterator[Tensor], steps: int) -> Iterator[float]:
 
 
 @torch.no_grad()
-def _evaluate(model: Any, data: Tensor) -> float:
+def _evaluate(model: DistributedDataParallel, data: Tensor) -> float:
+    """Return the mean loss over windows that are spread evenly through `data`."""
     windows = data.unfold(0, LENGTH + 1, LENGTH)
     spread = windows[:: math.ceil(len(windows) / HELD_OUT_WINDOWS)]
     return torch.cat([byte_losses(model, batch) for batch in spread.split(BATCH)]).mean().item()
 
 
 @torch.no_grad()
-def _sample(model: Any, prompt: Tensor, length: int = 240, temperature: float = 0.7) -> str:
-    tokens, generator = prompt.tolist(), torch.Generator().manual_seed(0)
+def _sample(
+    model: DistributedDataParallel, prompt: Tensor, length: int = 240, temperature: float = 0.7
+) -> str:
+    tokens = prompt.tolist()
+    generator = torch.Generator().manual_seed(0)
     for _ in range(length):
         logits = model(torch.tensor([tokens[-LENGTH:]]).cuda(), None, None)[0, -1].cpu()
         tokens.append(int((logits / temperature).softmax(-1).multinomial(1, generator=generator)))

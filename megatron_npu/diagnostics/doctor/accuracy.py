@@ -13,6 +13,7 @@ NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 
 def error_of(what: str, actual: Tensor, expected: Tensor, dtype: torch.dtype) -> float:
+    """Return the relative error of `actual`, or raise if it is beyond the limit of `dtype`."""
     actual = actual.detach().cpu().double()
     if actual.shape != expected.shape:
         raise WrongResultError(
@@ -29,6 +30,7 @@ def error_of(what: str, actual: Tensor, expected: Tensor, dtype: torch.dtype) ->
 def compare(
     function: Callable[..., Tensor], formula: Callable[..., Tensor], *inputs: Tensor
 ) -> float:
+    """Return the largest error among the result of `function` and its inputs' gradients."""
     on_device = [x.detach().cuda().requires_grad_() for x in inputs]
     exact = [x.detach().double().requires_grad_() for x in inputs]
     dtype, actual, expected = inputs[0].dtype, function(*on_device), formula(*exact)
@@ -44,5 +46,6 @@ def compare(
 def in_each_dtype(
     errors: Callable[[torch.dtype], Iterable[float]], dtypes: Iterable[torch.dtype] = LIMITS
 ) -> str:
+    """Run a check in each dtype, and return a line with its largest error in each."""
     torch.manual_seed(0)
     return "error " + ", ".join(f"{max(errors(dtype)):.0e} in {NAMES[dtype]}" for dtype in dtypes)

@@ -1,4 +1,4 @@
-"""Each way in which we call the attention kernels, and the formula that defines it."""
+"""Check each way in which we call the attention kernels against the formula that defines it."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -43,12 +43,13 @@ def _compare(spec: Spec, *operands: Tensor) -> float:
 
 
 def attention_errors(dtype: torch.dtype) -> Iterator[float]:
-    (q, k, v), causal = _operands(dtype), replace(PLAIN, window=CAUSAL)
+    """Yield the errors of training attention with masks, windows, packing, ALiBi and dropout."""
+    q, k, v = _operands(dtype)
+    causal = replace(PLAIN, window=CAUSAL)
     yield _compare(causal, q, k, v)
     yield _compare(causal, q[-32:], k, v)
-    yield _compare(
-        replace(PLAIN, mask=(torch.rand(BATCH, 1, LENGTH, LENGTH) < 0.3).cuda()), q, k, v
-    )
+    mask = torch.rand(BATCH, 1, LENGTH, LENGTH) < 0.3
+    yield _compare(replace(PLAIN, mask=mask.cuda()), q, k, v)
     yield _compare(replace(PLAIN, window=(5, 0)), q, k, v)
     yield _compare(PACKED, *_operands(dtype, batch=1))
     yield _compare(replace(causal, slopes=(0.5, 0.25, 0.1, 0.01)), q, k, v)
@@ -61,8 +62,9 @@ def attention_errors(dtype: torch.dtype) -> Iterator[float]:
 
 
 def _statistics(spec: Spec, *operands: Tensor) -> Iterator[float]:
-    """Ring attention reads them, merges them with other ranks', and hands them back."""
-    (query, key, value), dtype = (x.cuda() for x in operands), operands[0].dtype
+    """Check the softmax statistics, which ring attention merges across ranks and hands back."""
+    query, key, value = (x.cuda() for x in operands)
+    dtype = operands[0].dtype
     q, k, v = (x.double().requires_grad_() for x in operands)
     attended = forward(query, key, value, spec)
     expected = _scores(spec, q, k).logsumexp(-1).permute(2, 0, 1)
@@ -84,12 +86,14 @@ def _dropout(q: Tensor, k: Tensor, v: Tensor) -> float:
     # Equal scores and one-hot values show which weights dropout keeps under this seed.
     one_hot = torch.eye(LENGTH, dtype=q.dtype)[:, None, None].expand_as(v)
     kept = dropping(*(x.cuda() for x in (q * 0, k, one_hot))).cpu().permute(1, 2, 0, 3) != 0
-    if abs((share := kept.float().mean().item()) - 0.75) > 0.01:
+    share = kept.float().mean().item()
+    if abs(share - 0.75) > 0.01:
         raise WrongResultError(f"dropout keeps {share:.1%} of the weights, not 75%")
     return compare(dropping, partial(_formula, PLAIN, kept=kept.double() / 0.75), q, k, v)
 
 
 def decoding_errors(dtype: torch.dtype) -> Iterator[float]:
+    """Yield the errors of the inference kernel, for one new query and for several."""
     q, k, v = _operands(dtype)
     for queries in (1, 5):
         mask = (torch.rand(BATCH, 1, queries, LENGTH) < 0.3).cuda()

@@ -1,4 +1,4 @@
-"""The collectives that Megatron uses. Every rank can work out what each must give."""
+"""Check the collectives that Megatron uses, on operands that every rank knows in full."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -20,12 +20,14 @@ Collective = Callable[[Tensor, int], tuple[Tensor, Tensor]]
 
 
 def _all_reduce(operands: Tensor, rank: int) -> tuple[Tensor, Tensor]:
-    dist.all_reduce(own := operands[rank].cuda().clone())
+    own = operands[rank].cuda().clone()
+    dist.all_reduce(own)
     return own, operands.sum(0)
 
 
 def _broadcast(operands: Tensor, rank: int) -> tuple[Tensor, Tensor]:
-    dist.broadcast(own := operands[rank].cuda().clone(), len(operands) - 1)
+    own = operands[rank].cuda().clone()
+    dist.broadcast(own, len(operands) - 1)
     return own, operands[-1]
 
 
@@ -48,18 +50,22 @@ def _all_to_all(operands: Tensor, rank: int) -> tuple[Tensor, Tensor]:
 
 
 def _send_recv(operands: Tensor, rank: int) -> tuple[Tensor, Tensor]:
-    size, received = len(operands), torch.empty_like(operands[0]).cuda()
+    size = len(operands)
+    received = torch.empty_like(operands[0]).cuda()
     send = dist.P2POp(dist.isend, operands[rank].cuda(), (rank + 1) % size)
-    for work in dist.batch_isend_irecv([send, dist.P2POp(dist.irecv, received, (rank - 1) % size)]):
+    receive = dist.P2POp(dist.irecv, received, (rank - 1) % size)
+    for work in dist.batch_isend_irecv([send, receive]):
         work.wait()
     return received, operands[rank - 1]
 
 
 def _check(collective: Collective, dtypes: tuple[torch.dtype, ...] = _DTYPES) -> str:
-    size, generator = dist.get_world_size(), torch.Generator().manual_seed(0)
+    size = dist.get_world_size()
+    generator = torch.Generator().manual_seed(0)
     # Sparse enough for every sum to be exact in bf16.
     operands = torch.rand(size, size, _WIDTH, generator=generator) < min(0.5, 64 / size)
-    names, wrong = [str(dtype).removeprefix("torch.") for dtype in dtypes], []
+    names = [str(dtype).removeprefix("torch.") for dtype in dtypes]
+    wrong = []
     for dtype, name in zip(dtypes, names, strict=True):  # all of them, to stay in step
         actual, expected = collective(operands.to(dtype), dist.get_rank())
         if not torch.equal(actual.cpu(), expected):
@@ -80,9 +86,13 @@ CHECKS: dict[str, Callable[[], str]] = {
 
 
 def _mc2() -> str:
-    """Between neighbouring ranks. Each of the two operators is the other's backward."""
+    """Check both fused GEMM-collectives between neighbouring ranks.
+
+    Each is the other's backward pass, so the gradients need no check of their own.
+    """
     pair, _ = dist.new_subgroups(2, timeout=COLLECTIVE_TIMEOUT)
-    rank, results = dist.get_rank(pair), {}
+    rank = dist.get_rank(pair)
+    results = {}
     for dtype in (torch.float16, torch.bfloat16):  # every call before any verdict, to stay in step
         torch.manual_seed(0)
         x, weight = torch.randn(2, 128, 512).to(dtype), torch.randn(2, 512, 256).to(dtype)

@@ -1,4 +1,7 @@
-"""What is installed and whether it fits. Nothing here imports torch, which may not load."""
+"""Check that the installed packages fit each other.
+
+Nothing here imports torch, which may not load.
+"""
 
 import importlib.metadata
 import importlib.util
@@ -21,22 +24,25 @@ OLDEST_RELEASE = "7.2.0"
 
 # Ascend's releases, the CANN that each was built for, and their torch_npu wheels.
 _RELEASES = {
-    ("26.2.0", None): "2.13.0",
-    ("26.1.0", "9.1.0"): "2.12.0 2.11.0 2.10.0.post4 2.9.0.post6 2.7.1.post8",
-    ("26.0.0", "9.0.0"): "2.9.0.post2 2.8.0.post4 2.7.1.post4",
-    ("7.3.0", "8.5.0"): "2.9.0 2.8.0.post2 2.7.1.post2 2.6.0.post5",
-    ("7.2.0", "8.3.RC1"): "2.8.0 2.7.1 2.6.0.post3",
-    ("7.1.0", "8.2.RC1"): "2.6.0",
+    ("26.2.0", None): ("2.13.0",),
+    ("26.1.0", "9.1.0"): ("2.12.0", "2.11.0", "2.10.0.post4", "2.9.0.post6", "2.7.1.post8"),
+    ("26.0.0", "9.0.0"): ("2.9.0.post2", "2.8.0.post4", "2.7.1.post4"),
+    ("7.3.0", "8.5.0"): ("2.9.0", "2.8.0.post2", "2.7.1.post2", "2.6.0.post5"),
+    ("7.2.0", "8.3.RC1"): ("2.8.0", "2.7.1", "2.6.0.post3"),
+    ("7.1.0", "8.2.RC1"): ("2.6.0",),
 }
+# The variables that the report shows. Others may hold addresses or secrets.
 _VARIABLES = re.compile(
     "ASCEND_(RT_VISIBLE_DEVICES|LAUNCH_BLOCKING)|(P2P_)?HCCL_(BUFFSIZE|DETERMINISTIC|.*TIMEOUT|.*PORT.*)"
     "|PYTORCH_NPU_ALLOC_CONF|TASK_QUEUE_ENABLE|CPU_AFFINITY_CONF|INF_NAN_MODE_ENABLE"
     "|TORCH_NPU_(USE_COMPATIBLE_IMPL|FALLBACK_CPU_DISABLE)|MEGATRON_NPU_(BACKEND|DISABLE_OPS)"
 )
-_HCCL_BASE_PORT, _HCCL_PORTS = "60000", 16
+_HCCL_BASE_PORT = "60000"
+_HCCL_PORTS = 16
 
 
 def examine() -> list[Finding]:
+    """Return the findings that need neither torch nor a device."""
     system = f"{platform.python_version()} on {platform.system()} {platform.machine()}"
     return [
         Finding("megatron_npu", "ok", _version("megatron-npu") or "not installed as a package"),
@@ -68,17 +74,20 @@ def _is_cuda_build(torch: str) -> bool:
 
 
 def _release_of(wheel: str) -> tuple[str | None, str | None]:
+    """Return Ascend's release of a torch_npu wheel and its CANN version, where we know them."""
     public = Version(wheel).public
-    return next(
-        (key for key, wheels in _RELEASES.items() if public in wheels.split()), (None, None)
-    )
+    for release_and_cann, wheels in _RELEASES.items():
+        if public in wheels:
+            return release_and_cann
+    return None, None
 
 
 def _torch_npu() -> Finding:
     wheel, torch = _version("torch_npu"), _version("torch")
     if wheel is None or os.environ.get(BACKEND_VARIABLE) in ("cpu", "cuda"):
         return Finding("torch_npu", "off", f"{wheel}, not in use" if wheel else "not installed")
-    base, (release, _) = Version(wheel).base_version, _release_of(wheel)
+    base = Version(wheel).base_version
+    release, _ = _release_of(wheel)
     detail = f"{wheel}, of Ascend's release {release}" if release else wheel
     if torch and (Version(torch).base_version != base or _is_cuda_build(torch)):
         remedy = f"Install the CPU build of torch {base}."
@@ -90,6 +99,7 @@ def _torch_npu() -> Finding:
 
 
 def cann(installed: str) -> Finding:
+    """Judge the installed CANN version against the one that torch_npu was built for."""
     wheel = _version("torch_npu") or "0"
     _, wanted = _release_of(wheel)
     found = re.match(r"\d+\.\d+", installed)
@@ -131,7 +141,7 @@ def _environment() -> Finding:
 
 
 def hccl_ports() -> Finding:
-    """Read the system's table of sockets, as HCCL would fail to bind much later."""
+    """Check that HCCL's ports are free, since HCCL itself would fail to bind only much later."""
     base = os.environ.get("HCCL_IF_BASE_PORT", _HCCL_BASE_PORT)
     if "HCCL_HOST_SOCKET_PORT_RANGE" in os.environ or not base.isdecimal():
         return Finding("HCCL ports", "off", "HCCL chooses among the ports that you have set")

@@ -1,4 +1,4 @@
-"""The checks that need the device, in order. Each builds on those before it."""
+"""Run the doctor's checks that need the device, in an order where each builds on those before."""
 
 import contextlib
 import os
@@ -28,14 +28,20 @@ _NO_TRAINING = (
 
 
 def examine(adaptation: Adaptation, team: Team, installed: list[Finding]) -> Iterator[Finding]:
-    yield from (team.merge(finding, must_agree=True) for finding in installed)
+    """Yield each finding, merged over all ranks. Stop at a failure that the rest depend on.
+
+    `installed` holds this rank's findings about its packages, which come first.
+    """
+    for finding in installed:
+        yield team.merge(finding, must_agree=True)
     if adaptation.emulated:
         yield Finding("CANN", "off", "emulated on host memory: nothing below ran on an NPU")
     elif adaptation.backend == "npu":
         yield team.merge(installation.cann(npu.cann_version()), must_agree=True)
     if adaptation.backend == "npu":
         yield team.merge(installation.hccl_ports())
-    yield (devices := team.merge(attempt("devices", lambda: _devices(adaptation), _NO_DEVICE)))
+    devices = team.merge(attempt("devices", lambda: _devices(adaptation), _NO_DEVICE))
+    yield devices
     if devices.status == "fail":
         return
 
@@ -46,12 +52,13 @@ def examine(adaptation: Adaptation, team: Team, installed: list[Finding]) -> Ite
         for finding in _examine_group(team, stack, broken):
             yield finding
             if finding.status == "fail":  # the ranks may be out of step from here on
-                stack.pop_all()
+                stack.pop_all()  # so that nothing waits to destroy the process group
                 return
         yield team.merge(attempt("training", lambda: training.check(_off(broken)), _NO_TRAINING))
 
 
 def _examine_group(team: Team, stack: contextlib.ExitStack, broken: list[str]) -> Iterator[Finding]:
+    """Join a process group, which lasts as long as `stack`, and check its collectives."""
     if team.size > 1 and team.rank == 0:  # HCCL's watchdog ends a process that is stuck
         print(f"Next are the collectives. If the ranks die in them: {_NO_LINK}", file=sys.stderr)
     yield team.merge(attempt("process group", lambda: _join(team, stack), _NO_LINK))
@@ -82,10 +89,12 @@ def _join(team: Team, stack: contextlib.ExitStack) -> str:
 
 
 def _off(broken: list[str]) -> list[str]:
+    """Return the operators that the user has switched off, followed by the `broken` ones."""
     return [*(options.default("disable_ops") or ()), *broken]
 
 
 def _operator(team: Team, name: str, check: Callable[[], str], broken: list[str]) -> Finding:
+    """Check one fused operator and say in which form it ran. Add it to `broken` if it fails."""
     if name in _off([]):
         return team.merge(Finding(name, "off", "switched off by MEGATRON_NPU_DISABLE_OPS"))
     names = ",".join(_off([*broken, name]))
@@ -98,6 +107,7 @@ def _operator(team: Team, name: str, check: Callable[[], str], broken: list[str]
     if finding.status == "ok" and name in usage.fallbacks:
         why = "; ".join(sorted(usage.fallbacks[name]))
         finding = Finding(name, "warn", f"{why}, so the PyTorch form ran: {finding.detail}")
-    if (finding := team.merge(finding)).status == "fail":
+    finding = team.merge(finding)
+    if finding.status == "fail":
         broken.append(name)
     return finding

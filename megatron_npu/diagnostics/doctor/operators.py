@@ -1,8 +1,7 @@
-"""Each fused operator, at a size within its kernel's limits, and the formula that defines it."""
+"""Check each fused operator against its formula, at a size within its kernel's limits."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,9 +37,12 @@ def _rms_norm(dtype: torch.dtype) -> Iterator[float]:
         dtype, (LENGTH, BATCH, HIDDEN), (HIDDEN,), (LENGTH, BATCH, HIDDEN)
     )
     yield compare(partial(rms_norm, eps=EPS), formula, x, weight)
-    if (trained := weight.cuda().requires_grad_()).device.type == "npu":  # as under DDP
+    trained = weight.cuda().requires_grad_()
+    if trained.device.type == "npu":
+        # Under DDP the kernel's gradient of the weight goes straight to `main_grad`.
         total = torch.zeros_like(trained, dtype=torch.float32)
-        vars(trained).update({"main_grad": total, main_grad.MARK: True})
+        trained.main_grad = total  # type: ignore[attr-defined]
+        setattr(trained, main_grad.MARK, True)
         rms_norm(x.cuda(), trained, EPS).backward(upstream.cuda())
         expected = (formula(x.double(), torch.ones(())) * upstream).sum((0, 1))
         total = total if trained.grad is None else trained.grad  # the PyTorch form's
@@ -104,7 +106,7 @@ def _grouped_matmul(dtype: torch.dtype) -> Iterator[float]:
     yield compare(lambda x, stack: grouped_linear(x, stack.unbind(), groups), formula, *inputs)
     if dtype != torch.float32:  # the kernel also takes 16-bit weights that lie apart
         yield compare(
-            lambda x, s: grouped_linear(x, [*map(torch.clone, s)], groups), formula, *inputs
+            lambda x, s: grouped_linear(x, [w.clone() for w in s], groups), formula, *inputs
         )
 
 
@@ -142,13 +144,23 @@ def _cross_entropy(dtype: torch.dtype) -> Iterator[float]:
 
 def _adamw(dtype: torch.dtype) -> Iterator[float]:
     usage.ran("adamw", "_fused_adamw_")
-    lr, (beta1, beta2), decay = 0.1, (0.9, 0.95), 0.1
-    start, *grads = _random(dtype, *[(LENGTH, HIDDEN)] * 4)
+    lr, decay = 0.1, 0.1
+    beta1, beta2 = 0.9, 0.95
+    start, *grads = (torch.randn(LENGTH, HIDDEN).to(dtype) for _ in range(4))
     param, m, v = (x.cuda().clone() for x in (start, start * 0, start * 0))
     exact, exact_m, exact_v = start.double(), torch.tensor(0.0), torch.tensor(0.0)
     for step, grad in enumerate(grads, 1):
-        settings: dict[str, Any] = {"lr": lr, "eps": EPS, "weight_decay": decay}
-        adamw_([param], [grad.cuda()], [m], [v], step=step, betas=(beta1, beta2), **settings)
+        adamw_(
+            [param],
+            [grad.cuda()],
+            [m],
+            [v],
+            step=step,
+            lr=lr,
+            betas=(beta1, beta2),
+            eps=EPS,
+            weight_decay=decay,
+        )
         exact_m = beta1 * exact_m + (1 - beta1) * grad.double()
         exact_v = beta2 * exact_v + (1 - beta2) * grad.double() ** 2
         update = exact_m / (1 - beta1**step) / ((exact_v / (1 - beta2**step)).sqrt() + EPS)

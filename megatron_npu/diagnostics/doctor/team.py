@@ -1,4 +1,4 @@
-"""The doctor's ranks. They talk through torchrun's store, as collectives may be broken."""
+"""Merge the findings of the doctor's ranks."""
 
 import dataclasses
 import datetime
@@ -17,6 +17,11 @@ _STORE_TIMEOUT = 2 * COLLECTIVE_TIMEOUT
 
 
 class Team:
+    """This process's view of all ranks.
+
+    They talk through torchrun's store, because the collectives may be what is broken.
+    """
+
     def __init__(self) -> None:
         self.store: dist.Store = dist.HashStore()
         self.rank, self.size, self._round = 0, 1, 0
@@ -28,11 +33,15 @@ class Team:
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
-        if error_type is None:  # torchrun ends all ranks once one fails: let the first report
+        if error_type is None:  # torchrun ends all ranks once one fails: let rank 0 report first
             self.merge(Finding("end", "ok", ""))
 
     def merge(self, own: Finding, *, must_agree: bool = False) -> Finding:
-        """The worst of every rank's finding for one check, and the ranks on which it is so."""
+        """Return the worst of all ranks' findings for one check, and name the ranks that have it.
+
+        Every rank must call this, in the same order. With `must_agree`, details that differ between
+        ranks are a warning.
+        """
         if own.status == "fail" and self.size > 1:  # at once, as the others may wait for this rank
             print(f"Rank {self.rank} fails {own.name}: {own.detail}", file=sys.stderr, flush=True)
         self._round += 1
@@ -40,9 +49,10 @@ class Team:
         findings = [self._finding_of(rank, own.name) for rank in range(self.size)]
         worst = max(findings, key=lambda finding: SEVERITY.index(finding.status))
         ranks = [rank for rank, finding in enumerate(findings) if finding.status == worst.status]
+        others = {finding.detail for finding in findings} - {worst.detail}
         if len(ranks) < self.size:
             worst.detail = f"{_listed(ranks)}: {worst.detail}"
-        elif must_agree and (others := {f.detail for f in findings} - {worst.detail}):
+        elif must_agree and others:
             worst.detail += f"; on other ranks {' or '.join(sorted(others))}"
             if worst.status == "ok":
                 worst.status, worst.remedy = "warn", "Set every node up alike."

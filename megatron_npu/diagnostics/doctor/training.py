@@ -1,4 +1,4 @@
-"""A few training steps on the fused operators, against the same steps in plain ones."""
+"""Check a few training steps on the fused operators against the same steps in plain ones."""
 
 import itertools
 from typing import Any
@@ -22,6 +22,7 @@ def _losses(**settings: Any) -> list[float]:
 
 
 def check(disabled: list[str]) -> str:
+    """Train without the `disabled` operators, and raise unless the losses follow the plain ones."""
     with small_gpt.model_parallel(distributed_timeout_minutes=COLLECTIVE_TIMEOUT.seconds // 60):
         plain = _losses(optimization_level=0)
         fused = {name: _losses(bf16=name == "bf16", disable_ops=disabled) for name in _LIMITS}

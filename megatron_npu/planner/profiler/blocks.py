@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from megatron.core import optimizer
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer.module import Float16Module
 from torch import Tensor
 
@@ -18,10 +19,15 @@ from megatron_npu.planner.profiler.meters import largest, medians, memory_meter,
 
 
 class Sample:
-    """Wrapped as in training, so that gradients go straight to Megatron's buffers."""
+    """A GPT with one layer of each of `kinds`, whose parts can be measured one by one.
 
-    def __init__(self, gpt: Any, kinds: list[str], gradients_in_fp32: bool) -> None:
-        self.gpt, self.kinds, config = gpt.cuda(), kinds, gpt.config
+    It is wrapped as in training, so that gradients go straight to Megatron's buffers.
+    """
+
+    def __init__(self, gpt: GPTModel, kinds: list[str], gradients_in_fp32: bool) -> None:
+        self.gpt = gpt.cuda()
+        self.kinds = kinds
+        config = gpt.config
         module = Float16Module(config, gpt) if config.bf16 or config.fp16 else gpt
         ddp_config = DistributedDataParallelConfig(grad_reduce_in_fp32=gradients_in_fp32)
         self.ddp = DistributedDataParallel(config, ddp_config, module)
@@ -29,28 +35,40 @@ class Sample:
     def measure_blocks(
         self, batch: int, length: int, warm_up: int, repeats: int
     ) -> tuple[dict[str, Block], int]:
-        """The blocks, and the bytes that stay after they have run."""
+        """Return each block's time and memory, and the bytes that stay after they have run."""
         with memory_meter() as read:
             self._forwards(batch, length)
             stays = read()[0]
-        blocks, parts = {}, self._forwards(batch, length)
+        parts = self._forwards(batch, length)
         # In turn, as a model runs them, so that none has the caches to itself.
         times = medians(
             lambda: [t for part, _ in parts.values() for t in _timed_passes(part)], warm_up, repeats
         )
+        blocks = {}
         for index, (name, (forward, parameters)) in enumerate(parts.items()):
-            seconds = times[2 * index :]
             experts = sum(p.numel() for key, p in parameters.items() if ".experts." in f".{key}")
             count = sum(parameter.numel() for parameter in parameters.values())
             small = _small(parameters.values())
             output, kept, extra = map(int, largest(_memory_of(forward)))
-            blocks[name] = Block(seconds[0], seconds[1], count, experts, small, output, kept, extra)
+            blocks[name] = Block(
+                forward=times[2 * index],
+                backward=times[2 * index + 1],
+                parameters=count,
+                expert_parameters=experts,
+                small_parameters=small,
+                output=output,
+                kept=kept,
+                extra=extra,
+            )
         return blocks, max(stays, 0)
 
     def _forwards(
         self, batch: int, length: int
-    ) -> dict[str, tuple[Callable[[], Tensor], dict[str, Any]]]:
-        """Each block, called as the whole model has just called it."""
+    ) -> dict[str, tuple[Callable[[], Tensor], dict[str, Tensor]]]:
+        """Return, for each block, a function that runs it alone, and its parameters.
+
+        The whole model runs once first, to record the arguments that each block is called with.
+        """
         gpt, decoder = self.gpt, self.gpt.decoder
         modules = {"embedding": gpt.embedding, **dict(zip(self.kinds, decoder.layers, strict=True))}
         modules["norm"] = decoder.final_layernorm
@@ -59,7 +77,7 @@ class Sample:
             gpt.config.valid_vocab_size or gpt.vocab_size, (batch, length), generator=generator
         ).cuda()
         positions = torch.arange(length).repeat(batch, 1).cuda()
-        calls: dict[str, Any] = {}
+        calls: dict[str, Callable[[], Tensor]] = {}
         with ExitStack() as hooks, torch.no_grad():
             for name, module in modules.items():
                 record = functools.partial(_record, calls, name)
@@ -78,6 +96,7 @@ class Sample:
         return blocks | {"head": (head, {"weight": weight})}
 
     def measure_optimizer(self, warm_up: int, repeats: int) -> Optimizer:
+        """Return the time and the memory that Megatron's optimizer takes for each parameter."""
         config, ddp = self.gpt.config, self.ddp
         precision = {name: getattr(config, name) for name in ("bf16", "fp16", "params_dtype")}
         settings = optimizer.OptimizerConfig(
@@ -105,7 +124,15 @@ def _small(parameters: Iterable[Tensor]) -> int:
     return sum(parameter.numel() for parameter in parameters if parameter.numel() < flat.SMALL)
 
 
-def _record(calls: dict[str, Any], name: str, module: Any, args: Any, kwargs: Any) -> None:
+def _record(
+    calls: dict[str, Callable[[], Tensor]],
+    name: str,
+    module: torch.nn.Module,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> None:
+    """A forward pre-hook: store in `calls` a function that repeats this call on a new graph."""
+
     def forward() -> Tensor:
         given = list(args)
         others = dict(kwargs)
@@ -120,12 +147,15 @@ def _record(calls: dict[str, Any], name: str, module: Any, args: Any, kwargs: An
 
 
 def _timed_passes(forward: Callable[[], Tensor]) -> list[float]:
-    start, output, middle = now(), forward(), now()
+    start = now()
+    output = forward()
+    middle = now()
     output.backward(output.detach())
     return [middle - start, now() - middle]
 
 
 def _memory_of(forward: Callable[[], Tensor]) -> list[int]:
+    """Return the bytes of a block's output, those kept for backward, and the peak beyond that."""
     with memory_meter() as read:
         output = forward()
         kept = read()[0]

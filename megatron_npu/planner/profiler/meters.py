@@ -1,4 +1,4 @@
-"""A device's clock and its memory."""
+"""Measure time and memory on a device."""
 
 import itertools
 import statistics
@@ -17,25 +17,30 @@ from megatron_npu import backends
 
 
 def now() -> float:
+    """Wait for the device to finish its work, and return the time in seconds."""
     torch.cuda.synchronize()
     return time.perf_counter()
 
 
 def largest(values: Sequence[float]) -> list[float]:
-    """Over all ranks, since each waits for the slowest and the fullest must fit."""
+    """Return the maximum of each value over all ranks.
+
+    Each rank waits for the slowest one, and the fullest one must fit.
+    """
     gathered: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(gathered, list(values))
     return [max(each) for each in zip(*gathered, strict=True)]
 
 
 def medians(run: Callable[[], Sequence[float]], warm_up: int, repeats: int) -> list[float]:
-    """`run` returns the seconds of its parts."""
+    """Repeat `run`, which times its parts, and return each part's median on the slowest rank."""
     dist.barrier()
     runs = [run() for _ in range(warm_up + repeats)][warm_up:]
     return largest([statistics.median(each) for each in zip(*runs, strict=True)])
 
 
 def timed(*parts: Callable[[], object]) -> list[float]:
+    """Run the parts in turn, and return the seconds that each took."""
     marks = [now()]
     for part in parts:
         part()
@@ -68,7 +73,7 @@ def _storages(tree: Any) -> set[Any]:
 
 @contextmanager
 def memory_meter() -> Iterator[Callable[[], tuple[int, int]]]:
-    """Yields a function that gives the bytes held now and at most, beyond those at the start."""
+    """Give a function that returns the bytes held now and at the peak, less those at the start."""
     host = _HostMemory() if backends.activate().name == "cpu" else None
     torch.cuda.reset_peak_memory_stats()
     start = torch.cuda.memory_allocated()

@@ -22,6 +22,7 @@ CHART = Path(__file__).parents[1] / "docs" / "measurements.png"
 
 
 def draw(panels):
+    """Draw a bar chart for each panel, which maps the name of a side to its figure."""
     figure = Figure(figsize=(12, 4), layout="constrained")
     for axes, (title, values) in zip(figure.subplots(2, 3).flat, panels.items(), strict=False):
         colours = ["#c7000b" if name == OURS else "#9aa0a6" for name in values]

@@ -28,7 +28,7 @@ VARIANTS = {
 
 
 def layer_memory(job):
-    """One attention layer's forward and backward pass."""
+    """Return the MiB that one attention layer's forward and backward pass take."""
     import torch
 
     from tests.harness import workload
@@ -44,7 +44,7 @@ def layer_memory(job):
 
 
 def activation_memory(job):
-    """A whole model's forward and backward pass, above its weights and gradients."""
+    """Return the MiB of a model's forward and backward pass, above its weights and gradients."""
     from tests.harness import workload
     from tests.harness.batches import model_inputs
 
@@ -59,6 +59,7 @@ def activation_memory(job):
 
 
 def measure():
+    """Print the memory of each kind of attention by length, and of each context-parallel mode."""
     with contextlib.closing(adapted_ranks(1, OMP_NUM_THREADS="2", **EXACT_MALLOC)) as one:
         print("\nOne attention layer, forward and backward, in fp32: MiB")
         print(f"{'tokens':16}" + "".join(f"{length:>9}" for length in LENGTHS))

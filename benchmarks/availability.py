@@ -1,6 +1,7 @@
 """Time a step with --enable-high-availability against Megatron's plain replicas, on 2 CPU ranks.
 
-One run takes every other step past our wrappers, so that a change of load falls on both.
+Within one run, every second step bypasses our wrappers, so that a change in the machine's load
+falls on both kinds of step.
 """
 
 import contextlib
@@ -14,6 +15,7 @@ SIDES = {"high availability": "", "with the local copy": "--enable-optimizer-sta
 
 
 def alternating_seconds(flags):
+    """Train once, and return the seconds of the guarded steps and those of the plain ones."""
     from megatron.training import training
 
     from megatron_npu.patching import shadowing
@@ -42,6 +44,7 @@ def alternating_seconds(flags):
 
 
 def measure():
+    """Print the median step of each side, and the median ratio of neighbouring steps."""
     import megatron_npu
 
     megatron_npu.exec_adaptation()

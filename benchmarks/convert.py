@@ -21,6 +21,7 @@ model.save_pretrained(sys.argv[1])
 
 
 def measure():
+    """Make a 1.1B Llama, and print the time and the memory of converting it there and back."""
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run([sys.executable, "-c", MAKE, f"{folder}/0"], check=True)
         size = sum(path.stat().st_size for path in Path(folder, "0").iterdir()) / 2**20

@@ -1,4 +1,4 @@
-"""Count one iteration's operations and host waits on the emulator: `python -m benchmarks.count`.
+"""Count one iteration's operations and host syncs on the emulator: `python -m benchmarks.count`.
 
 With MEGATRON_LM_PATH set, it runs that checkout's own pretrain_gpt.py.
 """
@@ -25,7 +25,7 @@ RECORDED = {"Stock": (2945, 53), "MindSpeed": (1425, 44)}
 
 
 def count(flags=""):
-    """From the start of the third iteration to that of the fourth."""
+    """Return the operations and the host syncs from the third iteration's start to the fourth's."""
     script = ["megatron_npu.pretrain_gpt"]
     if checkout := os.environ.get("MEGATRON_LM_PATH"):
         script = ["megatron_npu.run", f"{checkout}/pretrain_gpt.py"]
@@ -44,6 +44,7 @@ def count(flags=""):
 
 
 def measure():
+    """Print our counts beside the recorded ones, and return them by side."""
     counts = {f"{name} (recorded)": row for name, row in RECORDED.items()}
     counts["megatron_npu"] = count()
     more = {"megatron_npu, 40 micro-batches": count("--global-batch-size 40")}

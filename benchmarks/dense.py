@@ -19,6 +19,7 @@ DENSE = Job(
 
 
 def measure(runs):
+    """Print and return each side's step time and peak memory."""
     results = time_sides(DENSE, (TRANSFORMERS, STOCK, OURS), runs)
     show("Dense workload", results)
     return results

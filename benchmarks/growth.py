@@ -12,7 +12,10 @@ SIZES = {
 
 
 def measure():
-    """Without stock, whose scores alone would take 13 GB at that length."""
+    """Print each size for Transformers and for us.
+
+    Upstream Megatron is left out: its attention scores alone would take 13 GB at that length.
+    """
     for title, job in SIZES.items():
         show(title, time_sides(job, (TRANSFORMERS, OURS), runs=1))
 

@@ -4,6 +4,7 @@ import time
 
 
 def train(job):
+    """Train the job's model, and return the loss and the seconds of each step."""
     import torch
     from transformers import AutoModelForCausalLM, LlamaConfig
 

@@ -10,7 +10,7 @@ HEAD = DENSE.but(layers=1, vocabulary=131072, length=4096)
 
 
 def head_memory(job):
-    """A forward and backward pass of a model whose layers are taken out."""
+    """Return the MiB of a forward and backward pass of a model whose layers are taken out."""
     from tests.harness import workload
 
     with workload.layout(job):
@@ -20,6 +20,7 @@ def head_memory(job):
 
 
 def measure():
+    """Print and return that memory for upstream Megatron and for us."""
     jobs = {
         STOCK: HEAD.but(impl="local"),
         OURS: HEAD.but(config={"gradient_accumulation_fusion": True}),

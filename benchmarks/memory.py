@@ -13,7 +13,10 @@ def _status(field):
 
 
 def growth(function):
-    """In MiB: the device's memory on an NPU, and elsewhere the process's resident memory."""
+    """Call `function`, and return how far memory rose at its peak, in MiB.
+
+    That is the device's memory on an NPU, and elsewhere the process's resident memory.
+    """
     import torch
 
     gc.collect()

@@ -1,7 +1,7 @@
-"""Measure sparse layers.
+"""Measure MoE layers.
 
-`python -m benchmarks.moe` times a model with 64 experts on the CPU, adapted and stock. Under
-`megatron-npu emulate` it counts one layer's operations and host waits instead.
+`python -m benchmarks.moe` times a model with 64 experts on the CPU, with and without the
+adaptation. Under `megatron-npu emulate` it counts one layer's operations and host syncs instead.
 """
 
 import os
@@ -29,12 +29,13 @@ GROUPED = {"moe_grouped_gemm": True, "gradient_accumulation_fusion": True}
 
 
 def measure(runs):
+    """Print the step time of the model with 64 experts, for upstream Megatron and for us."""
     config = GROUPED | {"moe_token_dispatcher_type": "alltoall"}
     show("64 experts", time_sides(SPARSE, (STOCK, OURS), runs, config))
 
 
 def count_layer(job):
-    """Count one forward and backward pass of a sparse layer that is set up to train."""
+    """Count one forward and backward pass of an MoE layer that is set up to train."""
     import torch
 
     from megatron_npu.emulator.tally import Tally
@@ -57,6 +58,7 @@ def totals(job):
 
 
 def print_counts():
+    """Print one layer's counts for each dispatcher, expert-parallel size and number of experts."""
     print(
         "One sparse layer, forward and backward, in bf16 on the emulator: operations (host waits)"
     )

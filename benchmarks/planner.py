@@ -18,27 +18,30 @@ ROUNDS = 3
 
 
 def compare(on_emulator):
+    """Profile a small model, run each planned layout, and print the error of each prediction."""
     from tests.harness.ranks import adapted_ranks
     from tests.planner import runs
 
-    model = runs.model_flags(4, 256, 256, 4096) + " --bf16" * on_emulator
-    repeats = (
-        f"--prof-warmup-times 2 --prof-repeat-times {1 if on_emulator else 25} --prof-mbs-limit 8"
-    )
+    model = runs.model_flags(4, 256, 256, 4096)
+    if on_emulator:  # memory does not vary from run to run
+        model += " --bf16"
+        repeats, steps, round_count = 1, 2, 1
+    else:
+        repeats, steps, round_count = 25, 5, ROUNDS
+    profiling = f"--prof-warmup-times 2 --prof-repeat-times {repeats} --prof-mbs-limit 8"
+
+    def really_run(pool, plan):
+        seconds, peak = runs.measure(pool, model, plan, steps)
+        return peak if on_emulator else seconds
+
     with contextlib.closing(adapted_ranks(2)) as pool, tempfile.TemporaryDirectory() as folder:
-        pool.call(runs.profile, folder, f"{model} {repeats}")
+        pool.call(runs.profile, folder, f"{model} {profiling}")
         plans = {"ranked first": runs.plans(folder, f"{JOB} --top 1")[0]}
-        plans |= {
-            flags: runs.plans(folder, f"{JOB} --exactly {flags}")[0] for flags in runs.LAYOUTS
-        }
-        rounds = [
-            [
-                runs.measure(pool, model, plan, 2 if on_emulator else 5)[on_emulator]
-                for plan in plans.values()
-            ]
-            for _ in range(1 if on_emulator else ROUNDS)
-        ]
-    measured, errors = [*map(statistics.median, zip(*rounds, strict=True))], []
+        for flags in runs.LAYOUTS:
+            plans[flags] = runs.plans(folder, f"{JOB} --exactly {flags}")[0]
+        rounds = [[really_run(pool, plan) for plan in plans.values()] for _ in range(round_count)]
+    measured = [statistics.median(results) for results in zip(*rounds, strict=True)]
+    errors = []
     print(f"\n{'Peak MiB' if on_emulator else 'Seconds a step'}: predicted, measured, error")
     for (name, plan), real in zip(plans.items(), measured, strict=True):
         predicted = max(plan["memory_bytes"]) if on_emulator else plan["step_seconds"]
@@ -52,6 +55,7 @@ def compare(on_emulator):
 
 
 def time_a_large_search():
+    """Print how long `megatron-npu plan` takes for a model of the size of Llama 3 405B."""
     from tests.planner.synthetic import synthetic_profile
     from tests.support import run
 

@@ -22,7 +22,7 @@ MEGABYTES = (5, 50)
 
 
 def write_corpus(path, megabytes):
-    """Python's manual over and over, four paragraphs to a document."""
+    """Write Python's manual over and over, four paragraphs to a document."""
     paragraphs = itertools.cycle("\n\n".join(topics.values()).split("\n\n"))
     with path.open("w") as file:
         while file.tell() < megabytes * 10**6:
@@ -30,7 +30,10 @@ def write_corpus(path, megabytes):
 
 
 def seconds_and_megabytes(command, every=0.5):
-    """The memory is that of all its processes, with shared pages counted once."""
+    """Run a command, and return its time and the peak memory of all its processes.
+
+    Pages that they share are counted once.
+    """
     started, peak = time.perf_counter(), 0
     process = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     while process.poll() is None:
@@ -43,6 +46,7 @@ def seconds_and_megabytes(command, every=0.5):
 
 
 def measure():
+    """Print each tool's time and memory, and a hash of its output to show that they agree."""
     tools = {"megatron-npu preprocess": ["megatron_npu", "preprocess"]}
     if checkout := os.environ.get("MEGATRON_LM_PATH"):
         script = f"{checkout}/tools/preprocess_data.py"
@@ -50,7 +54,8 @@ def measure():
     print(f"\nPreprocessing, {FLAGS}\n{'':32}{'time':>9}{'memory':>10}  output's hash")
     with tempfile.TemporaryDirectory() as folder:
         for size in MEGABYTES:
-            write_corpus(corpus := Path(folder, "corpus.jsonl"), size)
+            corpus = Path(folder, "corpus.jsonl")
+            write_corpus(corpus, size)
             for name, tool in tools.items():
                 flags = f"{FLAGS} --input {corpus} --output-prefix {folder}/p".split()
                 seconds, memory = seconds_and_megabytes([sys.executable, "-m", *tool, *flags])

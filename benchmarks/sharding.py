@@ -12,6 +12,7 @@ RANKS = 4
 
 
 def held_megabytes(job):
+    """Train one step, and return the MB of this rank's weights and of its moments."""
     from megatron_npu.ops import flat
     from tests.harness import workload
 
@@ -29,11 +30,13 @@ def held_megabytes(job):
 
 
 def measure():
+    """Print what the fullest rank holds without sharding, and under FSDP2 and FSDP1."""
     print(f"\nMB held by the fullest of {RANKS} CPU ranks\n{'':24}{'weights':>10}{'moments':>10}")
     with contextlib.closing(adapted_ranks(RANKS)) as ranks, tempfile.TemporaryDirectory() as folder:
         jobs = {"unsharded": MODEL}
         for size in (1, 2, 4):
-            (path := Path(folder, f"{size}.yaml")).write_text(f"sharding_size: {size}")
+            path = Path(folder, f"{size}.yaml")
+            path.write_text(f"sharding_size: {size}")
             jobs[f"FSDP2 over {size}"] = MODEL.but(fsdp=True, config={"fsdp2_config_path": path})
         jobs[f"FSDP1 over {RANKS}"] = MODEL.but(fsdp=True, config={"use_fsdp1": "param_dtype=fp32"})
         for name, job in jobs.items():

@@ -21,6 +21,8 @@ STOCK_RUNS = 2  # it is slow, and far from the others
 
 
 class Result(NamedTuple):
+    """A side's median step, its peak memory and its last loss."""
+
     seconds: float
     megabytes: float
     loss: float
@@ -37,6 +39,7 @@ def parse_runs(description):
 
 
 def start(name, **environment):
+    """Start a process of its own for one side."""
     environment = CPU | environment
     if name == TRANSFORMERS:
         return Ranks(
@@ -46,7 +49,10 @@ def start(name, **environment):
 
 
 def time_sides(job, names, runs, config=None):
-    """`config` holds the fields that only the adapted side can take."""
+    """Train the job `runs` times on each named side, and return each side's `Result`.
+
+    `config` holds the fields that only the adapted side can take.
+    """
     # As on Megatron's command line, where gradient accumulation fusion is on by default.
     fields = (config or {}) | {"gradient_accumulation_fusion": True}
     jobs = {STOCK: job.but(impl="local"), TRANSFORMERS: job, OURS: job.but(config=fields)}
@@ -71,6 +77,7 @@ def time_sides(job, names, runs, config=None):
 
 
 def show(title, results):
+    """Print the results as a table, with each side's speed relative to the first."""
     print(f"\n{title}, on 2 CPU threads")
     print(f"{'':18}{'step':>9}{'speed':>8}{'peak memory':>13}{'last loss':>11}")
     baseline = next(iter(results.values())).seconds

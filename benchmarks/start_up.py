@@ -19,6 +19,7 @@ ADAPTED = "import megatron_npu; megatron_npu.exec_adaptation(backend='cpu')"
 
 
 def seconds(prelude):
+    """Return how long a new Python takes to run `prelude` and then import Megatron."""
     timed = (
         f"import time; t = time.perf_counter()\n{prelude}\n{IMPORTS}print(time.perf_counter() - t)"
     )
@@ -28,6 +29,7 @@ def seconds(prelude):
 
 
 def measure(runs=5):
+    """Print the median time to import Megatron, without the adaptation and with it."""
     pairs = [(seconds(STOCK), seconds(ADAPTED)) for _ in range(runs)]
     stock, adapted = map(statistics.median, zip(*pairs, strict=True))
     print(f"\nImporting Megatron: {stock:.2f} s stock, {adapted:.2f} s adapted", flush=True)

@@ -19,6 +19,8 @@ EMULATOR_VARIABLE = "MEGATRON_NPU_EMULATOR"
 
 @dataclass(frozen=True)
 class Backend:
+    """The kind of device that this process runs on."""
+
     name: str  # also the type of its torch devices
     emulated: bool = False
 
@@ -55,7 +57,10 @@ def activate(name: str | None = None) -> Backend:
 
 
 def hide_torch_npu() -> None:
-    """torch and Transformers load it wherever it is installed, and fail where there is no CANN."""
+    """Keep torch_npu from being imported in a process that does not use the NPU.
+
+    torch and Transformers load it wherever it is installed, and fail where there is no CANN.
+    """
     if "torch_npu" not in sys.modules and _has_torch_npu():
         os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
         sys.modules["torch_npu"] = None  # type: ignore[assignment]

@@ -10,5 +10,8 @@ _PEAKS = {
 
 
 def peak_tflops(device_name: str, *, bf16: bool) -> float | None:
-    known = (peaks for names, peaks in _PEAKS.items() if device_name.startswith(names))
-    return next((peaks[1] if bf16 else peaks[0] for peaks in known), None)
+    """Return a device's peak in bf16 or else in fp16, or None for a device that we do not know."""
+    for names, (in_fp16, in_bf16) in _PEAKS.items():
+        if device_name.startswith(names):
+            return in_bf16 if bf16 else in_fp16
+    return None

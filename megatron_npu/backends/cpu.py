@@ -21,17 +21,40 @@ from megatron_npu.backends.redirect import assign, returning
 
 CPU = torch.device("cpu")
 _FACTORIES = (
-    "arange as_tensor empty empty_like empty_strided eye full full_like linspace ones ones_like "
-    "rand rand_like randint randn randn_like randperm tensor zeros zeros_like"
+    "arange",
+    "as_tensor",
+    "empty",
+    "empty_like",
+    "empty_strided",
+    "eye",
+    "full",
+    "full_like",
+    "linspace",
+    "ones",
+    "ones_like",
+    "rand",
+    "rand_like",
+    "randint",
+    "randn",
+    "randn_like",
+    "randperm",
+    "tensor",
+    "zeros",
+    "zeros_like",
 )
-_TENSOR_FACTORIES = "new_empty new_full new_ones new_tensor new_zeros"
-_TENSOR_TYPES = "BFloat16 Bool Byte Double Float Half Int Long"
+_TENSOR_FACTORIES = ("new_empty", "new_full", "new_ones", "new_tensor", "new_zeros")
+_TENSOR_TYPES = ("BFloat16", "Bool", "Byte", "Double", "Float", "Half", "Int", "Long")
 _MEMORY_GAUGES = (
-    "device_memory_used max_memory_allocated max_memory_reserved memory_allocated memory_reserved"
+    "device_memory_used",
+    "max_memory_allocated",
+    "max_memory_reserved",
+    "memory_allocated",
+    "memory_reserved",
 )
 
 
 def install() -> None:
+    """Point `torch.cuda`, and every request for a CUDA device or for NCCL, at the CPU."""
     # These tables hold torch's functions by identity, and are filled on first use.
     torch.utils._device._device_constructors()
     torch._dynamo.trace_rules.get_torch_obj_rule_map()
@@ -51,11 +74,17 @@ def _is_cuda(device: object) -> bool:
 
 
 def _on_cpu(function: Callable[..., Any], device_position: int | None = None) -> Any:
+    """Wrap a function so that a CUDA device, by keyword or at `device_position`, means the CPU."""
+
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         if _is_cuda(kwargs.get("device")):
             kwargs["device"] = CPU
-        if device_position is not None and any(map(_is_cuda, args[device_position:][:1])):
+        if (
+            device_position is not None
+            and device_position < len(args)
+            and _is_cuda(args[device_position])
+        ):
             args = (*args[:device_position], CPU, *args[device_position + 1 :])
         kwargs.pop("pin_memory", None)
         return function(*args, **kwargs)
@@ -64,13 +93,13 @@ def _on_cpu(function: Callable[..., Any], device_position: int | None = None) ->
 
 
 def _redirect_tensors() -> None:
-    for name in _FACTORIES.split():
+    for name in _FACTORIES:
         setattr(torch, name, _on_cpu(getattr(torch, name)))
         # TorchScript must still take it for the operator.
         torch.jit._builtins._register_builtin(getattr(torch, name), f"aten::{name}")
-    for name in _TENSOR_FACTORIES.split():
+    for name in _TENSOR_FACTORIES:
         setattr(torch.Tensor, name, _on_cpu(getattr(torch.Tensor, name)))
-    for name in _TENSOR_TYPES.split():
+    for name in _TENSOR_TYPES:
         setattr(torch.cuda, f"{name}Tensor", getattr(torch, f"{name}Tensor"))
     assign(
         torch.Tensor,
@@ -107,7 +136,7 @@ def _redirect_devices() -> None:
         # There is no device memory.
         memory_stats=lambda device=None: collections.defaultdict(int),
         reset_peak_memory_stats=returning(None),
-        **{name: returning(0) for name in _MEMORY_GAUGES.split()},
+        **{name: returning(0) for name in _MEMORY_GAUGES},
     )
 
 

@@ -11,6 +11,7 @@ from megatron_npu.backends.redirect import assign
 
 
 def request_deterministic_algorithms() -> None:
+    """Ask torch, HCCL and cuBLAS for deterministic results. Call this before they start."""
     # HCCL and cuBLAS read these as they start.
     os.environ["HCCL_DETERMINISTIC"] = "true"
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -20,6 +21,7 @@ def request_deterministic_algorithms() -> None:
 
 
 def seed_everything(seed: int) -> None:
+    """Seed the generators of Python, numpy and torch."""
     os.environ["PYTHONHASHSEED"] = str(seed)  # for the processes that this one starts
     random.seed(seed)
     numpy.random.seed(seed)

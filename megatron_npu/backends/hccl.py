@@ -30,7 +30,7 @@ _COMBINE = (
 
 
 class _Finished(dist.Work):
-    def wait(self, timeout: Any = None) -> bool:
+    def wait(self, timeout: object = None) -> bool:
         return True
 
     def is_completed(self) -> bool:
@@ -38,6 +38,7 @@ class _Finished(dist.Work):
 
 
 def add_missing_reductions() -> None:
+    """Wrap torch.distributed's reductions so that they also take what HCCL refuses."""
     assign(
         dist,
         all_reduce=_completed(dist.all_reduce, _all_reduce),
@@ -47,7 +48,7 @@ def add_missing_reductions() -> None:
 
 
 def _completed(native: Callable[..., Any], substitute: Callable[..., Any]) -> Callable[..., Any]:
-    """`substitute` returns NotImplemented for what HCCL can do."""
+    """Return a collective that tries `substitute`, and `native` if that gives NotImplemented."""
 
     @functools.wraps(native)
     def collective(*args: Any, **kwargs: Any) -> Any:
@@ -63,7 +64,7 @@ def _completed(native: Callable[..., Any], substitute: Callable[..., Any]) -> Ca
 def _all_reduce(
     tensor: torch.Tensor,
     op: Any = ReduceOp.SUM,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
     async_op: bool = False,
 ) -> Any:
     if not _hccl_lacks(tensor, op, group):
@@ -75,7 +76,7 @@ def _reduce(
     tensor: torch.Tensor,
     dst: int | None = None,
     op: Any = ReduceOp.SUM,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
     async_op: bool = False,
     group_dst: int | None = None,
 ) -> Any:
@@ -90,7 +91,7 @@ def _reduce_scatter_tensor(
     output: torch.Tensor,
     input: torch.Tensor,
     op: Any = ReduceOp.SUM,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
     async_op: bool = False,
 ) -> Any:
     if not _hccl_lacks(input, op, group, also=(torch.bool, torch.uint8)):
@@ -100,14 +101,17 @@ def _reduce_scatter_tensor(
 
 
 def _hccl_lacks(
-    tensor: torch.Tensor, op: Any, group: Any, also: tuple[torch.dtype, ...] = ()
+    tensor: torch.Tensor,
+    op: Any,
+    group: dist.ProcessGroup | None,
+    also: tuple[torch.dtype, ...] = (),
 ) -> bool:
     if tensor.device.type != "npu" or group == dist.GroupMember.NON_GROUP_MEMBER:
         return False
     return tensor.dtype in (torch.float64, *also) or any(op == kind for kind, _ in _BITWISE)
 
 
-def _reduce_on_host(tensor: torch.Tensor, op: Any, group: Any) -> torch.Tensor:
+def _reduce_on_host(tensor: torch.Tensor, op: Any, group: dist.ProcessGroup | None) -> torch.Tensor:
     size = dist.get_world_size(group)
     # int8 is a dtype that HCCL's all_gather takes by every account.
     mine = tensor.detach().cpu().reshape(-1).view(torch.int8).to(tensor.device)

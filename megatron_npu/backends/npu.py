@@ -4,6 +4,7 @@ import functools
 import importlib
 import importlib.util
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from megatron_npu.errors import SetupError
@@ -14,6 +15,7 @@ _ALTERNATIVES = (
 
 
 def install() -> None:
+    """Import torch_npu, or say why it cannot be used, and point `torch.cuda` at the NPU."""
     _import_torch_npu()
     # It warns at length, and sets every warning of the process to show only once.
     with warnings.catch_warnings(record=True):
@@ -45,6 +47,7 @@ def _import_torch_npu() -> None:
 
 
 def _close_gaps() -> None:
+    """Supply or correct what Megatron needs and `transfer_to_npu` leaves out."""
     import torch
     from torch_npu import npu
 
@@ -74,7 +77,7 @@ def _close_gaps() -> None:
     hccl.add_missing_reductions()
 
 
-def _keeping_the_path(load: Any) -> Any:
+def _keeping_the_path(load: Callable[..., Any]) -> Callable[..., Any]:
     """`transfer_to_npu` rewrites "cuda" in every positional string, file names included."""
 
     @functools.wraps(load)
@@ -86,7 +89,7 @@ def _keeping_the_path(load: Any) -> Any:
     return load_path
 
 
-def _always_sorting(topk: Any) -> Any:
+def _always_sorting(topk: Callable[..., Any]) -> Callable[..., Any]:
     """Ascend lists `sorted=False`, which Megatron's routers pass, as unsupported."""
 
     @functools.wraps(topk)
@@ -100,5 +103,5 @@ def _always_sorting(topk: Any) -> Any:
 
 
 def cann_version() -> str:
-    """Empty if CANN does not say."""
+    """Return the version of CANN, or an empty string if CANN does not say."""
     return importlib.import_module("torch_npu.npu.utils").get_cann_version()

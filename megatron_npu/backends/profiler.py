@@ -16,7 +16,10 @@ def create_profiler(
     with_cpu: bool,
     **collection: bool,
 ) -> Any:
-    """It skips steps, warms up for one and records. `collection` goes to `profile` as it is."""
+    """Return a profiler that skips `skip` steps, warms up for one, and records `record` steps.
+
+    `collection` holds further keywords of `torch.profiler.profile`, such as `record_shapes`.
+    """
     api: Any = torch.profiler
     extras: dict[str, Any] = {}
     if backend == "npu":

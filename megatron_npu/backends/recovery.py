@@ -1,4 +1,4 @@
-"""torch_npu's way through an uncorrectable error of the device's memory."""
+"""Recover from an uncorrectable error of the device's memory, with torch_npu's calls for it."""
 
 import torch.distributed as dist
 
@@ -6,11 +6,12 @@ _MEMORY_ERRORS = ("UCE ERROR", "HBM MULTI BIT ECC ERROR")
 
 
 def is_memory_error(error: BaseException) -> bool:
+    """Return whether torch_npu has raised this for an uncorrectable memory error."""
     return isinstance(error, RuntimeError) and any(mark in str(error) for mark in _MEMORY_ERRORS)
 
 
 def stop_device() -> None:
-    """Whatever waits for the device, in any thread, then raises."""
+    """Stop the device, so that whatever waits for it, in any thread, raises."""
     from torch_npu import npu
 
     if npu.stop_device(npu.current_device()):
@@ -18,14 +19,14 @@ def stop_device() -> None:
 
 
 def restart_device() -> None:
-    """Bad pages are replaced, and what they held is lost."""
+    """Restart the device. Its bad pages are replaced, and what they held is lost."""
     from torch_npu import npu
 
     npu.restart_device(npu.current_device())
 
 
 def resume_collectives() -> None:
-    """On all ranks, once each has restarted its device."""
+    """Make the process groups usable again. Call this on all ranks, after each has restarted."""
     from torch_npu import distributed
 
     distributed.reinit_process_group(None, rebuild_link=False)

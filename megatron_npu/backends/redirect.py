@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,7 +12,11 @@ CAPABILITY = (8, 0)
 
 
 def returning(value: Any) -> Callable[..., Any]:
-    """A new function each time: Dynamo fails if two of torch.cuda's names are one object."""
+    """Return a function that takes any arguments and gives `value`.
+
+    It is a new function each time, because Dynamo fails if two of torch.cuda's names are one
+    object.
+    """
     return lambda *args, **kwargs: value
 
 
@@ -22,7 +26,10 @@ def caller_is_megatron() -> bool:
 
 
 def name_tensor_types_cuda(prefix: str) -> None:
-    """Megatron's optimizers compare `Tensor.type()` with "torch.cuda.FloatTensor" and the like."""
+    """Have `Tensor.type()` say "torch.cuda." in the place of `prefix`, to Megatron only.
+
+    Megatron's optimizers compare it with "torch.cuda.FloatTensor" and the like.
+    """
     type_of = torch.Tensor.type
 
     def tensor_type(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -35,6 +42,7 @@ def name_tensor_types_cuda(prefix: str) -> None:
 
 
 def silence_nvtx() -> None:
+    """Make NVTX's ranges and marks do nothing, since they need CUDA."""
     assign(
         torch.cuda.nvtx,
         range_push=returning(0),
@@ -45,10 +53,11 @@ def silence_nvtx() -> None:
 
 
 @contextlib.contextmanager
-def _no_range() -> Any:
+def _no_range() -> Iterator[None]:
     yield  # not nullcontext: nvtx.range also serves as a decorator
 
 
 def assign(owner: object, **attributes: Any) -> None:
+    """Set attributes on a module or a class, for good. A type checker would refuse plain `=`."""
     for name, value in attributes.items():
         setattr(owner, name, value)

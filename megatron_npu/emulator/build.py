@@ -22,7 +22,7 @@ KERNELS = "libaten_kernels.so"
 
 
 def built_emulator() -> Path:
-    """The folder that holds `cann/` and the kernels' library. Build it first if need be."""
+    """Return the folder that holds `cann/` and the kernels' library. Build it if need be."""
     torch, torch_npu = _installed("torch"), _installed("torch_npu")
     if (torch / "lib" / "libtorch_cuda.so").exists():
         raise SetupError(
@@ -81,6 +81,7 @@ def _cache() -> Path:
 
 
 def _fingerprint() -> str:
+    """Return a hash of all that the build depends on, so that a stale build is never used."""
     versions = [importlib.metadata.version(package) for package in ("torch", "torch_npu")]
     digest = hashlib.sha256(repr((versions, platform.machine(), platform.libc_ver())).encode())
     for source in (*sorted(SOURCES.iterdir()), Path(__file__), Path(__file__).with_name("cann.py")):

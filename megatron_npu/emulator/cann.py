@@ -16,12 +16,25 @@ _OTHER_LIBRARIES = (
 )
 # torch_npu looks these up as it runs, so they are not in its symbol table.
 _LOOKED_UP = (
-    "aclSetCompileopt aclrtCtxSetSysParamOpt aclrtDestroyStreamForce aclrtSetDeviceSatMode "
-    "aclrtSetOpExecuteTimeOut aclrtSetOpWaitTimeout aclrtSetStreamFailureMode aclrtSetSysParamOpt "
-    "aclrtSynchronizeDevice aclrtSynchronizeStreamWithTimeout "
+    "aclSetCompileopt",
+    "aclrtCtxSetSysParamOpt",
+    "aclrtDestroyStreamForce",
+    "aclrtSetDeviceSatMode",
+    "aclrtSetOpExecuteTimeOut",
+    "aclrtSetOpWaitTimeout",
+    "aclrtSetStreamFailureMode",
+    "aclrtSetSysParamOpt",
+    "aclrtSynchronizeDevice",
+    "aclrtSynchronizeStreamWithTimeout",
     # With these the Ascend profiler runs, and records the host's side only.
-    "aclprofCreateConfig aclprofDestroyConfig aclprofFinalize aclprofInit aclprofSetConfig "
-    "aclprofStart aclprofStop aclprofWarmup"
+    "aclprofCreateConfig",
+    "aclprofDestroyConfig",
+    "aclprofFinalize",
+    "aclprofInit",
+    "aclprofSetConfig",
+    "aclprofStart",
+    "aclprofStop",
+    "aclprofWarmup",
 )
 # An operator that reaches CANN has computed nothing, and must not report success.
 _FAILING = ("aclopCompileAndExecute", "aclopCompileAndExecuteV2", "aclopExecuteV2")
@@ -30,11 +43,12 @@ _STUB = "__attribute__((weak)) long %s() { return %d; }\n"
 
 
 def build_cann(home: Path, torch_npu: Path) -> None:
+    """Compile CANN's libraries into `home`: our runtime, and a stub for every other symbol."""
     for folder in ("lib64", "opp", "runtime", "compiler"):
         (home / folder).mkdir(parents=True)
     stubs = "".join(
         _STUB % (name, _INTERNAL_ERROR if name in _FAILING else 0)
-        for name in sorted({*_imported_symbols(torch_npu), *_LOOKED_UP.split()})
+        for name in sorted({*_imported_symbols(torch_npu), *_LOOKED_UP})
     )
     libraries = home / "lib64"
     _link(libraries, "ascendcl", *sorted(SOURCES.glob("acl_*.c")), source=stubs)

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from megatron_npu.backends.redirect import assign, returning
 from megatron_npu.emulator.environment import MEMORY_ERROR_VARIABLE
-from megatron_npu.emulator.kernels.registry import host
+from megatron_npu.emulator.kernels.registration import host
 
-_is_stopped, _collectives = False, 0
+_is_stopped = False
+_collectives = 0  # how many this process has started
 
 
 def memory_error(*tensors: Tensor) -> NoReturn:
@@ -24,6 +25,7 @@ def memory_error(*tensors: Tensor) -> NoReturn:
 
 
 def before_collective(operand: Tensor) -> None:
+    """Raise if the device is stopped, or if `--memory-error` names this collective."""
     global _collectives
     if _is_stopped:
         raise RuntimeError("FORCE STOP.")
@@ -42,6 +44,7 @@ class Link:
         self.connect()
 
     def connect(self) -> None:
+        """Connect to the group's other ranks, under keys that no earlier connection has used."""
         store = dist.PrefixStore(str(self._generation), self._store)
         self.gloo: Any = dist.ProcessGroupGloo(store, *self._place)
         self._generation += 1
@@ -52,7 +55,10 @@ class Link:
         self.host_group._set_default_backend(kind)
 
     def disconnect(self) -> None:
-        """A wait that times out closes them all."""
+        """Close the connections.
+
+        Gloo has no call for that, but does it when a receive times out.
+        """
         rank, size, _ = self._place
         for peer in set(range(size)) - {rank}:
             with contextlib.suppress(RuntimeError):
@@ -78,6 +84,7 @@ def _restart_device(device: int) -> None:
 
 
 def install() -> None:
+    """Put our stand-ins behind torch_npu's calls that stop, restart and resume a device."""
     import torch_npu
 
     assign(torch_npu._C, _npu_stopDevice=_stop_device, _npu_restart_device=_restart_device)

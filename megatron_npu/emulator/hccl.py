@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from megatron_npu.backends.redirect import assign
 from megatron_npu.emulator.faults import LINKS, Link, before_collective
 from megatron_npu.emulator.kernels.mc2 import COMMUNICATORS
-from megatron_npu.emulator.kernels.registry import host
+from megatron_npu.emulator.kernels.registration import host
 
 _SCATTERABLE = {
     *(torch.int8, torch.int16, torch.int32, torch.int64),
@@ -28,6 +28,7 @@ _library = torch.library.Library("c10d", "IMPL")
 
 
 def install() -> None:
+    """Register the backend "hccl", and route every collective on NPU tensors through it."""
     dist.Backend.register_backend("hccl", _create_backend, extended_api=True, devices=["npu"])
     # torch_npu calls these on the backend itself, past the dispatcher.
     gloo: Any = dist.ProcessGroupGloo
@@ -67,7 +68,8 @@ def _get_hccl_comm_name(backend: Any, rank: int) -> str:
     return name
 
 
-def _collective(op: Any, *args: Any) -> Any:
+def _collective(op: torch._ops.OpOverload, *args: Any) -> Any:
+    """Run one of c10d's operators over gloo, after refusing what HCCL would refuse."""
     name = op._schema.name.removeprefix("c10d::").strip("_")
     given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False))
     dtypes = _SENDABLE if name in ("broadcast", "scatter", "send", "recv") else _COMMON
@@ -111,7 +113,7 @@ class _Batch(dist.Work):
         super().__init__()
         self._works = works
 
-    def wait(self, timeout: Any = None) -> bool:
+    def wait(self, timeout: object = None) -> bool:
         while self._works:
             self._works.pop().wait()
         return True

@@ -13,6 +13,7 @@ from megatron_npu.emulator.environment import REPORT_VARIABLE
 
 
 def install() -> None:
+    """Register the emulator's kernels, collectives and faults, and its report if asked for."""
     torch.ops.load_library(str(Path(os.environ[EMULATOR_VARIABLE]) / KERNELS))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import copy
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -27,14 +28,18 @@ class _Report:
         self._pacemaker: int | None = None
 
     def mark_step(self, stepper: Any, *_: Any) -> None:
+        """Note the counts at the start of a step, until the steps have become steady."""
         # The first to step sets the pace: Megatron's loop, else one of a model's optimizers.
         self._pacemaker = self._pacemaker or id(stepper)
         if id(stepper) == self._pacemaker and len(self._marks) < _STEADY_STEP:
-            self._marks.append(self.tally.counts - Counts())
+            self._marks.append(copy.deepcopy(self.tally.counts))
 
     @contextlib.contextmanager
     def following_megatrons_loop(self) -> Iterator[None]:
-        """Its optimizers do not step when fp16 overflows."""
+        """Wrap Megatron's `train_step` once it is imported, so that it marks the steps.
+
+        Its optimizers would not do, because they skip a step when fp16 overflows.
+        """
 
         def marking(train_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             self.mark_step(train_step)
@@ -54,7 +59,8 @@ class _Report:
             f"Peak device memory: {_peak_memory()}",
             f"Whole run: {_totals(shown)}",
         ]
-        if (steps := len(self._marks)) > 1:
+        steps = len(self._marks)
+        if steps > 1:
             shown = self._marks[-1] - self._marks[-2]
             lines.append(f"One iteration, from step {steps - 1} to step {steps}: {_totals(shown)}")
         lines.append("Commonest operations:")
@@ -75,8 +81,9 @@ def _peak_memory() -> str:
 
 
 def install() -> None:
+    """Start counting, and have the process print its report as it exits."""
     report = _Report()
     report.tally.__enter__()
     register_optimizer_step_post_hook(report.mark_step)
-    ImportHook(_MEGATRONS_LOOP.__eq__, report.following_megatrons_loop).install()
+    ImportHook(lambda name: name == _MEGATRONS_LOOP, report.following_megatrons_loop).install()
     atexit.register(report.print)

@@ -1,4 +1,4 @@
-"""Count what a program asks of the device: operations, and waits of the host for it.
+"""Count what a program asks of the device: operations, and host syncs, here called waits.
 
 An operation is an aten or `npu::` operator that touches the device, other than a view or an
 allocation. Neither count depends on a device's speed, so both hold for an NPU.
@@ -14,10 +14,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves
 
-from megatron_npu.emulator.kernels.registry import NEED_NO_CANN, named_arguments
+from megatron_npu.emulator.kernels.registration import NEED_NO_CANN, named_arguments
 
 _TENSORS_PER_FOREACH = 24
 _ONLY_MEMORY = {
@@ -41,6 +42,8 @@ _HAS_A_DEVICE_FORM = (
 
 @dataclass
 class Counts:
+    """The operations by name, and the host syncs."""
+
     operations: collections.Counter[str] = field(default_factory=collections.Counter)
     # By cause and source line.
     waits: collections.Counter[tuple[str, str]] = field(default_factory=collections.Counter)
@@ -78,19 +81,20 @@ def _is_on_device(value: object) -> bool:
     return isinstance(value, Tensor) and value.device.type == "npu"
 
 
-def _is_view(op: Any) -> bool:
+def _is_view(op: OpOverload) -> bool:
     return op.is_view or torch.Tag.inplace_view in op.tags
 
 
 def _launches(name: str, args: Any) -> int:
+    """Return how many kernels an NPU launches for one call of an operator."""
     if name == "_fused_adamw_":
         return len(args[0])
     is_foreach = name.startswith("_foreach_")
     return math.ceil(len(args[0]) / _TENSORS_PER_FOREACH) if is_foreach else 1
 
 
-def _wait(op: Any, name: str, given: dict[str, Any], result: Any) -> str | None:
-    """Why the host would wait for this call, if it would."""
+def _wait(op: OpOverload, name: str, given: dict[str, Any], result: Any) -> str | None:
+    """Return why this call is a host sync on an NPU, or None if it is not."""
     if name in ("_to_copy", "copy_") and result.is_cpu:
         return "copy to the host"
     if name in _ALWAYS_WAIT:
@@ -106,14 +110,14 @@ def _wait(op: Any, name: str, given: dict[str, Any], result: Any) -> str | None:
 
 
 @functools.cache
-def _decomposes(op: Any) -> bool:
+def _decomposes(op: OpOverload) -> bool:
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
     is_aten = op.namespace == "aten" and torch._C._dispatch_has_kernel(op.name())
     return is_aten and has_kernel("CompositeImplicitAutograd") and not has_kernel("PrivateUse1")
 
 
 @functools.cache
-def _runs_on_device(op: Any) -> bool:
+def _runs_on_device(op: OpOverload) -> bool:
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     return any(has_kernel(op.name(), key) for key in _HAS_A_DEVICE_FORM)
 

@@ -21,7 +21,10 @@ def adamw_(
     weight_decay: float,
     fused: bool = True,
 ) -> None:
-    """`step` counts from 1. Skipping an overflowed step is the caller's job: NPUs cannot."""
+    """Update the parameters and both moments in place. `step` counts from 1.
+
+    The caller must skip a step that has overflowed, because the NPU's kernel cannot.
+    """
     beta1, beta2 = betas
     # The kernels walk raw memory, so they need one layout.
     tensors = (*params, *grads, *exp_avgs, *exp_avg_sqs)

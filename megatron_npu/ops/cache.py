@@ -16,7 +16,10 @@ _forward_pass: ContextVar[object] = ContextVar("forward_pass", default=None)
 
 @contextmanager
 def one_forward_pass() -> Iterator[None]:
-    """A promise that masks, lengths and angles stay as they are. Inference tensors need it."""
+    """Promise that masks, lengths and angles stay as they are inside the block.
+
+    Inference tensors have no version counter, so results for them are cached only in here.
+    """
     token = _forward_pass.set(object())
     try:
         yield
@@ -46,7 +49,8 @@ def once_per_tensor(
             stamp = (version, torch.is_inference_mode_enabled())
             then, their_stamp, results = entries.get(tensor, (None, None, {}))
             if their_stamp != stamp or (per_pass and now not in (None, then)):
-                entries[tensor] = now, stamp, (results := {})
+                results = {}
+                entries[tensor] = (now, stamp, results)
             if key not in results:
                 if len(results) == keep:
                     del results[next(iter(results))]
@@ -60,6 +64,6 @@ def once_per_tensor(
 
 @functools.lru_cache(maxsize=32)
 def constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """A tensor that is copied to the device once, and that callers must not write to."""
+    """Return a tensor that is copied to the device only once. Callers must not write to it."""
     with torch.inference_mode(False):
         return torch.tensor(values, dtype=dtype, device=device)

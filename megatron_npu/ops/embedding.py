@@ -1,4 +1,4 @@
-"""Look up rows of a table."""
+"""Look up rows of an embedding table."""
 
 from typing import Any
 
@@ -11,6 +11,7 @@ from megatron_npu.ops.main_grad import main_grad_of
 
 
 def embedding(rows: Tensor, weight: Tensor) -> Tensor:
+    """Return `weight[rows]`. Where it can, backward adds straight to the weight's `main_grad`."""
     # In 16 bits, adding token by token would round a common token's gradient away.
     is_fp32 = getattr(main_grad_of(weight), "dtype", None) == torch.float32
     if not is_fp32 or torch.are_deterministic_algorithms_enabled():

@@ -1,4 +1,4 @@
-"""Many small tensors as one, since an NPU spends longer on a launch than on a small tensor."""
+"""Treat many small tensors as one, since on an NPU a launch takes longer than a small kernel."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -7,16 +7,17 @@ import torch
 from torch import Tensor
 
 # In elements. Joining a tensor below SMALL moves fewer bytes than a launch is worth.
-SMALL, MOST_JOINED = 2**20, 2**24
+SMALL = 2**20
+MOST_JOINED = 2**24
 
 
-def local(tensor: Any) -> Tensor:
-    """This rank's shard of a DTensor, or a plain tensor as it is."""
+def local(tensor: Tensor) -> Tensor:
+    """Return this rank's shard of a DTensor, or a plain tensor as it is."""
     return getattr(tensor, "_local_tensor", tensor)
 
 
 def batches(tensors: Sequence[Tensor], eligible: Sequence[bool]) -> Iterator[list[int]]:
-    """The indices of all the tensors: together those worth joining, and each other one alone."""
+    """Yield the indices of all the tensors: those worth joining together, and the others alone."""
     batch: list[int] = []
     size = 0
     for index, tensor in enumerate(tensors):
@@ -33,14 +34,18 @@ def batches(tensors: Sequence[Tensor], eligible: Sequence[bool]) -> Iterator[lis
 
 
 def joined(tensors: Sequence[Tensor]) -> Tensor:
-    """For reading: a view if the tensors lie back to back, and else a copy."""
+    """Return the tensors as one, to read: a view if they lie back to back, and else a copy."""
     flat = _span(tensors)
     return torch.cat([tensor.detach().reshape(-1) for tensor in tensors]) if flat is None else flat
 
 
 def pooled(tensors: Sequence[Tensor]) -> Tensor:
-    """For writing: a view, after moving the tensors if need be. Nothing else may alias them."""
-    if (flat := _span(tensors)) is None:
+    """Return the tensors as one view, to write to, after moving them together if need be.
+
+    Nothing else may alias them, because an alias would stay behind.
+    """
+    flat = _span(tensors)
+    if flat is None:
         flat = joined(tensors)
         for tensor, part in zip(tensors, parts(flat, tensors), strict=True):
             tensor.data = part
@@ -48,7 +53,11 @@ def pooled(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def copy_(destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """Copy and cast. An NPU's `_foreach_copy_` is sure to be fused only within one dtype."""
+    """Copy each source into its destination, casting as need be, in few launches.
+
+    An NPU's `_foreach_copy_` is sure to be fused only within one dtype, so small sources are joined
+    and cast first.
+    """
     eligible = [
         source.device.type == "npu"
         and (source.dtype, destination.dtype) == (sources[0].dtype, destinations[0].dtype)
@@ -64,6 +73,7 @@ def copy_(destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 
 
 def _span(tensors: Sequence[Tensor]) -> Tensor | None:
+    """Return one view of all the tensors, if they lie back to back in one storage."""
     first, size = tensors[0].detach(), 0
     for tensor in tensors:
         follows = tensor.data_ptr() == first.data_ptr() + size * first.itemsize
@@ -76,13 +86,16 @@ def _span(tensors: Sequence[Tensor]) -> Tensor | None:
 
 
 def parts(flat: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Views of `flat` in the shapes of the tensors."""
+    """Return views of `flat` in the shapes of the tensors."""
     pieces = flat.split([tensor.numel() for tensor in tensors])
     return [piece.view(tensor.shape) for piece, tensor in zip(pieces, tensors, strict=True)]
 
 
 def scale_(tensors: Sequence[Tensor], factor: Tensor | float) -> None:
-    """A factor on the device stays there, unless FSDP has offloaded a tensor."""
+    """Multiply the tensors by `factor` in place.
+
+    A factor on the device causes no host sync, unless FSDP has offloaded a tensor.
+    """
     for device in {tensor.device for tensor in tensors}:
         here: Any = factor.reshape(()).to(device) if isinstance(factor, Tensor) else factor
         torch._foreach_mul_([tensor for tensor in tensors if tensor.device == device], here)

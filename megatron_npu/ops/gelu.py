@@ -10,6 +10,7 @@ from megatron_npu.ops.dispatch import accumulation_type, takes_npu_kernel
 
 
 def exact_gelu(x: Tensor, *, fused: bool = True) -> Tensor:
+    """Return GELU in its erf form, on every device."""
     if fused and takes_npu_kernel("npu_gelu", x, lambda: {"at most 8 dimensions": x.dim() <= 8}):
         return torch.ops.npu.npu_gelu(x, approximate="none")
     if x.device.type != "npu":

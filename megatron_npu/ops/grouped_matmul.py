@@ -1,4 +1,7 @@
-"""Multiply each group of rows by its own matrix. The kernel has no derivative, so here is one."""
+"""Grouped GEMM: multiply each group of rows by its own matrix.
+
+torch_npu's kernel has no derivative, so the backward pass is written here.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,7 +26,7 @@ def grouped_linear(
     accumulate: bool = False,
     fused: bool = True,
 ) -> Tensor:
-    """x [rows, k] and a weight [n, k] per group give [rows, n]. No weight is ever copied.
+    """Multiply x [rows, k] by a weight [n, k] per group, into [rows, n], and copy no weight.
 
     With `accumulate`, backward adds the weights' gradients to their `main_grad`.
     """
@@ -31,12 +34,12 @@ def grouped_linear(
 
 
 def grouped_matmul(x: Tensor, stack: Tensor, groups: Groups, *, fused: bool = True) -> Tensor:
-    """x [rows, k] and a stack [groups, k, n] give [rows, n]."""
+    """Multiply x [rows, k] by a stack [groups, k, n], into [rows, n]."""
     return _GroupedMatmul.apply(x.contiguous(), stack, groups, fused)
 
 
 def as_stack(tensors: Sequence[Tensor]) -> Tensor | None:
-    """One view of them all, if they are contiguous and follow each other in one storage."""
+    """Return one view of all the tensors, if they lie back to back in one storage."""
     first, last = tensors[0], tensors[-1]
     start, step = first.data_ptr(), first.numel() * first.element_size()
     in_a_row = all(
@@ -46,6 +49,11 @@ def as_stack(tensors: Sequence[Tensor]) -> Tensor | None:
     if not in_a_row or first.untyped_storage().data_ptr() != last.untyped_storage().data_ptr():
         return None
     return first.detach().as_strided((len(tensors), *first.shape), (first.numel(), *first.stride()))
+
+
+def _stacked_if_possible(weights: Sequence[Tensor]) -> Tensor | Sequence[Tensor]:
+    stack = as_stack(weights)
+    return weights if stack is None else stack
 
 
 def _takes_kernel(x: Tensor, weights: Tensor | Sequence[Tensor]) -> bool:
@@ -87,7 +95,7 @@ def _multiply(
 
 
 def _outer_products(a: Tensor, b: Tensor, groups: Groups, on_npu: bool) -> Tensor:
-    """[groups, a's width, b's width]: each group's rows of a, transposed, times its rows of b."""
+    """Return a.T @ b over each group's rows, as [groups, a's width, b's width]."""
     if on_npu:
         # Ascend does not say what an empty group's result holds.
         products = _kernel(a.t(), [b], groups, _SPLIT_INNER)
@@ -99,14 +107,20 @@ def _outer_products(a: Tensor, b: Tensor, groups: Groups, on_npu: bool) -> Tenso
     for left, right, out in zip(
         a.split(groups.sizes), b.split(groups.sizes), products, strict=True
     ):
-        torch.mm(left.t(), right, out=out) if len(left) else out.zero_()
+        if len(left):
+            torch.mm(left.t(), right, out=out)
+        else:
+            out.zero_()
     return products
 
 
 def _accumulate(
     grad: Tensor, x: Tensor, groups: Groups, on_npu: bool, main_grads: list[Tensor]
 ) -> Sequence[Tensor]:
-    """Return a stand-in for each gradient: Megatron's DDP needs one for its hook to run."""
+    """Add the weights' gradients to `main_grads`, and return a stand-in for each.
+
+    Megatron's DDP needs some gradient for its hook to run.
+    """
     if not on_npu and x.dtype == main_grads[0].dtype:
         parts = zip(grad.split(groups.sizes), x.split(groups.sizes), main_grads, strict=True)
         for grads, inputs, main_grad in parts:
@@ -114,7 +128,8 @@ def _accumulate(
                 main_grad.addmm_(grads.t(), inputs)
         return [torch.empty_like(main_grad) for main_grad in main_grads]
     products = _outer_products(grad, x, groups, on_npu)
-    if (stack := as_stack(main_grads)) is not None:
+    stack = as_stack(main_grads)
+    if stack is not None:
         stack.add_(products)
     else:
         for main_grad, product in zip(main_grads, products, strict=True):
@@ -127,7 +142,7 @@ class _GroupedLinear(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, groups: Groups, accumulate: bool, fused: bool, *weights: Tensor
     ) -> Tensor:
-        operands = weights if (stack := as_stack(weights)) is None else stack
+        operands = _stacked_if_possible(weights)
         ctx.groups, ctx.on_npu = groups, fused and _takes_kernel(x, operands)
         # Saved-tensor hooks may hand back other objects, which lack `main_grad`.
         ctx.accumulating = weights if accumulate else None
@@ -137,10 +152,11 @@ class _GroupedLinear(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, *weights), groups, on_npu = ctx.saved_tensors, ctx.groups, ctx.on_npu
+        x, *weights = ctx.saved_tensors
+        groups, on_npu = ctx.groups, ctx.on_npu
         grad, grad_x = grad.contiguous(), None
         if ctx.needs_input_grad[0]:
-            operands = weights if (stack := as_stack(weights)) is None else stack
+            operands = _stacked_if_possible(weights)
             grad_x = _multiply(grad, operands, groups, on_npu, transpose=False)
         grads: Sequence[Tensor | None] = [None] * len(weights)
         if (
@@ -166,6 +182,7 @@ class _GroupedMatmul(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        (x, stack), grad = ctx.saved_tensors, grad.contiguous()
+        x, stack = ctx.saved_tensors
+        grad = grad.contiguous()
         grad_x = _multiply(grad, stack, ctx.groups, ctx.on_npu, transpose=True)
         return grad_x, _outer_products(x, grad, ctx.groups, ctx.on_npu), None, None

@@ -8,13 +8,17 @@ from torch import Tensor
 
 
 class Groups:
-    """The sizes stay on the device: only `sizes` waits for it, and only if the host lacks them."""
+    """The number of rows in each group, kept on the device.
+
+    Only `sizes` causes a host sync, and only if the counts were not also given on the host.
+    """
 
     def __init__(self, counts: Tensor, on_host: list[int] | None = None) -> None:
         self.counts, self._on_host = counts, on_host
 
     @classmethod
     def of(cls, counts: "Groups | Tensor | Sequence[int]", device: torch.device) -> "Groups":
+        """Return the groups for counts in any form, and keep a host copy where there is one."""
         if isinstance(counts, Groups):
             return counts
         counts = torch.as_tensor(counts)
@@ -22,10 +26,12 @@ class Groups:
 
     @functools.cached_property
     def sizes(self) -> list[int]:
+        """The counts as a list on the host."""
         return self.counts.tolist() if self._on_host is None else self._on_host
 
     @functools.cached_property
     def ends(self) -> Tensor:
+        """The row at which each group ends, on the device."""
         return self.counts.cumsum(0)  # int64 from any integers
 
     @functools.cached_property
@@ -33,7 +39,7 @@ class Groups:
         return self.counts == 0
 
     def index_of_rows(self, rows: int) -> Tensor:
-        """Each row's group. `repeat_interleave` would wait for the device."""
+        """Return each row's group, without the host sync that `repeat_interleave` would cause."""
         boundaries = self.ends[:-1]
         marks = self.ends.new_zeros(rows + 1).index_add_(0, boundaries, torch.ones_like(boundaries))
         return marks[:rows].cumsum(0)

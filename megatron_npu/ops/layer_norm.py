@@ -10,6 +10,7 @@ from megatron_npu.ops.dispatch import accumulation_type
 def layer_norm(
     x: Tensor, weight: Tensor, bias: Tensor, eps: float, *, fused: bool = True
 ) -> Tensor:
+    """Return the normalized input, from one kernel or, unless `fused`, from plain operators."""
     if fused:
         usage.ran("layer_norm", "native_layer_norm")
         if x.is_cpu and x.element_size() == 2:  # the CPU would sum the weight's gradient in 16 bits

@@ -134,7 +134,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
         scale = grad / total
         for columns in ctx.chunks:
             if ctx.kept:
-                (chunk, own_peak), ctx.kept = ctx.kept, None  # it is about to be overwritten
+                chunk, own_peak = ctx.kept
+                ctx.kept = None  # it is about to be overwritten
                 scale = scale if ctx.is_whole else scale * (own_peak - peak).exp()
             else:
                 chunk = _project(x, weight, _Share(targets, ctx.valid), columns)

@@ -1,7 +1,9 @@
-"""A matrix product fused with its collective (Ascend's MC2). Neither has a derivative."""
+"""A GEMM fused with its all-gather or its reduce-scatter (Ascend's MC2).
+
+Neither operator has a derivative.
+"""
 
 import os
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,14 +12,15 @@ from torch import Tensor
 from megatron_npu.ops.dispatch import takes_npu_kernel
 
 
-def all_gather(x: Tensor, group: Any) -> Tensor:
+def all_gather(x: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """Return every rank's `x`, concatenated along the first dimension."""
     gathered = x.new_empty(group.size() * len(x), *x.shape[1:])
     dist.all_gather_into_tensor(gathered, x.contiguous(), group=group)
     return gathered
 
 
 def all_gather_matmul(
-    x: Tensor, weight: Tensor, group: Any, *, keep_gathered: bool = False
+    x: Tensor, weight: Tensor, group: dist.ProcessGroup, *, keep_gathered: bool = False
 ) -> tuple[Tensor, Tensor | None]:
     """Stack every rank's x [m, k] and multiply by weight [k, n]. If asked, return the stack too."""
     if takes_npu_kernel("npu_all_gather_base_mm", x, lambda: _npu_limits(x, weight, group)):
@@ -30,7 +33,7 @@ def all_gather_matmul(
     return product, gathered if keep_gathered else None
 
 
-def matmul_reduce_scatter(x: Tensor, weight: Tensor, group: Any) -> Tensor:
+def matmul_reduce_scatter(x: Tensor, weight: Tensor, group: dist.ProcessGroup) -> Tensor:
     """Sum x [m, k] @ weight [k, n] over the ranks, and return this rank's share of the rows."""
     if len(x) % group.size():
         raise ValueError(f"{len(x)} rows cannot be scattered over {group.size()} ranks.")
@@ -43,7 +46,7 @@ def matmul_reduce_scatter(x: Tensor, weight: Tensor, group: Any) -> Tensor:
     return share
 
 
-def _npu_limits(x: Tensor, weight: Tensor, group: Any) -> dict[str, bool]:
+def _npu_limits(x: Tensor, weight: Tensor, group: dist.ProcessGroup) -> dict[str, bool]:
     limits = {
         "fp16 or bf16": x.element_size() == 2 and x.dtype == weight.dtype,
         "an inner dimension from 256 to 65534": 256 <= x.shape[1] < 65535,
@@ -55,6 +58,6 @@ def _npu_limits(x: Tensor, weight: Tensor, group: Any) -> dict[str, bool]:
     return limits | {"2, 4 or 8 ranks on one node": group.size() in (2, 4, 8) and len(nodes) == 1}
 
 
-def _communicator(group: Any) -> str:
+def _communicator(group: dist.ProcessGroup) -> str:
     # This may create the communicator, which is safe here: every rank of the group comes by.
     return group._get_backend(torch.device("npu")).get_hccl_comm_name(dist.get_rank())

@@ -14,6 +14,8 @@ from megatron_npu.ops.rows import Rows
 
 @dataclass(frozen=True)
 class Packing:
+    """The lengths of the sequences in a batch. It is hashable, so derived rows are cached."""
+
     lengths: tuple[int, ...]  # over all ranks, with padding; none is 0
     tokens: tuple[int, ...]  # how many of each are not padding, which comes last
 
@@ -27,23 +29,25 @@ class Packing:
 
     @functools.cached_property
     def starts(self) -> list[int]:
+        """The first row of each sequence in the whole batch."""
         return [0, *itertools.accumulate(self.lengths[:-1])]
 
     def share(self, parts: int) -> tuple[int, ...]:
+        """Return the length of each sequence's pieces, when it is cut into `parts`."""
         return tuple(length // parts for length in self.lengths)
 
     def rows(self, positions: list[range]) -> Rows:
-        """The rows of the whole batch that hold these positions, one range for each sequence."""
+        """Return the rows of the whole batch that hold these positions, one range per sequence."""
         pairs = zip(self.starts, positions, strict=True)
         return Rows(range(start + span.start, start + span.stop) for start, span in pairs)
 
     def chunks(self, ranks: int, rank: int, half: int) -> list[range]:
-        """The positions in each sequence of a rank's first (0) or second (1) chunk."""
+        """Return the positions in each sequence of a rank's first (0) or second (1) chunk."""
         number = 2 * ranks - 1 - rank if half else rank
         return [range(number * size, (number + 1) * size) for size in self.share(2 * ranks)]
 
     def positions(self, ranks: int, rank: int) -> list[tuple[int, range]]:
-        """What a rank holds, in its order: the number of a sequence, and positions in it."""
+        """Return what a rank holds, in its order: a sequence's number, and positions in it."""
         if ranks == 1:
             return list(enumerate(map(range, self.lengths)))
         halves = zip(self.chunks(ranks, rank, 0), self.chunks(ranks, rank, 1), strict=True)
@@ -52,27 +56,27 @@ class Packing:
 
 @functools.lru_cache(maxsize=64)
 def held_rows(packing: Packing, ranks: int, rank: int) -> Rows:
-    """A rank's rows in the whole batch."""
+    """Return a rank's rows in the whole batch."""
     starts, held = packing.starts, packing.positions(ranks, rank)
     return Rows(range(starts[n] + span.start, starts[n] + span.stop) for n, span in held)
 
 
 @functools.lru_cache(maxsize=64)
 def half_rows(packing: Packing, ranks: int, half: int) -> Rows:
-    """The first (0) or second (1) chunks among a rank's own rows."""
+    """Return the first (0) or second (1) chunks among a rank's own rows."""
     firsts = zip(packing.starts, packing.share(2 * ranks), strict=True)
     return Rows(range(s // ranks + half * n, s // ranks + (half + 1) * n) for s, n in firsts)
 
 
 @functools.lru_cache(maxsize=64)
 def rank_order(packing: Packing, ranks: int) -> Rows:
-    """Reorders the whole batch into the first rank's rows, the second's, and so on."""
+    """Return the reordering of the whole batch into rank 0's rows, then rank 1's, and so on."""
     return Rows(span for rank in range(ranks) for span in held_rows(packing, ranks, rank).ranges)
 
 
 @functools.lru_cache(maxsize=64)
 def sequence_order(packing: Packing, ranks: int) -> Rows:
-    """The inverse of `rank_order`."""
+    """Return the inverse of `rank_order`."""
     per_rank = sum(packing.lengths) // ranks
     owners = [(rank, 0) for rank in range(ranks)] + [(rank, 1) for rank in reversed(range(ranks))]
     firsts = (
@@ -85,7 +89,7 @@ def sequence_order(packing: Packing, ranks: int) -> Rows:
 
 @functools.lru_cache(maxsize=64)
 def padding_rows(packing: Packing, ranks: int, rank: int) -> Rows:
-    """The padding among a rank's own rows."""
+    """Return the padding among a rank's own rows."""
     ranges, end = [], 0
     for number, span in packing.positions(ranks, rank):
         end += len(span)

@@ -1,5 +1,6 @@
 """Copy each token once per choice, sorted by key, and later sum the copies back."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,10 +11,11 @@ from megatron_npu.ops.dispatch import takes_npu_kernel
 
 
 class Permutation:
-    """`keys` is [tokens, choices], whole numbers below 2**24. Only the `kept` lowest get a row.
+    """Sorts the copies of the tokens by `keys`, such as their experts, and sums them back.
 
-    `like` tells the tokens' dtype and device, and need not hold them yet. Nothing here waits for
-    the device, or saves an activation.
+    `keys` is [tokens, choices], whole numbers below 2**24. Only the `kept` lowest get a row. `like`
+    tells the tokens' dtype and device, and need not hold them yet. Nothing here causes a host sync,
+    or saves an activation.
     """
 
     def __init__(
@@ -32,19 +34,21 @@ class Permutation:
             self._set_order(keys.flatten().float().argsort(stable=True)[:kept])
 
     def permute(self, tokens: Tensor) -> Tensor:
-        """[tokens, hidden] to [rows, hidden]. Call this first."""
+        """Copy tokens [tokens, hidden] into sorted rows [rows, hidden]. Call this first."""
         return _Move.apply(tokens, self._spread, self._collect)
 
     def permute_choices(self, values: Tensor) -> Tensor:
-        """[tokens, choices] to [rows]."""
+        """Sort a value per choice, [tokens, choices], into the order of the rows."""
         return values.flatten().index_select(0, self._order)
 
     def unpermute(self, rows: Tensor) -> Tensor:
+        """Sum the rows [rows, hidden] back into their tokens [tokens, hidden]."""
         return _Move.apply(rows, self._collect, self._spread)
 
     def _set_order(self, order: Tensor) -> None:
         choices = self._keys.shape[1]
-        self._order, self._tokens = order, order if choices == 1 else order // choices
+        self._order = order
+        self._tokens = order if choices == 1 else order // choices
 
     def _spread(self, tokens: Tensor) -> Tensor:
         if not self._on_npu or self._inverse is not None:
@@ -52,7 +56,8 @@ class Permutation:
         rows, inverse = torch.ops.npu.npu_moe_token_permute(
             tokens.contiguous(), self._keys.int().contiguous()
         )
-        self._inverse, places = inverse, torch.arange(len(rows), device=rows.device)
+        self._inverse = inverse
+        places = torch.arange(len(rows), device=rows.device)
         self._set_order(torch.empty_like(places).scatter_(0, inverse.long(), places))
         return rows
 
@@ -76,7 +81,9 @@ class _Move(torch.autograd.Function):
     """Spreading and collecting are each other's derivative."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, there: Any, back: Any) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, there: Callable[[Tensor], Tensor], back: Callable[[Tensor], Tensor]
+    ) -> Tensor:
         ctx.back = back
         return there(x)
 

@@ -12,6 +12,7 @@ from megatron_npu.ops.main_grad import main_grad_of
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, *, fused: bool = True) -> Tensor:
+    """Return the normalized input, from a fused form or, unless `fused`, from PyTorch's."""
     if fused and takes_npu_kernel("npu_rms_norm", x, lambda: _npu_limits(x, weight)):
         if main_grad_of(weight) is None or not torch.is_grad_enabled():
             return torch.ops.npu.npu_rms_norm(x, weight, eps)[0]

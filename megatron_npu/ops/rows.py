@@ -1,4 +1,4 @@
-"""Pick rows that the host knows by their ranges. One range is a view; several take an index."""
+"""Read and write the rows of a tensor that the host knows by their ranges."""
 
 import functools
 from collections.abc import Iterable
@@ -8,6 +8,8 @@ from torch import Tensor
 
 
 class Rows:
+    """A selection along the first dimension. One range is a slice; several need an index tensor."""
+
     def __init__(self, ranges: Iterable[range]) -> None:
         joined: list[range] = []
         for rows in filter(None, ranges):
@@ -18,18 +20,22 @@ class Rows:
         self._slice = slice(joined[0].start, joined[0].stop) if len(joined) == 1 else None
 
     def index(self, device: torch.device) -> Tensor:
+        """Return the numbers of the rows, as a cached tensor on `device`."""
         return _index(self.ranges, device)
 
     def of(self, x: Tensor) -> Tensor:
+        """Return these rows of `x`: a view if they are one range, and else a copy."""
         return x[self._slice] if self._slice else x.index_select(0, self.index(x.device))
 
     def put(self, destination: Tensor, x: Tensor) -> Tensor:
+        """Write `x` into these rows of `destination`, and return `destination`."""
         if self._slice:
             destination[self._slice] = x
             return destination
         return destination.index_copy_(0, self.index(x.device), x.to(destination.dtype))
 
     def add(self, destination: Tensor, x: Tensor) -> None:
+        """Add `x` to these rows of `destination`."""
         if self._slice:
             destination[self._slice].add_(x)
         else:

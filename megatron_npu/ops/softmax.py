@@ -9,11 +9,12 @@ HIDDEN_SCORE = -10000.0
 
 
 def fits_kernel(queries: int, keys: int) -> bool:
+    """Return whether the NPU's kernel takes scores of these lengths."""
     return all(32 <= size <= 4096 and size % 32 == 0 for size in (queries, keys))
 
 
 def scaled_masked_softmax(x: Tensor, mask: Tensor | None, scale: float) -> Tensor:
-    """x is [b, heads, queries, keys]; the boolean mask broadcasts to it."""
+    """Return the softmax of x [b, heads, queries, keys]. The boolean mask broadcasts to x."""
     if takes_npu_kernel("npu_scaled_masked_softmax", x, lambda: _npu_limits(x)):
         # The kernel insists on a mask, and cannot make a causal one itself.
         if mask is None:

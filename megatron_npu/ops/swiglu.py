@@ -11,6 +11,7 @@ from megatron_npu.ops.dispatch import takes_npu_kernel
 
 
 def swiglu(x: Tensor) -> Tensor:
+    """Return the SwiGLU of x [..., 2h], as [..., h]. Only the input is saved for backward."""
     if x.shape[-1] % 2:
         raise ValueError(f"SwiGLU needs an even last dimension, not {x.shape[-1]}.")
     if takes_npu_kernel("npu_swiglu", x, lambda: {"at most 8 dimensions": x.dim() <= 8}):

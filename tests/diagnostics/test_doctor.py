@@ -32,7 +32,7 @@ def test_it_passes_and_says_where_it_ran():
 BREAK_RANK_1 = """
 import os, sys, torch_npu
 from megatron_npu.cli.main import main
-from megatron_npu.emulator.kernels.registry import _kernels
+from megatron_npu.emulator.kernels.registration import _kernels
 if os.environ["RANK"] == "1":
     right = _kernels["npu_swiglu_backward"]
     _kernels["npu_swiglu_backward"] = lambda **arguments: right(**arguments) * 1.01
@@ -113,7 +113,7 @@ def examine(name):
     + [("grouped_matmul", "npu_grouped_matmul"), ("permutation", "_npu_moe_token_unpermute")],
 )
 def test_each_kernel_that_is_slightly_wrong_fails(monkeypatch, name, kernel):
-    from megatron_npu.emulator.kernels.registry import _kernels
+    from megatron_npu.emulator.kernels.registration import _kernels
 
     def wrong(**arguments):
         results, error = right(**arguments), 1.1 if name == "permutation" else 1.001  # bf16 only

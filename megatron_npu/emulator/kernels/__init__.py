@@ -13,12 +13,13 @@ from megatron_npu.emulator.kernels import (  # noqa: F401  importing one registe
     formats,
     mc2,
     norms,
-    registry,
+    registration,
     rotary,
     softmax,
 )
 
 
 def install() -> None:
-    registry.install()
+    """Register the reference kernels of `npu::` operators, and the overrides of aten's."""
+    registration.install()
     aten.install()

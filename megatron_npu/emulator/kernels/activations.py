@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from megatron_npu.emulator.kernels.registry import kernel, require, require_float, require_like
+from megatron_npu.emulator.kernels.registration import kernel, require, require_float, require_like
 
 
 def _swiglu_halves(x: Tensor, dim: int) -> tuple[Tensor, ...]:

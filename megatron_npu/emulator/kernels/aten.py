@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from megatron_npu.emulator.kernels.registry import (
+from megatron_npu.emulator.kernels.registration import (
     FLOATS,
     host,
     named_arguments,
@@ -120,6 +120,7 @@ def _check_adam_state(step: Tensor, param: Tensor, grad: Tensor, m: Tensor, v: T
 
 
 def install() -> None:
+    """Put each override in front of its operator's kernel for the device."""
     for name, function in _overrides.items():
         packet = getattr(torch.ops.aten, name)
         for op in (getattr(packet, overload) for overload in packet.overloads()):

@@ -17,7 +17,7 @@ from megatron_npu.emulator.kernels.attention_scores import (
     score_blocks,
     softmax,
 )
-from megatron_npu.emulator.kernels.registry import kernel, require, require_like
+from megatron_npu.emulator.kernels.registration import kernel, require, require_like
 
 _LANES = 8  # the statistics repeat each value this often
 # Arguments that change no result.
@@ -25,7 +25,8 @@ _HINTS = ("gen_mask_parallel", "sync", "softmax_in", "numels")
 
 
 def _sequences(operands: Operands, name: str, given: dict[str, Any]) -> list[slice]:
-    ends, rows = given.get(name), (operands.q if name == "actual_seq_qlen" else operands.k).shape[2]
+    ends = given.get(name)
+    rows = (operands.q if name == "actual_seq_qlen" else operands.k).shape[2]
     if operands.layout != "TND":
         require(not ends, name, "be left out unless the layout is TND")
         return [slice(0, rows)]
@@ -67,10 +68,8 @@ def _blocks(
         if not q.numel():
             continue
         require(k.numel(), "actual_seq_kvlen", "give every query a key")
-        shape, is_causal = (
-            (*q.shape[:3], k.shape[2]),
-            atten_mask is not None and sparse_mode in (2, 3),
-        )
+        shape = (*q.shape[:3], k.shape[2])
+        is_causal = atten_mask is not None and sparse_mode in (2, 3)
         hider = read_mask(shape, atten_mask, sparse_mode, pre_tockens, next_tockens)
         bias = None if pse is None else read_bias(shape, pse, is_causal)
         may_be_blind = inner_precise == 2 and not is_packed
@@ -116,11 +115,13 @@ def npu_fusion_attention(
     offset: int = 0,
     **given: Any,
 ) -> tuple[Any, ...]:
+    """Return the output, the softmax statistics, and what backward needs to repeat the dropout."""
     operands = read_operands(query, key, value, head_num, input_layout)
     if keep_prob < 1:
         seed, offset = _draw_from_default_generator()
     kept, numels = _dropout(keep_prob, seed, offset), 0
-    out, (maximum, total) = torch.zeros_like(operands.q), torch.zeros(2, *operands.q.shape[:3], 1)
+    out = torch.zeros_like(operands.q)
+    maximum, total = torch.zeros(2, *operands.q.shape[:3], 1)
     for rows, keys, scores in _blocks(operands, query.dtype, scale, **given):
         weights, maximum[:, :, rows], total[:, :, rows] = softmax(scores)
         out[:, :, rows] = (weights * kept(scores)) @ operands.v[:, :, keys]
@@ -147,7 +148,7 @@ def npu_fusion_attention_grad(
     offset: int = 0,
     **given: Any,
 ) -> tuple[Tensor, ...]:
-    """Like the device, this trusts the statistics and the output that it is given."""
+    """Return the gradients. Like the device, trust the given statistics and output."""
     operands = read_operands(query, key, value, head_num, input_layout)
     require_like("dy", dy, query)
     are_given = not (softmax_max is None or softmax_sum is None or attention_in is None)
@@ -156,10 +157,8 @@ def npu_fusion_attention_grad(
     )
     assert softmax_max is not None and softmax_sum is not None and attention_in is not None
     require_like("attention_in", attention_in, query)
-    order, (maximum, total) = (
-        _memory_order(operands, given),
-        torch.zeros(2, *operands.q.shape[:3], 1),
-    )
+    order = _memory_order(operands, given)
+    maximum, total = torch.zeros(2, *operands.q.shape[:3], 1)
     for name, lanes, read in (
         ("softmax_max", softmax_max, maximum),
         ("softmax_sum", softmax_sum, total),

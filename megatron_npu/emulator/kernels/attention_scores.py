@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from megatron_npu.emulator.kernels.registry import require, require_float, require_like
+from megatron_npu.emulator.kernels.registration import require, require_float, require_like
 
 UNLIMITED = 2147483647
 _BLOCK = 512
@@ -24,7 +24,7 @@ AXES = {
 
 @dataclass
 class Operands:
-    """In fp32, as [B, N, S, D], with a key and a value head per query head."""
+    """The query, key and value in fp32, as [B, N, S, D], with keys repeated for each query head."""
 
     q: Tensor
     k: Tensor
@@ -33,12 +33,15 @@ class Operands:
     groups: int
 
     def split(self, x: Tensor) -> Tensor:
+        """Return a tensor that has the query's layout as [B, N, S, D]."""
         return _to_bnsd(x, self.layout, self.q.shape[1])
 
     def merge(self, x: Tensor, like: Tensor) -> Tensor:
+        """Return a [B, N, S, D] tensor in the layout and the dtype of `like`."""
         return x.permute(*map(AXES[self.layout].index, range(4))).to(like.dtype).reshape(like.shape)
 
     def sum_groups(self, x: Tensor) -> Tensor:
+        """Sum a gradient over the query heads that share a key head."""
         return x.unflatten(1, (self.groups, -1)).sum(2)
 
 
@@ -48,6 +51,7 @@ def _to_bnsd(x: Tensor, layout: str, heads: int) -> Tensor:
 
 
 def read_operands(query: Tensor, key: Tensor, value: Tensor, heads: int, layout: str) -> Operands:
+    """Check the operands against the kernels' limits, and bring them into one layout."""
     require(layout in AXES, "input_layout", f"be one of {', '.join(AXES)} in the emulator")
     require_float("query", query)
     for name, operand in (("query", query), ("key", key)):
@@ -82,7 +86,10 @@ Hider = Callable[[Tensor, Tensor], Tensor]
 def read_mask(
     shape: tuple[int, ...], atten_mask: Tensor | None, sparse_mode: int, before: int, after: int
 ) -> Hider | None:
-    """`shape` is that of one sequence's scores."""
+    """Check a mask, and return the function that says what it hides.
+
+    `shape` is that of one sequence's scores.
+    """
     if atten_mask is None:
         return None  # and with it sparse_mode is ignored, as on the device
     require(atten_mask.dtype in (torch.bool, torch.uint8), "atten_mask", "be bool or uint8")
@@ -107,6 +114,7 @@ def read_mask(
 
 
 def require_triangle(atten_mask: Tensor | None, sparse_mode: int) -> None:
+    """Refuse any mask but the fixed triangle that the sparse modes from 2 on demand."""
     if atten_mask is not None and sparse_mode >= 2:
         # As words, which compare eight times as fast.
         is_triangle = atten_mask.shape == (2048, 2048) and torch.equal(
@@ -123,6 +131,7 @@ def _triangle() -> Tensor:
 
 
 def read_bias(shape: tuple[int, ...], pse: Tensor, is_causal: bool) -> Hider:
+    """Check a position bias, and return the function that gives its values for some queries."""
     batch, heads, queries, keys = shape
     if pse.shape in ((batch, heads, queries, keys), (1, heads, queries, keys)):
         return lambda i, j: pse[:, :, i[:, 0]].float()
@@ -157,7 +166,7 @@ def score_blocks(
 
 
 def softmax(scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The weights, each query's largest score, and its sum of exponentials."""
+    """Return the weights, each query's largest score, and its sum of exponentials."""
     maximum = scores.amax(-1, keepdim=True).nan_to_num(neginf=0.0)
     weights = (scores - maximum).exp()
     total = weights.sum(-1, keepdim=True).clamp(min=1)  # below 1 only where no key is seen

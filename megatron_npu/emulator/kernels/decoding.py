@@ -11,7 +11,7 @@ from megatron_npu.emulator.kernels.attention_scores import (
     score_blocks,
     softmax,
 )
-from megatron_npu.emulator.kernels.registry import kernel, require
+from megatron_npu.emulator.kernels.registration import kernel, require
 
 
 @kernel
@@ -29,6 +29,7 @@ def npu_fused_infer_attention_score(
     sparse_mode: int = 0,
     inner_precise: int = 0,
 ) -> tuple[Tensor, Tensor]:
+    """Return the output, and an empty tensor in the place of the log-sum-exp."""
     require(input_layout in ("BSH", "BSND", "BNSD"), "input_layout", "be BSH, BSND or BNSD")
     require(query.element_size() == 2, "query", "be fp16 or bf16")
     for name, operand in {
@@ -39,7 +40,8 @@ def npu_fused_infer_attention_score(
     }.items():
         require(operand is None or operand.is_contiguous(), name, "be contiguous")
     operands = read_operands(query, key, value, num_heads, input_layout)
-    (batch, heads, queries, width), keys = operands.q.shape, operands.k.shape[2]
+    batch, heads, queries, width = operands.q.shape
+    keys = operands.k.shape[2]
     require(width % 16 == 0 and width <= 512, "query", "have a head size of 16, 32, ... 512")
     require(batch <= 65536, "query", "have a batch size up to 65536")
     require(

@@ -1,11 +1,11 @@
-"""Grouped matrix products and the permutation of tokens."""
+"""Grouped GEMM and the permutation of tokens."""
 
 import itertools
 
 import torch
 from torch import Tensor
 
-from megatron_npu.emulator.kernels.registry import kernel, require, require_float
+from megatron_npu.emulator.kernels.registration import kernel, require, require_float
 
 
 def _spans(group_list: Tensor | None, total: int) -> list[slice]:
@@ -26,6 +26,7 @@ def npu_grouped_matmul(
     split_item: int = 0,
     group_type: int | None = None,
 ) -> list[Tensor]:
+    """Multiply in groups that split the rows (group_type 0) or the inner dimension (2)."""
     require(split_item in (2, 3), "split_item", "be 2 or 3 in the emulator")
     require(group_type in (0, 2), "group_type", "be 0 or 2 when group_list is a tensor")
     require(len(x) == 1 and x[0].dim() == 2, "x", "be one matrix")
@@ -76,6 +77,7 @@ def _require_rows(name: str, rows: Tensor) -> None:
 
 @kernel
 def npu_moe_token_permute(tokens: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the tokens' copies sorted by `indices`, and the row to which each copy has gone."""
     _require_rows("tokens", tokens)
     require(indices.dtype in (torch.int32, torch.int64), "indices", "be int32 or int64")
     require(

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from megatron_npu.emulator.kernels.registry import kernel, require
+from megatron_npu.emulator.kernels.registration import kernel, require
 
 _PLAIN_FORMATS = (0, 2, 30)  # NCHW, ND and NCDHW all keep the elements in their usual order
 

@@ -1,18 +1,19 @@
-"""Matrix products fused with a collective, over the gloo backend that `hcom` names."""
+"""GEMMs fused with a collective, over the gloo backend that `hcom` names."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from megatron_npu.emulator.kernels.registry import kernel, require
+from megatron_npu.emulator.kernels.registration import kernel, require
 
 # Filled by the backends' `get_hccl_comm_name`.
 COMMUNICATORS: dict[str, Any] = {}
-_first_used: dict[str, str] = {}
+_first_hcom: str | None = None
 
 
 def _backend(x1: Tensor, x2: Tensor, hcom: str, world_size: int, bias: Tensor | None) -> Any:
+    global _first_hcom
     require(x1.dtype in (torch.float16, torch.bfloat16), "input", "be fp16 or bf16")
     require(x2.dtype == x1.dtype, "x2", "have the input's dtype")
     require(x1.dim() == 2 and x1.is_contiguous(), "input", "be a contiguous matrix")
@@ -25,8 +26,9 @@ def _backend(x1: Tensor, x2: Tensor, hcom: str, world_size: int, bias: Tensor | 
         world_size == COMMUNICATORS[hcom].gloo.size(), "world_size", "be the communicator's size"
     )
     require(world_size in (2, 4, 8), "world_size", "be 2, 4 or 8 on Atlas A2")
-    first = _first_used.setdefault("hcom", hcom)
-    require(hcom == first, "hcom", "be the same in all of a process's calls on Atlas A2")
+    if _first_hcom is None:
+        _first_hcom = hcom
+    require(hcom == _first_hcom, "hcom", "be the same in all of a process's calls on Atlas A2")
     return COMMUNICATORS[hcom].gloo
 
 
@@ -39,6 +41,7 @@ def npu_all_gather_base_mm(
     bias: Tensor | None = None,
     gather_output: bool = True,
 ) -> tuple[Tensor, Tensor]:
+    """All-gather the input and multiply it by `x2`. Return the gathered input too, if asked."""
     parts = [torch.empty_like(input) for _ in range(world_size)]
     _backend(input, x2, hcom, world_size, bias).allgather([parts], [input]).wait()
     gathered = torch.cat(parts)
@@ -50,6 +53,7 @@ def npu_all_gather_base_mm(
 def npu_mm_reduce_scatter_base(
     input: Tensor, x2: Tensor, hcom: str, world_size: int, bias: Tensor | None = None
 ) -> Tensor:
+    """Multiply the input by `x2`, and reduce-scatter the result's rows."""
     backend = _backend(input, x2, hcom, world_size, bias)
     require(len(input) % world_size == 0, "input", "have a multiple of world_size rows")
     product = (input.float() @ x2.float()).to(input.dtype)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from megatron_npu.emulator.kernels.registry import kernel, require, require_float, require_like
+from megatron_npu.emulator.kernels.registration import kernel, require, require_float, require_like
 
 
 def _normalised_dims(x: Tensor, gamma: Tensor) -> tuple[int, ...]:
@@ -17,6 +17,7 @@ def _normalised_dims(x: Tensor, gamma: Tensor) -> tuple[int, ...]:
 
 @kernel
 def npu_rms_norm(input: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> tuple[Tensor, Tensor]:
+    """Return the normalized input, and the reciprocal of each row's RMS in fp32."""
     dims, x = _normalised_dims(input, gamma), input.float()
     rstd = ((x * x).mean(dims, keepdim=True) + epsilon) ** -0.5
     return (x * rstd * gamma.float()).to(input.dtype), rstd
@@ -26,6 +27,7 @@ def npu_rms_norm(input: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> tuple[T
 def npu_rms_norm_backward(
     dy: Tensor, input: Tensor, gamma: Tensor, rstd: Tensor
 ) -> tuple[Tensor, Tensor]:
+    """Return the gradient of the input, and that of `gamma` in fp32."""
     dims, x = _normalised_dims(input, gamma), input.float()
     require_like("dy", dy, input)
     require(rstd.dtype == torch.float32, "rstd", "be fp32")

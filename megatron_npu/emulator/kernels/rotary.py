@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from megatron_npu.emulator.kernels.registry import kernel, require, require_float, require_like
+from megatron_npu.emulator.kernels.registration import kernel, require, require_float, require_like
 
 
 def _rotation(x: Tensor, r1: Tensor, r2: Tensor, mode: str) -> Tensor:
+    """Check the operands against the kernel's limits, and return the matrix of rot."""
     require_float("input", x)
     require(mode in ("half", "interleave"), "rotary_mode", "be 'half' or 'interleave'")
     require(x.dim() in (3, 4), "input", "have 3 or 4 dimensions")
@@ -52,6 +53,7 @@ def npu_rotary_mul(input: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str = "ha
 def npu_rotary_mul_backward(
     grad: Tensor, input: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str = "half"
 ) -> tuple[Tensor, ...]:
+    """Return the gradients of the input, of `r1` and of `r2`."""
     require_like("grad", grad, input)
     rotation, x, dy = _rotation(input, r1, r2, rotary_mode), input.float(), grad.float()
     dx = dy * r1 + (dy * r2) @ rotation.T

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from megatron_npu.emulator.kernels.registry import kernel, require, require_float, require_like
+from megatron_npu.emulator.kernels.registration import kernel, require, require_float, require_like
 
 
 def _check(name: str, x: Tensor, mask: Tensor, fixed_triu_mask: bool) -> None:

@@ -15,7 +15,7 @@ __all__ = ["CAUSAL", "FULL", "Attended", "Spec", "attention", "backward", "forwa
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> Tensor:
-    """Returns [sq, b, heads, dv]."""
+    """Return attention's output [sq, b, heads, dv], in the fastest form that takes this input."""
     if not spec.query_lengths:
         key, value, spec = _within_reach(len(query), key, value, spec)
     if decoding.applies(query, key, value, spec):
@@ -28,7 +28,7 @@ def attention(query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> Tensor:
 
 
 def forward(query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> Attended:
-    """For callers that put attention together from parts, outside autograd."""
+    """Run attention outside autograd, for callers that put it together from parts."""
     form = npu if npu.applies(query, key, value, spec) else blockwise
     return form.forward(query, key, value, spec)
 
@@ -36,7 +36,10 @@ def forward(query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> Attended:
 def backward(
     grad: Tensor, query: Tensor, key: Tensor, value: Tensor, spec: Spec, attended: Attended
 ) -> tuple[Tensor, ...]:
-    """If `attended` is over more keys than these, the gradients are these keys' share."""
+    """Return the gradients of the query, the key and the value, after `forward`.
+
+    If `attended` is over more keys than these, the gradients are these keys' share.
+    """
     form = npu if npu.applies(query, key, value, spec) else blockwise
     return form.backward(grad, query, key, value, spec, attended)
 

@@ -1,4 +1,7 @@
-"""Attention in plain operators, a block of queries at a time, recomputed in backward."""
+"""Attention in plain operators, a block of queries at a time, recomputed in backward.
+
+It takes every input, and like FlashAttention it never holds all the scores.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,6 +27,7 @@ class _Block(NamedTuple):
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> Tensor:
+    """Return attention's output, with a backward pass that recomputes the scores."""
     return _Attention.apply(query, key, value, spec)
 
 
@@ -44,7 +48,9 @@ class _Attention(torch.autograd.Function):
 
 
 def forward(query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> Attended:
-    wide, groups = accumulation_type(query), key.shape[2]
+    """Return the output and the softmax statistics, outside autograd."""
+    wide = accumulation_type(query)
+    groups = key.shape[2]
     output = query.new_zeros(*query.shape[:3], value.shape[3])
     maximum = query.new_zeros(query.shape[:3], dtype=wide)
     total = torch.ones_like(maximum)
@@ -67,7 +73,9 @@ def forward(query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> Attended:
 def backward(
     grad: Tensor, query: Tensor, key: Tensor, value: Tensor, spec: Spec, attended: Attended
 ) -> tuple[Tensor, ...]:
-    wide, groups = accumulation_type(query), key.shape[2]
+    """Return the gradients of the query, the key and the value, from the softmax statistics."""
+    wide = accumulation_type(query)
+    groups = key.shape[2]
     k, v = (_stacked(x, groups, wide) for x in (key, value))
     d_query, d_k, d_v = (x.new_zeros(x.shape) for x in (query, k, v))
     per_query = query, grad, attended.output, attended.maximum[..., None], attended.total[..., None]
@@ -90,6 +98,7 @@ def backward(
 
 
 def _blocks(spec: Spec, queries: int, keys: int) -> Iterator[_Block]:
+    """Yield the blocks of queries that see any key, sequence by sequence."""
     left, right = spec.window
     for rows, columns in spec.sequences(queries, keys):
         shift = columns.stop - rows.stop
@@ -114,6 +123,7 @@ def _write(destination: Tensor, stacked: Tensor) -> None:
 
 
 def _scores(q: Tensor, k: Tensor, spec: Spec, block: _Block) -> Tensor:
+    """Return a block's scaled scores, with ALiBi added and -inf where a key is hidden."""
     stacked = (q * spec.scale) @ k[:, :, block.columns].mT
     queries, keys = block.rows.stop - block.rows.start, stacked.shape[3]
     scores = stacked.view(len(q), -1, queries, keys)
@@ -139,6 +149,7 @@ def _generators(device: torch.device) -> Any:
 
 @contextmanager
 def _replaying(random_state: Tensor | None, device: torch.device) -> Iterator[None]:
+    """Draw random numbers from `random_state` inside the block, to repeat forward's dropout."""
     if random_state is None:
         yield
         return

@@ -9,6 +9,7 @@ from megatron_npu.ops.dispatch import takes_npu_kernel
 
 
 def applies(query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> bool:
+    """Return whether this is inference over a cache, within the limits of the kernel."""
     needs_grad = torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value))
     if needs_grad or spec.dropout or not (spec.fused and spec.decoding):
         return False
@@ -30,6 +31,7 @@ def applies(query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> bool:
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> Tensor:
+    """Return the output of the inference kernel, with zeros for a query that sees no key."""
     queries, batch, heads, width = query.shape
     masking = npu.masking(query, len(key), spec, ("pre_tokens", "next_tokens"))
     is_one_masked_query = queries == 1 and spec.mask is not None

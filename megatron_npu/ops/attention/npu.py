@@ -1,4 +1,4 @@
-"""Attention on `npu_fusion_attention`."""
+"""Attention on `npu_fusion_attention`, Ascend's FlashAttention."""
 
 import functools
 import itertools
@@ -23,6 +23,7 @@ _LANES = 8  # the statistics repeat each value this often
 
 
 def applies(query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> bool:
+    """Return whether the input is on an NPU and within the limits of the kernel."""
     return spec.fused and takes_npu_kernel(
         "npu_fusion_attention", query, lambda: _limits(query, key, value, spec)
     )
@@ -55,15 +56,18 @@ def _limits(query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> dict[str, 
 
 
 def _has_blind_queries(queries: int, keys: int, spec: Spec) -> bool:
+    """Return whether the window leaves some query without any key."""
     _, right = spec.window
     return keys == 0 or (right is not None and queries > keys + right)
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> Tensor:
+    """Return the kernel's output, which torch_npu's own derivative makes differentiable."""
     return _output(_call(query, key, value, spec)[0], query, value)
 
 
 def forward(query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> Attended:
+    """Return the output and the softmax statistics, in the layout that `Attended` gives them."""
     output, maximum, total, _, *random_state = _call(query, key, value, spec)
     maximum, total = (_read_statistic(x, query, spec) for x in (maximum, total))
     return Attended(_output(output, query, value), maximum, total, random_state)
@@ -72,6 +76,7 @@ def forward(query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> Attended:
 def backward(
     grad: Tensor, query: Tensor, key: Tensor, value: Tensor, spec: Spec, attended: Attended
 ) -> tuple[Tensor, ...]:
+    """Return the gradients of the query, the key and the value, from the softmax statistics."""
     *operands, output = _operands(spec, query, key, value, grad, attended.output)
     seed, offset, numels = attended.random_state
     grads = torch.ops.npu.npu_fusion_attention_grad(
@@ -102,7 +107,7 @@ def _operands(spec: Spec, query: Tensor, *others: Tensor) -> list[Tensor]:
 
 
 def widened(x: Tensor, width: int) -> Tensor:
-    """Ascend's documentation demands keys and values of one shape."""
+    """Pad the heads of `x` to `width`, as Ascend demands keys and values of one shape."""
     return x if x.shape[3] == width else F.pad(x, (0, width - x.shape[3]))
 
 
@@ -127,12 +132,17 @@ def _settings(query: Tensor, keys: int, spec: Spec) -> dict[str, Any]:
 
 
 def masking(query: Tensor, keys: int, spec: Spec, band_names: tuple[str, str]) -> dict[str, Any]:
-    """The keywords that say what is hidden. The kernels differ in how they spell a band's."""
+    """Return the kernel's keywords that say which keys are hidden.
+
+    The training and the inference kernel spell a band's two keywords differently, so the caller
+    gives them as `band_names`.
+    """
     queries, batch, *_ = query.shape
     if spec.mask is not None or (
         not spec.query_lengths and _has_blind_queries(queries, keys, spec)
     ):
-        mask: Any = spec.hidden(queries, keys, query.device)
+        mask = spec.hidden(queries, keys, query.device)
+        assert mask is not None
         # The kernel broadcasts over heads, or over batch and heads, and in no other way.
         mask = mask.expand(batch if mask.shape[1] > 1 else -1, -1, -1, -1).contiguous()
         return {"atten_mask": mask, "inner_precise": _ALLOW_HIDDEN_ROWS}

@@ -8,7 +8,10 @@ from megatron_npu.ops.attention.spec import CAUSAL, FULL, Spec
 
 
 def applies(query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> bool:
-    """Elsewhere PyTorch needs a full mask, repeats the keys, or keeps every score for backward."""
+    """Return whether PyTorch has a fused kernel for this input on its device.
+
+    For other inputs it would need a full mask, repeat the keys, or keep every score for backward.
+    """
     is_square = len(query) == len(key) and spec.query_lengths == spec.key_lengths
     # Its causal mask is aligned at the top left, and takes no other beside it.
     fits = spec.window == FULL or (spec.window == CAUSAL and is_square and spec.mask is None)
@@ -23,6 +26,7 @@ def applies(query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> bool:
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> Tensor:
+    """Return attention's output, with one call for each sequence of a packed input."""
     if not spec.query_lengths:
         return _one_sequence(query, key, value, spec)
     sequences = zip(

@@ -18,7 +18,10 @@ CAUSAL: Window = (None, 0)
 
 @dataclass(frozen=True, eq=False)
 class Spec:
-    """Queries and keys are aligned at the bottom right: the last of each has the same position."""
+    """The settings of one call of attention.
+
+    Queries and keys are aligned at the bottom right: the last of each has the same position.
+    """
 
     scale: float
     # How many keys before and after its own position a query sees. None is no limit.
@@ -38,19 +41,22 @@ class Spec:
     decoding: bool = False
 
     def packed(self, query_lengths: tuple[int, ...], key_lengths: tuple[int, ...]) -> "Spec":
-        """For input with these sequences. One alone needs no packing, and may be a batch."""
+        """Return the spec for packed sequences of these lengths.
+
+        One sequence alone needs no packing, and may then be a batch.
+        """
         if len(query_lengths) == 1:
             return self
         return replace(self, query_lengths=query_lengths, key_lengths=key_lengths)
 
     def sequences(self, queries: int, keys: int) -> Iterator[tuple[range, range]]:
-        """The rows of each sequence's queries and keys."""
+        """Yield the rows of each sequence's queries and of its keys."""
         sides = (self.query_lengths or (queries,), self.key_lengths or (keys,))
         bounds = (itertools.pairwise(itertools.accumulate(side, initial=0)) for side in sides)
         return zip(*(itertools.starmap(range, side) for side in bounds), strict=True)
 
     def hidden(self, queries: int, keys: int, device: torch.device) -> Tensor | None:
-        """All that is hidden as one mask, for code that can take it in no other way."""
+        """Return all that is hidden as one full mask, for code that can take it in no other way."""
         if self.query_lengths:
             hidden = torch.ones(1, 1, queries, keys, dtype=torch.bool, device=device)
             for rows, columns in self.sequences(queries, keys):

@@ -17,20 +17,28 @@ from megatron_npu.ops.rows import Rows
 
 
 def all_gather_attention(
-    query: Tensor, key: Tensor, value: Tensor, spec: Spec, packing: Packing, group: Any
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    spec: Spec,
+    packing: Packing,
+    group: dist.ProcessGroup,
 ) -> Tensor:
-    """For causal windows and full attention. A mask is over this rank's queries and all keys."""
+    """Return the output for this rank's queries, after an all-gather of the keys and values.
+
+    It serves causal windows and full attention. A mask is over this rank's queries and all keys.
+    """
     return _AllGather.apply(query, key, value, list(_halves(spec, packing, group)), packing, group)
 
 
-def gathered(x: Tensor, packing: Packing, group: Any) -> Tensor:
-    """All ranks' rows, in the order of the whole batch."""
+def gathered(x: Tensor, packing: Packing, group: dist.ProcessGroup) -> Tensor:
+    """All-gather the ranks' rows, and return them in the order of the whole batch."""
     whole = x.new_empty(group.size() * len(x), *x.shape[1:])
     dist.all_gather_into_tensor(whole, x.contiguous(), group=group)
     return sequence_order(packing, group.size()).of(whole)
 
 
-def _scattered(whole: Tensor, packing: Packing, group: Any) -> Tensor:
+def _scattered(whole: Tensor, packing: Packing, group: dist.ProcessGroup) -> Tensor:
     own = whole.new_empty(len(whole) // group.size(), *whole.shape[1:])
     dist.reduce_scatter_tensor(own, rank_order(packing, group.size()).of(whole), group=group)
     return own
@@ -42,7 +50,8 @@ class _Half(NamedTuple):
     spec: Spec
 
 
-def _halves(spec: Spec, packing: Packing, group: Any) -> Iterator[_Half]:
+def _halves(spec: Spec, packing: Packing, group: dist.ProcessGroup) -> Iterator[_Half]:
+    """Yield this rank's two chunks of queries, each with the keys that it may see."""
     left, right = spec.window
     for half in (0, 1):
         chunks = packing.chunks(group.size(), group.rank(), half)
@@ -71,7 +80,7 @@ class _AllGather(torch.autograd.Function):
         value: Tensor,
         halves: list[_Half],
         packing: Packing,
-        group: Any,
+        group: dist.ProcessGroup,
     ) -> Tensor:
         k, v = (gathered(x, packing, group) for x in (key, value))
         output = query.new_empty(*query.shape[:3], value.shape[3])

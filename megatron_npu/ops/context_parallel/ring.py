@@ -17,9 +17,17 @@ from megatron_npu.ops.rows import Rows
 
 
 def ring_attention(
-    query: Tensor, key: Tensor, value: Tensor, spec: Spec, packing: Packing, group: Any
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    spec: Spec,
+    packing: Packing,
+    group: dist.ProcessGroup,
 ) -> Tensor:
-    """For causal or full attention, with no mask and no ALiBi."""
+    """Return the output for this rank's queries, under causal or full attention.
+
+    It takes no mask and no ALiBi.
+    """
     return _Ring.apply(query, key, value, list(_steps(spec, packing, group)), group)
 
 
@@ -29,8 +37,8 @@ class _Step(NamedTuple):
     spec: Spec
 
 
-def _steps(spec: Spec, packing: Packing, group: Any) -> Iterator[_Step]:
-    """What this rank computes with its own keys, with those of the rank before it, and so on."""
+def _steps(spec: Spec, packing: Packing, group: dist.ProcessGroup) -> Iterator[_Step]:
+    """Yield what this rank computes with its own keys, then the previous rank's, and so on."""
     ranks, rank = group.size(), group.rank()
     whole = Rows([range(sum(packing.lengths) // ranks)]), packing.share(ranks)
     first, second = ((half_rows(packing, ranks, h), packing.share(2 * ranks)) for h in (0, 1))
@@ -47,7 +55,12 @@ def _steps(spec: Spec, packing: Packing, group: Any) -> Iterator[_Step]:
 class _Ring(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, steps: list[_Step], group: Any
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        steps: list[_Step],
+        group: dist.ProcessGroup,
     ) -> Tensor:
         ctx.steps, ctx.group, ctx.random_states = steps, group, []
         merged: list[Tensor] = []
@@ -88,7 +101,7 @@ class _Ring(torch.autograd.Function):
 
 
 def _merge(merged: list[Tensor], rows: Rows, part: Attended) -> None:
-    """Two softmaxes over separate keys become one over both."""
+    """Fold `part` into `merged`, so that two softmaxes over separate keys become one over both."""
     output, maximum, total = map(rows.of, merged)
     largest = torch.maximum(maximum, part.maximum)
     added = part.total * (part.maximum - largest).exp()
@@ -98,7 +111,7 @@ def _merge(merged: list[Tensor], rows: Rows, part: Attended) -> None:
         rows.put(destination, rows_now)
 
 
-def _circling(tensors: list[Tensor], group: Any) -> Iterator[list[Tensor]]:
+def _circling(tensors: list[Tensor], group: dist.ProcessGroup) -> Iterator[list[Tensor]]:
     """Yield each rank's tensors in turn, while the next ones are on their way."""
     for _ in range(group.size() - 1):
         arriving = _Shift(tensors, group)
@@ -110,7 +123,7 @@ def _circling(tensors: list[Tensor], group: Any) -> Iterator[list[Tensor]]:
 class _Shift:
     """Send tensors to the next rank, and receive their like from the previous."""
 
-    def __init__(self, tensors: Sequence[Tensor], group: Any) -> None:
+    def __init__(self, tensors: Sequence[Tensor], group: dist.ProcessGroup) -> None:
         members = dist.get_process_group_ranks(group)
         following, previous = (members[(group.rank() + way) % len(members)] for way in (1, -1))
         # As one message, since a batch of HCCL's takes one per peer. It is kept until it has left.

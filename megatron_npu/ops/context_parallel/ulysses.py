@@ -12,6 +12,8 @@ from torch import Tensor
 from megatron_npu.ops.attention import Spec
 from megatron_npu.ops.packing import Packing, rank_order, sequence_order
 
+_Exchange = Callable[[tuple[Tensor, ...], Packing, dist.ProcessGroup], tuple[Tensor, ...]]
+
 
 def ulysses_attention(
     query: Tensor,
@@ -19,12 +21,16 @@ def ulysses_attention(
     value: Tensor,
     spec: Spec,
     packing: Packing,
-    group: Any,
+    group: dist.ProcessGroup,
     attend: Callable[[Tensor, Tensor, Tensor, Spec], Tensor],
 ) -> Tensor:
-    """`attend` gets all of the group's positions, in order."""
+    """Return the output for this rank's queries, with an all-to-all before and after `attend`.
+
+    `attend` gets all of the group's positions in order, for this rank's share of the heads.
+    """
     ranks, heads = group.size(), query.shape[2] // group.size()
-    if (copies := ranks // math.gcd(key.shape[2], ranks)) > 1:  # too few groups to go round
+    copies = ranks // math.gcd(key.shape[2], ranks)
+    if copies > 1:  # there are too few query groups for each rank to get whole ones
         key, value = (
             x[:, :, :, None].expand(-1, -1, -1, copies, -1).flatten(2, 3) for x in (key, value)
         )
@@ -35,9 +41,16 @@ def ulysses_attention(
 
 
 class _Trade(torch.autograd.Function):
+    """Runs one exchange in forward, and its inverse in backward."""
+
     @staticmethod
     def forward(
-        ctx: Any, there: Any, back: Any, packing: Packing, group: Any, *tensors: Tensor
+        ctx: Any,
+        there: _Exchange,
+        back: _Exchange,
+        packing: Packing,
+        group: dist.ProcessGroup,
+        *tensors: Tensor,
     ) -> tuple[Tensor, ...]:
         ctx.trade = back, packing, group
         return there(tensors, packing, group)
@@ -48,19 +61,23 @@ class _Trade(torch.autograd.Function):
         return None, None, None, None, *back(grads, packing, group)
 
 
-def _for_heads(tensors: tuple[Tensor, ...], packing: Packing, group: Any) -> tuple[Tensor, ...]:
+def _for_heads(
+    tensors: tuple[Tensor, ...], packing: Packing, group: dist.ProcessGroup
+) -> tuple[Tensor, ...]:
     ranks = group.size()
     sent = [x.unflatten(2, (ranks, -1)).movedim(2, 0).flatten(0, 1) for x in tensors]
     return tuple(map(sequence_order(packing, ranks).of, _all_to_all(sent, group)))
 
 
-def _for_positions(tensors: tuple[Tensor, ...], packing: Packing, group: Any) -> tuple[Tensor, ...]:
+def _for_positions(
+    tensors: tuple[Tensor, ...], packing: Packing, group: dist.ProcessGroup
+) -> tuple[Tensor, ...]:
     ranks = group.size()
-    received = _all_to_all([*map(rank_order(packing, ranks).of, tensors)], group)
+    received = _all_to_all([rank_order(packing, ranks).of(x) for x in tensors], group)
     return tuple(x.unflatten(0, (ranks, -1)).movedim(0, 2).flatten(2, 3) for x in received)
 
 
-def _all_to_all(tensors: list[Tensor], group: Any) -> list[Tensor]:
+def _all_to_all(tensors: list[Tensor], group: dist.ProcessGroup) -> list[Tensor]:
     sent = [x.contiguous() for x in tensors]
     received = [x.new_empty(x.shape) for x in sent]
     works = [

@@ -8,6 +8,7 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -25,30 +26,35 @@ class _LimitError(Exception):
 
 
 def kernel(function: Function) -> Function:
+    """Mark a function as the reference kernel of the `npu::` operator that has its name."""
     _kernels[function.__name__] = function
     return function
 
 
 def require(is_met: object, argument: str, limit: str) -> None:
+    """Refuse the call unless `is_met`. The message reads "'argument' must <limit>"."""
     if not is_met:
         raise _LimitError(f"'{argument}' must {limit}")
 
 
 def require_float(argument: str, tensor: Tensor) -> None:
+    """Refuse a tensor that is not fp16, bf16 or fp32."""
     require(tensor.dtype in FLOATS, argument, f"be fp16, bf16 or fp32, not {tensor.dtype}")
 
 
 def require_like(argument: str, tensor: Tensor, model: Tensor) -> None:
+    """Refuse a tensor whose dtype or shape differs from that of `model`."""
     same = tensor.dtype == model.dtype and tensor.shape == model.shape
     require(same, argument, f"be {model.dtype} of shape {tuple(model.shape)}")
 
 
 def host(tensor: Tensor) -> Tensor:
-    """A CPU tensor over the same bytes."""
+    """Return a CPU tensor over the same bytes as a device's tensor."""
     return torch.ops.npu_emulator.host(tensor.detach())
 
 
 def install() -> None:
+    """Give each `npu::` operator its reference kernel, or else one that says there is none."""
     for full_name in torch._C._dispatch_get_all_op_names():
         namespace, _, overload = full_name.partition("::")
         name = overload.partition(".")[0]
@@ -60,13 +66,17 @@ def install() -> None:
             _library.impl(overload, functools.partial(_refuse, full_name), "PrivateUse1")
 
 
-def named_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def named_arguments(
+    op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Return the arguments of a call by the names that the operator's schema gives them."""
     names = (argument.name for argument in op._schema.arguments)
     return {**dict(zip(names, args, strict=False)), **kwargs}
 
 
 @contextmanager
-def naming_the_operator(op: Any) -> Iterator[None]:
+def naming_the_operator(op: OpOverload) -> Iterator[None]:
+    """Turn a limit that is broken inside the block into a RuntimeError that names `op`."""
     try:
         yield
     except _LimitError as error:
@@ -95,8 +105,10 @@ def _run(name: str, *args: Any, **kwargs: Any) -> Any:
         return tree_map_only(Tensor, to_device, results)
 
 
-def _taken_by(function: Callable[..., Any], op: Any, given: dict[str, Any]) -> dict[str, Any]:
-    """An argument that a kernel does not name must be at its default."""
+def _taken_by(
+    function: Callable[..., Any], op: OpOverload, given: dict[str, Any]
+) -> dict[str, Any]:
+    """Return the arguments that a kernel names. Any other one must be at its default."""
     spec = inspect.getfullargspec(function)
     unnamed = set() if spec.varkw else given.keys() - spec.args
     for argument in op._schema.arguments:

@@ -34,7 +34,7 @@ def patch_utils(patcher: Patcher) -> None:
     tex = SimpleNamespace(
         thd_get_partitioned_indices=transformer_engine.thd_get_partitioned_indices
     )
-    patcher.add(
+    patcher.supply(
         module,
         {"tex": tex},
         why="Split a packed batch among context-parallel ranks",

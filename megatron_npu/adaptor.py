@@ -36,7 +36,8 @@ class Adaptation:
             f"Megatron: {self.megatron_version} in {self.megatron_path}",
         ]
         lines += [
-            f"{patch.status:8}{patch.target}\n{'':8}  {patch.reason}" for patch in self.patches
+            f"{patch.status:8}{patch.target}\n{'':8}  {patch.reason} ({patch.source})"
+            for patch in self.patches
         ]
         return "\n".join(lines)
 

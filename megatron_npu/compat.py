@@ -71,6 +71,9 @@ MLA_ROPE_IGNORES_PADDING = Trait(before="0.14")
 CP_COMM_TYPE_IS_OFF_BY_ONE = Trait(before="0.17")
 # A sequential expert adds its bias in place to the output of its second linear layer.
 EXPERT_ADDS_BIAS_IN_PLACE = Trait(since="0.15")
+# An MoE layer has its dispatcher move the tokens in one call, and later in three steps.
+DISPATCHES_IN_ONE_CALL = Trait(before="0.13")
+DISPATCHES_IN_STEPS = Trait(since="0.13")
 
 # For each module that Megatron moved: its earlier path, and the releases that have it there.
 MOVED_MODULES = {
@@ -148,7 +151,7 @@ def sharding_keywords(
 
 
 def stage_keywords(
-    function: Callable[..., Any], vp_stage: int | None, pp_rank: int | None
+    function: Callable[..., Any], vp_stage: int | None, pp_rank: int | None = None
 ) -> dict[str, Any]:
     """Return the keywords that name a pipeline stage: `vp_stage` from 0.13, `pp_rank` from 0.15."""
     return _taken_by(function, vp_stage=vp_stage, pp_rank=pp_rank)
@@ -159,12 +162,19 @@ def rope_keywords(function: Callable[..., Any], **keywords: Any) -> dict[str, An
     return _taken_by(function, **keywords)
 
 
-def decoder_block_spec(config: "TransformerConfig", use_te: bool, qk_l2_norm: bool) -> Any:
-    """Return the spec of a GPT's layers, with `qk_l2_norm` on the releases that take it."""
+def decoder_block_spec(
+    config: "TransformerConfig", use_te: bool, qk_l2_norm: bool, vp_stage: int | None = None
+) -> Any:
+    """Return the spec of a GPT's layers, passing each release the keywords that it takes."""
     from megatron.core.models.gpt import gpt_layer_specs
 
     build = gpt_layer_specs.get_gpt_decoder_block_spec
-    return build(config, use_te, **_taken_by(build, qk_l2_norm=qk_l2_norm))
+    offered = {
+        "normalization": config.normalization,
+        "qk_l2_norm": qk_l2_norm,
+        "vp_stage": vp_stage,
+    }
+    return build(config, use_te, **_taken_by(build, **offered))
 
 
 def group_collection(
@@ -201,6 +211,15 @@ def groups_of_attention(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if args:
         return args[0]
     return kwargs.get("pg_collection", kwargs.get("model_comm_pgs"))
+
+
+def group_of_fsdp(args: Sequence[Any], kwargs: Mapping[str, Any]) -> "ProcessGroup | None":
+    """Find the process group among the arguments of FSDP's wrapper after `sub_modules_to_wrap`.
+
+    From 0.14 `disable_bucketing` comes before it.
+    """
+    position = 1 if Trait(since="0.14") else 0
+    return args[position] if len(args) > position else kwargs.get("process_group")
 
 
 def local_attention_has_windows(config: "TransformerConfig") -> bool:

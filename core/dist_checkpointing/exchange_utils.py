@@ -7,7 +7,7 @@ from megatron_npu.releases import Releases
 
 
 def patch(patcher: Patcher) -> None:
-    patcher.add(
+    patcher.supply(
         "megatron.core.dist_checkpointing.exchange_utils",
         {"np": ModuleOverlay(numpy, product=numpy.prod)},
         why="Saving the distributed optimizer fails on NumPy 2",

@@ -15,15 +15,14 @@ from megatron.core import distributed, parallel_state
 from megatron.core.distributed.data_parallel_base import _BaseDataParallel
 from megatron.core.transformer.module import Float16Module
 from torch import Tensor, nn
-from torch.distributed import ProcessGroup
 
-from megatron_npu.errors import UnsupportedError
+from megatron_npu import compat
 from megatron_npu.features.fsdp.mesh import shard_group
 from megatron_npu.features.fsdp.sharding import shard_model, stop_accumulation_fusion
 from megatron_npu.log import notice
 from megatron_npu.ops import flat
-from megatron_npu.patching import Patcher
-from megatron_npu.settings import options
+from megatron_npu.patching import Patcher, overrides
+from megatron_npu.settings.exclusions import FSDP_WRAPPER
 
 if TYPE_CHECKING:
     from megatron.core.distributed import DistributedDataParallelConfig
@@ -43,12 +42,13 @@ class TorchFullyShardedDataParallel(distributed.TorchFullyShardedDataParallel):
         ddp_config: DistributedDataParallelConfig,
         module: nn.Module,
         sub_modules_to_wrap: Iterable[type] = (),
-        disable_bucketing: bool = False,
-        process_group: ProcessGroup | None = None,
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
         _BaseDataParallel.__init__(self, config, module)
-        refuse_beside_fsdp(config)
+        FSDP_WRAPPER.enforce(config)
         self.ddp_config = ddp_config
+        process_group = compat.group_of_fsdp(args, kwargs)
         self.process_group = process_group or parallel_state.get_data_parallel_group(
             with_context_parallel=True
         )
@@ -73,6 +73,7 @@ class TorchFullyShardedDataParallel(distributed.TorchFullyShardedDataParallel):
         """The outermost of FSDP's units."""
         return self.module.module if isinstance(self.module, Float16Module) else self.module
 
+    @overrides()
     def finish_grad_sync(self, force_all_reduce: bool = False) -> None:
         """Average the gradients of the unsharded parameters. FSDP has done so for the rest."""
         for param in self.whole:
@@ -81,6 +82,7 @@ class TorchFullyShardedDataParallel(distributed.TorchFullyShardedDataParallel):
                     param.grad = torch.zeros_like(param)
                 dist.all_reduce(param.grad, dist.ReduceOp.AVG, self.process_group)
 
+    @overrides()
     def scale_gradients(self, scaling_factor: Tensor | float) -> None:
         """Scale the gradients by a factor meant for their sum, where FSDP has their mean."""
         if not self.config.scale_grad:
@@ -89,24 +91,9 @@ class TorchFullyShardedDataParallel(distributed.TorchFullyShardedDataParallel):
         grads = [flat.local(param.grad) for param in self.parameters() if param.grad is not None]
         flat.scale_(grads, scaling_factor * self.process_group.size())
 
+    @overrides()
     def load_state_dict(self, state_dict: dict[str, Any], strict: bool = True) -> None:
         self.root.load_state_dict(state_dict, strict=strict)
-
-
-def refuse_beside_fsdp(settings: Any) -> None:
-    """For a config, or the parsed arguments."""
-    kinds = ("tensor", "pipeline", "expert")
-    asked = {
-        **{f"{k} parallelism": getattr(settings, f"{k}_model_parallel_size") > 1 for k in kinds},
-        "the distributed optimizer": getattr(settings, "use_distributed_optimizer", False),
-        "fp16": settings.fp16,
-        "LoRA": options.value(settings, "lora_target_modules"),
-    }
-    if found := [name for name in asked if asked[name]]:
-        raise UnsupportedError(
-            f"FSDP does not combine with {' or '.join(found)}. Drop that, or shard with "
-            "--use-distributed-optimizer in the place of FSDP."
-        )
 
 
 def patch(patcher: Patcher) -> None:

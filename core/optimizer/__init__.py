@@ -12,15 +12,12 @@ from megatron_npu.core.distributed.torch_fully_sharded_data_parallel import (
     TorchFullyShardedDataParallel,
 )
 from megatron_npu.core.optimizer import distrib_optimizer, optimizer
-from megatron_npu.errors import UnsupportedError as UnsupportedError
 from megatron_npu.features import clipping
 from megatron_npu.features.fsdp import sharded
 from megatron_npu.ops import usage
 from megatron_npu.patching import Patcher
 from megatron_npu.settings import options
 from megatron_npu.stubs.adam import MAIN_COPY, FusedAdam
-from megatron_npu.stubs.multi_tensor import multi_tensor_l2norm as multi_tensor_l2norm
-from megatron_npu.stubs.multi_tensor import multi_tensor_scale as multi_tensor_scale
 
 if TYPE_CHECKING:
     from megatron.core.optimizer import MegatronOptimizer, OptimizerConfig
@@ -62,9 +59,10 @@ def _set_up_adam(member: MegatronOptimizer, is_fused: bool) -> None:
 def patch_optimizer(patcher: Patcher) -> None:
     """Run Megatron's optimizers on our Adam and our rules for clipping."""
     package = "megatron.core.optimizer"
-    patcher.add(
+    patcher.supply(
         package,
-        {"Adam": FusedAdam, "USING_PYTORCH_OPTIMIZER": False},
+        {"Adam": FusedAdam},
+        if_used={"USING_PYTORCH_OPTIMIZER": False},
         why="Fused AdamW without apex",
     )
     optimizer.patch(patcher)

@@ -108,9 +108,10 @@ def _identity(group: dict[str, Any]) -> tuple[Any, ...]:
 def patch(patcher: Patcher) -> None:
     module = "megatron.core.optimizer.distrib_optimizer"
     optimizer = f"{module}.DistributedOptimizer"
-    patcher.add(
+    patcher.supply(
         module,
-        {"Adam": FusedAdam, "HAVE_APEX_OR_TE": True, "USING_TE_OPTIMIZER": True},
+        {"Adam": FusedAdam, "HAVE_APEX_OR_TE": True},
+        if_used={"USING_TE_OPTIMIZER": True},
         why="The distributed optimizer saves and resumes our Adam as it does TE's",
     )
     patcher.wrap(

@@ -168,13 +168,13 @@ def patch(patcher: Patcher) -> None:
         linear_with_frozen_weight,
         why="Upstream gives no gradient to a trained bias beside a frozen weight",
     )
-    patcher.add(
+    patcher.supply(
         module,
         {"fused_weight_gradient_mlp_cuda": weight_gradient, "_grad_accum_fusion_available": True},
         why="Gradient accumulation fusion without apex",
     )
-    patcher.add(
-        f"{module}.linear_with_grad_accumulation_and_async_allreduce",
-        {} if patcher.backend.name == "cuda" else {"warned": True},
+    patcher.rebind(
+        f"{module}.linear_with_grad_accumulation_and_async_allreduce.warned",
+        patcher.backend.name != "cuda",
         why="Advice on CUDA_DEVICE_MAX_CONNECTIONS is for the cuda backend only",
     )

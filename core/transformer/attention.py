@@ -6,7 +6,7 @@ from megatron_npu.releases import Releases
 
 
 def patch(patcher: Patcher) -> None:
-    patcher.add(
+    patcher.supply(
         "megatron.core.transformer.attention",
         {"TENorm": transformer_engine.LAYERS["TENorm"]},
         why="The default norm for queries and keys",

@@ -26,7 +26,7 @@ from megatron_npu.layers.packed_seq_params import is_packed, read_params, read_u
 from megatron_npu.ops import usage
 from megatron_npu.ops.attention import FULL, Spec, attention
 from megatron_npu.ops.packing import Packing, padding_rows
-from megatron_npu.patching import Patcher
+from megatron_npu.patching import Patcher, overrides
 from megatron_npu.settings import options
 
 if TYPE_CHECKING:
@@ -92,6 +92,7 @@ class DotProductAttention(UpstreamDotProductAttention):
         first = compat.tensor_parallel_group(self).rank() * heads
         self.slopes = slopes[first : first + heads]
 
+    @overrides()
     def forward(
         self,
         query: Tensor,

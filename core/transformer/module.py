@@ -9,8 +9,7 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import nn
 
 from megatron_npu.backends.determinism import request_deterministic_algorithms
-from megatron_npu.features import fp32_autoencoder
-from megatron_npu.features.mc2 import check_mc2
+from megatron_npu.features import fp32_autoencoder, mc2
 from megatron_npu.patching import Patcher
 from megatron_npu.settings.config import check_config
 from megatron_npu.settings.fusions import choose_fusions
@@ -28,7 +27,7 @@ def settle(config: TransformerConfig) -> None:
     """
     check_config(config)
     choose_fusions(config)
-    check_mc2(config)
+    mc2.warn_if_idle(config)
     if config.use_deter_comp:
         request_deterministic_algorithms()
 

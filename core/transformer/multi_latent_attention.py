@@ -78,9 +78,13 @@ def _add_other_ranks(first_channel: int, group: ProcessGroup, grad: Tensor) -> T
 
 def patch(patcher: Patcher) -> None:
     module = "megatron.core.transformer.multi_latent_attention"
-    patcher.add(
+    patcher.supply(
         module,
-        {**transformer_engine.LAYERS, "QuantizedTensor": transformer_engine.QuantizedTensor},
+        {"TELinear": transformer_engine.LAYERS["TELinear"]},
+        if_used={
+            **transformer_engine.LAYERS,
+            "QuantizedTensor": transformer_engine.QuantizedTensor,
+        },
         why="MLA tells layers and tensors apart by TE's classes",
         releases=Releases(since="0.14"),
     )

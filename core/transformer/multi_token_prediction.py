@@ -9,20 +9,16 @@ from megatron_npu.releases import Releases
 
 
 def patch(patcher: Patcher) -> None:
-    patcher.add(
+    patcher.supply(
         multi_token_prediction.__name__,
-        transformer_engine.names_for_specs(),
+        transformer_engine.IS_INSTALLED,
+        if_used=transformer_engine.names_for_specs(),
         why="TE specs build our layers",
         releases=Releases(before="0.20"),
     )
-    name = "all_gather_last_dim_from_tensor_parallel_region"
-    patcher.apply(
-        f"{multi_token_prediction.__name__}.{name}",
-        "replace",
-        # Here only: the function's other callers do need the sum.
-        lambda: patcher.assign(
-            multi_token_prediction, name, gather_from_tensor_model_parallel_region
-        ),
+    patcher.rebind(  # here only: the function's other callers do need the sum
+        f"{multi_token_prediction.__name__}.all_gather_last_dim_from_tensor_parallel_region",
+        gather_from_tensor_model_parallel_region,
         why="Its backward sums equal gradients, which multiplies MTP's by the tensor ranks",
         releases=Releases(before="0.13"),
     )

@@ -8,40 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from megatron_npu import compat
 from megatron_npu.core.extensions.transformer_engine import layers as te_layers
-from megatron_npu.errors import OptionError
 from megatron_npu.features import uneven_stages
 from megatron_npu.features.summary import Summary
 from megatron_npu.ops.cache import one_forward_pass
 from megatron_npu.patching import Patcher
-from megatron_npu.settings import options
 
 if TYPE_CHECKING:
     from megatron.core.transformer import ModuleSpec, TransformerConfig
-
-
-# Megatron's other ways to place layers, as a config and as the command line name them.
-_OTHER_PLACEMENTS = (
-    "account_for_embedding_in_pipeline_split account_for_loss_in_pipeline_split "
-    "decoder_first_pipeline_num_layers decoder_last_pipeline_num_layers "
-    "num_layers_in_first_pipeline_stage num_layers_in_last_pipeline_stage "
-    "num_layers_per_virtual_pipeline_stage num_virtual_stages_per_pipeline_rank "
-    "pipeline_model_parallel_layout virtual_pipeline_model_parallel_size"
-)
-
-
-def check_num_layer_list(settings: Any) -> None:
-    """Check a config, or the parsed arguments."""
-    if (counts := options.value(settings, "num_layer_list")) is None:
-        return
-    stages, layers = settings.pipeline_model_parallel_size, settings.num_layers
-    if len(counts) != stages or sum(counts) != layers:
-        raise OptionError(
-            f"num_layer_list {counts} must have an entry for each of the {stages} pipeline stages, "
-            f"and they must add up to the {layers} layers."
-        )
-    for name in _OTHER_PLACEMENTS.split():
-        if getattr(settings, name, None):
-            raise OptionError(f"num_layer_list and {name} both place the layers. Use one of them.")
 
 
 def get_block_submodules(

@@ -7,7 +7,7 @@ from megatron_npu.stubs.layer_norm import FastLayerNormFN, FusedLayerNormAffineF
 
 
 def patch(patcher: Patcher) -> None:
-    patcher.add(
+    patcher.supply(
         "megatron.legacy.model.fused_layer_norm",
         {
             "fused_layer_norm_affine": FusedLayerNormAffineFunction.forward,

@@ -1,4 +1,4 @@
-"""The `args` in a checkpoint: restore those that define the model, and refuse a run that differs."""
+"""The `args` in a checkpoint: restore those that define the model, or refuse a run that differs."""
 
 import shutil
 from argparse import Namespace

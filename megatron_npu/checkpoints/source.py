@@ -121,8 +121,8 @@ def _take_over(source: Source, args: Namespace, candidates: Candidates) -> Sourc
         raise UnsupportedError("LoRA and legacy models start only from the format that they save.")
     if source.kind is Kind.RESUME:
         raise CheckpointError(
-            f"FSDP resumes only torch_dcp checkpoints, and {source.folder} is none. Pass --finetune "
-            "to start from its weights."
+            f"FSDP resumes only torch_dcp checkpoints, and {source.folder} is none. Pass "
+            "--finetune to start from its weights."
         )
     is_in_the_way = args.save and source.folder.parent.resolve() == Path(args.save).resolve()
     if is_in_the_way and source.folder.name != "release":

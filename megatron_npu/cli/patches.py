@@ -18,7 +18,7 @@ def run(args: argparse.Namespace) -> int:
     with contextlib.redirect_stdout(sys.stderr):  # Megatron and torch_npu print on import
         adaptation = adapt_and_check()
     if args.json:
-        fields = ("target", "action", "status", "reason")
+        fields = ("target", "action", "status", "reason", "source")
         records = [{name: getattr(patch, name) for name in fields} for patch in adaptation.patches]
         print(json.dumps(records, indent=2))
     else:

@@ -20,6 +20,7 @@ from megatron_npu.errors import CheckpointError, OptionError, UnsupportedError
 from megatron_npu.log import is_first_rank, logger, notice
 from megatron_npu.ops import flat
 from megatron_npu.settings import options
+from megatron_npu.settings.exclusions import OUR_CLIPPING
 from megatron_npu.stubs.multi_tensor import multi_tensor_l2norm
 
 if TYPE_CHECKING:
@@ -108,24 +109,14 @@ def choose_clipping(optimizer: ChainedOptimizer, config: TransformerConfig) -> N
     _refuse_other_rules(optimizer)
 
 
-def _refuse_other_rules(optimizer: Any) -> None:
-    config = optimizer.config
-    found = {
-        f"the optimizer {config.optimizer}": config.optimizer not in ("adam", "sgd"),
-        "Megatron-FSDP": not hasattr(optimizer, "chained_optimizers"),
-        "grad_norm_skip_threshold": getattr(config, "grad_norm_skip_threshold", math.inf)
-        < math.inf,
-        "dsa_indexer_clip_grad": getattr(config, "dsa_indexer_clip_grad", None) is not None,
-        "parameters that are clipped apart": any(
-            getattr(param, "grad_norm_group", None)
-            for group in optimizer.param_groups
-            for param in group["params"]
-        ),
-    }
-    for rule in filter(found.__getitem__, found):
-        raise UnsupportedError(
-            f"adaptive_clip_grad_norm and clip_grad_async do not combine with {rule}. Drop one."
-        )
+def _refuse_other_rules(optimizer: MegatronOptimizer) -> None:
+    """Refuse the settings that the table lists, and two things that only the optimizer shows."""
+    OUR_CLIPPING.enforce(optimizer.config)
+    if not hasattr(optimizer, "chained_optimizers"):
+        raise UnsupportedError(OUR_CLIPPING.message.format("Megatron-FSDP"))
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    if any(getattr(param, "grad_norm_group", None) for param in params):
+        raise UnsupportedError(OUR_CLIPPING.message.format("parameters that are clipped apart"))
 
 
 def _squared_norm(member: MegatronOptimizer) -> Tensor:

@@ -20,9 +20,9 @@ from megatron_npu.data.instruction_dataset import InstructionDataset
 from megatron_npu.errors import SetupError
 from megatron_npu.layers.packed_seq_params import read_unpacked
 from megatron_npu.ops.packing import held_rows
-from megatron_npu.patching.signatures import taken_by
 from megatron_npu.patching.targets import is_installed
 from megatron_npu.settings.exclusions import OUR_SCRIPT
+from megatron_npu.settings.options import get
 
 if not is_installed("megatron.training"):
     raise SetupError(
@@ -64,14 +64,9 @@ def build_model(pre_process: bool = True, post_process: bool = True, **placement
     if args.spec is not None:
         spec = import_module(args.spec)
     else:
-        block_spec = gpt_layer_specs.get_gpt_decoder_block_spec
-        keywords = taken_by(
-            block_spec,
-            normalization=args.normalization,
-            qk_l2_norm=getattr(args, "qk_l2_norm", False),
-            vp_stage=placement.get("vp_stage"),
-        )
-        spec = block_spec(config, args.transformer_impl == "transformer_engine", **keywords)
+        use_te = args.transformer_impl == "transformer_engine"
+        qk_l2_norm = bool(get(args, "qk_l2_norm"))
+        spec = compat.decoder_block_spec(config, use_te, qk_l2_norm, placement.get("vp_stage"))
     if args.mtp_num_layers:
         placement["mtp_block_spec"] = _mtp_spec(config, spec, placement.get("vp_stage"))
     return GPTModel(
@@ -98,7 +93,7 @@ def _mtp_spec(config: Any, spec: Any, vp_stage: int | None) -> Any:
     if not getattr(spec, "layer_specs", True):  # a stage of nothing but the prediction layers
         spec = gpt_layer_specs.get_gpt_decoder_layer_specs(config, use_te)[-1]
     block_spec = gpt_layer_specs.get_gpt_mtp_block_spec
-    return block_spec(config, spec, use_te, **taken_by(block_spec, vp_stage=vp_stage))
+    return block_spec(config, spec, use_te, **compat.stage_keywords(block_spec, vp_stage))
 
 
 def datasets(sample_counts: list[int], vp_stage: int | None = None) -> Any:

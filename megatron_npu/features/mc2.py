@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from megatron.core.transformer import TransformerConfig
 
 
-def check_mc2(config: Any) -> None:
-    """MC2 changes only speed, so where it cannot apply it is ignored, with a notice."""
+def warn_if_idle(config: TransformerConfig) -> None:
+    """Say so if MC2 is asked for and cannot apply. It changes only speed, so that is no error."""
     can_apply = config.sequence_parallel and options.value(config, "optimization_level") >= 2
     if options.value(config, "use_mc2") and not can_apply:
         notice("use_mc2 is ignored: it needs sequence parallelism and optimization level 2.")

@@ -4,6 +4,7 @@ Neither operator has a derivative.
 """
 
 import os
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -60,4 +61,5 @@ def _npu_limits(x: Tensor, weight: Tensor, group: dist.ProcessGroup) -> dict[str
 
 def _communicator(group: dist.ProcessGroup) -> str:
     # This may create the communicator, which is safe here: every rank of the group comes by.
-    return group._get_backend(torch.device("npu")).get_hccl_comm_name(dist.get_rank())
+    hccl: Any = group._get_backend(torch.device("npu"))
+    return hccl.get_hccl_comm_name(dist.get_rank())

@@ -5,6 +5,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -13,9 +14,11 @@ from megatron_npu.errors import PatchError
 from megatron_npu.patching import signatures, targets
 from megatron_npu.patching.import_hook import ImportHook
 from megatron_npu.patching.record import Action, Patch, Status
+from megatron_npu.patching.signatures import unbound
 from megatron_npu.releases import ALL, NEWEST, OLDEST, Releases, is_known
 
 _MISSING = object()
+_PACKAGE = Path(__file__).parents[1]
 
 
 class Patcher:
@@ -38,8 +41,10 @@ class Patcher:
 
         def change() -> None:
             owner, name, original = self._find(target)
-            if inspect.isfunction(_unbound(original)):
-                self._check_signature(target, _unbound(original), value)
+            if inspect.isfunction(unbound(original)):
+                self._check_signature(target, unbound(original), value)
+            elif inspect.isclass(original) and inspect.isclass(value):
+                self._check_methods(target, original, value)
             self.swap(owner, name, _bound_like(original, value))
 
         self.apply(target, "replace", change, why=why, releases=releases)
@@ -51,7 +56,7 @@ class Patcher:
 
         def change() -> None:
             owner, name, original = self._find(target)
-            function = _unbound(original)
+            function = unbound(original)
             self._check_signature(target, function, functools.partial(wrapper, function))
             self.swap(owner, name, _bound_like(original, wrapped(function, wrapper)))
 
@@ -60,14 +65,51 @@ class Patcher:
     def add(
         self, target: str, values: Mapping[str, Any], *, why: str, releases: Releases = ALL
     ) -> None:
-        """Give a module or class names that it lacks, or leaves empty without some package."""
+        """Give a module or a class new names, which it must not have."""
 
         def change() -> None:
             owner = self._resolve(target)
             for name, value in values.items():
-                self.swap(owner, name, value)
+                if hasattr(owner, name):
+                    self._fail(f"{target}.{name} exists already")
+                self.assign(owner, name, value)
 
         self.apply(target, "add", change, why=why, releases=releases)
+
+    def supply(
+        self,
+        target: str,
+        values: Mapping[str, Any],
+        *,
+        why: str,
+        releases: Releases = ALL,
+        if_used: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Set names that a module leaves undefined or empty without some package, such as apex.
+
+        The module's code must use each name of `values`, or else the patch would do nothing. Of
+        `if_used`, it gets those that it uses.
+        """
+
+        def change() -> None:
+            module = self._resolve(target)
+            used = targets.names_used_by(module)
+            if unused := sorted(values.keys() - used):
+                self._fail(f"{target}.{unused[0]} does not exist")
+            for name, value in {**values, **(if_used or {})}.items():
+                if name in used:
+                    self.swap(module, name, value)
+
+        self.apply(target, "add", change, why=why, releases=releases)
+
+    def rebind(self, target: str, value: Any, *, why: str, releases: Releases = ALL) -> None:
+        """Set one attribute that must exist, as it is, and leave its aliases alone."""
+
+        def change() -> None:
+            owner, name, _ = self._find(target)
+            self.assign(owner, name, value)
+
+        self.apply(target, "replace", change, why=why, releases=releases)
 
     def add_module(self, target: str, *, why: str, releases: Releases = ALL) -> None:
         """Provide an empty module in the place of one that cannot be imported."""
@@ -101,7 +143,7 @@ class Patcher:
             change()
         else:
             self._after_import(package, change)
-        self.patches.append(Patch(target, action, releases, status, why))
+        self.patches.append(Patch(target, action, releases, status, why, _caller()))
 
     def assign(self, owner: Any, name: str, value: Any) -> None:
         """Set one attribute until `undo`."""
@@ -126,6 +168,7 @@ class Patcher:
                 self.on_undo(functools.partial(namespace.__setitem__, alias, original))
 
     def install(self, hook: ImportHook) -> None:
+        """Keep an import hook in force until `undo`."""
         hook.install()
         self.on_undo(hook.remove)
 
@@ -133,6 +176,7 @@ class Patcher:
         self._journal.callback(callback)
 
     def undo(self) -> None:
+        """Take every change back, the latest first."""
         self._journal.close()
 
     def _after_import(self, package: str, change: Callable[[], None]) -> None:
@@ -181,6 +225,10 @@ class Patcher:
         if difference := signatures.mismatch(theirs, ours):
             self._fail(f"{target} {difference}")
 
+    def _check_methods(self, target: str, theirs: type, ours: type) -> None:
+        if complaints := list(signatures.mismatched_methods(theirs, ours, self.release)):
+            self._fail("; ".join(f"{target}.{complaint}" for complaint in complaints))
+
     def _fail(self, problem: str) -> NoReturn:
         if is_known(self.release):
             remedy = "This copy differs from NVIDIA's release; use an unmodified one."
@@ -199,8 +247,15 @@ def wrapped(function: Callable[..., Any], wrapper: Callable[..., Any]) -> Callab
     return call
 
 
-def _unbound(attribute: Any) -> Any:
-    return attribute.__func__ if isinstance(attribute, staticmethod | classmethod) else attribute
+def _caller() -> str:
+    """The file and the line that asked for a patch. One of ours is named from the package down."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals["__name__"] == __name__:
+        frame = frame.f_back
+    path = Path(frame.f_code.co_filename)
+    if path.is_relative_to(_PACKAGE):
+        path = path.relative_to(_PACKAGE.parent)
+    return f"{path}:{frame.f_lineno}"
 
 
 def _bound_like(original: Any, function: Any) -> Any:

@@ -3,7 +3,8 @@
 import importlib
 import importlib.util
 import sys
-from types import ModuleType
+from importlib.machinery import SourceFileLoader
+from types import CodeType, ModuleType
 from typing import Any
 from unittest.mock import NonCallableMock
 
@@ -51,3 +52,18 @@ def resolve(path: str) -> Any:
         else:
             raise LookupError(child)
     return found
+
+
+def names_used_by(module: ModuleType) -> set[str]:
+    """The globals and attributes that a module's code reads, sets or imports, on any branch."""
+    code = SourceFileLoader(module.__name__, str(module.__file__)).get_code(module.__name__)
+    assert code is not None
+    return _names_in(code)
+
+
+def _names_in(code: CodeType) -> set[str]:
+    names = set(code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):  # a function or a class
+            names |= _names_in(constant)
+    return names

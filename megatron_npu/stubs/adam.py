@@ -78,7 +78,7 @@ class FusedAdam(torch.optim.Optimizer):
         params = [param for param in params if flat.local(param).numel()]
         if not params:
             return
-        grads = [flat.local(param.grad) for param in params]
+        grads = [flat.local(param.grad) for param in params if param.grad is not None]
         moments = [[flat.local(self.state[p][name]) for p in params] for name in _MOMENTS]
         params = [flat.local(param) for param in params]
         weight_decay = group["weight_decay"]

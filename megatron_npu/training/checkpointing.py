@@ -12,13 +12,13 @@ from megatron.core.dist_checkpointing.dict_utils import nested_values
 
 from megatron_npu import compat
 from megatron_npu.checkpoints import saved_arguments
-from megatron_npu.core.optimizer.distrib_optimizer import (
+from megatron_npu.features.fsdp import checkpointing as torch_dcp
+from megatron_npu.features.lora.checkpointing import saving_only_adapters
+from megatron_npu.features.optimizer_state import (
     POSITIONAL_FORMATS,
     refuse_other_experts,
     refuse_other_order,
 )
-from megatron_npu.features.fsdp import checkpointing as torch_dcp
-from megatron_npu.features.lora.checkpointing import saving_only_adapters
 from megatron_npu.patching import Patcher
 from megatron_npu.settings.options import get, parsed_arguments
 

@@ -67,12 +67,12 @@ def patch_training_loop(patcher: Patcher) -> None:
     patcher.wrap(
         f"{module}.get_model",
         get_model,
-        why="Initialise real weights off the device, and load an unsharded checkpoint before sharding",
+        why="FSDP builds its model off the device, and loads unsharded weights before sharding",
     )
     patcher.wrap(
         f"{module}.setup_model_and_optimizer",
         setup_model_and_optimizer,
-        why="Load LoRA's base, or weights in another format than the run saves, with their tokenizer",
+        why="Load LoRA's base, or weights in another format than the run saves",
     )
     why = "--profile runs the backend's own profiler"
     patcher.wrap(f"{module}.train", train, why=why)

@@ -9,7 +9,7 @@ import pytest
 
 from megatron_npu.backends import Backend
 from megatron_npu.errors import PatchError
-from megatron_npu.patching import Patcher
+from megatron_npu.patching import Patcher, overrides
 from megatron_npu.releases import Releases
 from tests.support import write_files
 
@@ -23,6 +23,9 @@ TOY = {
         class Box:
             @staticmethod
             def size(x): return x
+            def fill(self, x, level=1): return x
+        HAVE_APEX = False
+        def fastest(x): return fast(x) if HAVE_APEX else double(x)
     """,
     "toy/user.py": "from megatron.toy.maths import double as twice, floor",
     "toy/late.py": "from megatron.toy.maths import double",
@@ -113,3 +116,63 @@ def test_such_a_package_gets_all_of_its_patches_or_fails_to_import(patcher):
     with pytest.raises(PatchError, match="gone does not exist"):
         importlib.import_module("megatron.toy")
     assert sys.modules["megatron.toy.maths"].double(1) == 2
+
+
+def test_a_name_that_exists_cannot_be_added(patcher, toy):
+    with pytest.raises(PatchError, match=r"maths\.double exists already"):
+        patcher.add("megatron.toy.maths", {"double": triple}, why="test")
+
+
+def test_a_supplied_name_must_be_one_that_the_module_uses(patcher, toy):
+    with pytest.raises(PatchError, match=r"maths\.HAVE_APEX_OR_TE does not exist"):
+        patcher.supply("megatron.toy.maths", {"HAVE_APEX_OR_TE": True}, why="test")
+    optional = {"fast": triple, "unused": triple}
+    patcher.supply("megatron.toy.maths", {"HAVE_APEX": True}, if_used=optional, why="test")
+    assert toy.maths.fastest(1) == 3
+    assert not hasattr(toy.maths, "unused")
+
+
+def test_rebinding_leaves_the_aliases_alone(patcher, toy):
+    patcher.rebind("megatron.toy.user.twice", triple, why="test")
+    assert (toy.user.twice(1), toy.maths.double(1)) == (3, 2)
+    with pytest.raises(PatchError, match="does not exist"):
+        patcher.rebind("megatron.toy.user.thrice", triple, why="test")
+
+
+def test_a_changed_method_of_a_replaced_class_is_an_error(patcher, toy):
+    class Box(toy.maths.Box):
+        def fill(self, x): ...
+
+    with pytest.raises(PatchError, match=r"Box\.fill takes \(self, x, level\) where we expect"):
+        patcher.replace("megatron.toy.maths.Box", Box, why="test")
+
+
+def test_a_renamed_method_of_a_replaced_class_is_an_error(patcher, toy):
+    class Box(toy.maths.Box):
+        @overrides(Releases(before="0.16"))
+        def load(self): ...
+
+        @overrides()
+        def pour(self): ...
+
+        def our_own(self): ...
+
+    with pytest.raises(PatchError, match=r": megatron\.toy\.maths\.Box\.pour does not exist\. "):
+        patcher.replace("megatron.toy.maths.Box", Box, why="test")
+
+
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        lambda original, times, x, *args, **kwargs: None,
+        lambda original, *args, times=2, **kwargs: None,
+    ],
+)
+def test_an_argument_that_a_wrapper_would_look_for_in_the_wrong_place(patcher, toy, wrapper):
+    with pytest.raises(PatchError, match=r"takes \(x, times\) where we expect"):
+        patcher.wrap("megatron.toy.maths.double", wrapper, why="test")
+
+
+def test_a_record_has_the_line_that_made_it(patcher, toy):
+    patcher.replace("megatron.toy.maths.double", triple, why="test")
+    assert patcher.patches[0].source == f"{__file__}:{sys._getframe().f_lineno - 1}"

@@ -2,10 +2,13 @@
 
 import importlib
 import json
+import re
 import shutil
 
 import pytest
 
+from megatron_npu.releases import NEWEST, OLDEST
+from tests.harness.forkserver import ROOT
 from tests.support import ADAPTATION, before_python_path, command_line, forked, python
 
 pytestmark = pytest.mark.host
@@ -22,6 +25,22 @@ def test_every_patch_finds_its_target():
         part = patch.target.split(".")[1]
         is_absent = not (ADAPTATION.megatron_path.parent / part).is_dir()
         assert patch.status in (["absent"] if is_absent else ["applied", "native"])
+
+
+def test_every_patch_is_for_a_known_release_and_names_its_line():
+    """The contract above runs on each release, so no target escapes it."""
+    first, last = (int(version.split(".")[1]) for version in (OLDEST, NEWEST))
+    for patch in ADAPTATION.patches:
+        assert any(f"0.{minor}" in patch.releases for minor in range(first, last + 1))
+        path, line = patch.source.split(":")
+        assert "patcher." in (ROOT / path).read_text().splitlines()[int(line) - 1]
+
+
+def test_no_wrapper_picks_an_argument_out_of_its_args_by_position():
+    """It names the argument as a parameter, and then the patcher checks its place."""
+    for mirror in ("core", "training"):
+        for path in (ROOT / "megatron_npu" / mirror).rglob("*.py"):
+            assert not re.search(r"\b(args|rest)\[", path.read_text()), path
 
 
 def test_patches_lists_every_patch_with_its_status():

@@ -38,7 +38,7 @@ def patch(patcher: Patcher) -> None:
         why="An asynchronous save must not see the next step's values",
         releases=Releases(before="0.20"),
     )
-    patcher.add(
+    patcher.supply(
         module,
         {"_write_item": _write_item()},
         why="Saving torch_dist fails on a newer torch",

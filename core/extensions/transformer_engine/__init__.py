@@ -39,6 +39,7 @@ LAYERS = {
 
 # Megatron checks TEFusedMLP for None, and then builds plain MLPs.
 _EXPORTS: dict[str, Any] = {**LAYERS, "TEFusedMLP": None}
+IS_INSTALLED = {"HAVE_TE": True}
 _MODULE = "megatron.core.extensions.transformer_engine"
 
 
@@ -65,8 +66,11 @@ def thd_get_partitioned_indices(cu_seqlens: Tensor, tokens: int, ranks: int, ran
 
 
 def names_for_specs() -> dict[str, Any]:
-    """Return the names that a module of layer specs would have imported if TE were installed."""
-    names = {**_EXPORTS, "HAVE_TE": True}
+    """Return the names that a module of layer specs would have imported if TE were installed.
+
+    Each module uses only some of them. A renamed one is noticed in the module that defines it.
+    """
+    names = dict(_EXPORTS)
     if compat.HAS_TE_SPEC_PROVIDER:
         provider = importlib.import_module(f"{_MODULE}_spec_provider")
         names["TESpecProvider"] = provider.TESpecProvider
@@ -77,7 +81,9 @@ def patch(patcher: Patcher) -> None:
     """Put our layers into Megatron's module for TE."""
     # HAVE_TE stays False here: a module that reads True goes on to import TE itself.
     names = {**_EXPORTS, "fused_apply_rotary_pos_emb": fused_apply_rotary_pos_emb}
-    patcher.add(_MODULE, names, why="Our layers under TE's names", releases=Releases(since="0.13"))
+    patcher.supply(
+        _MODULE, names, why="Our layers under TE's names", releases=Releases(since="0.13")
+    )
     patcher.add_module(
         _MODULE,
         why="This module cannot be imported without TE, so one with our layers takes its place",

@@ -2,11 +2,14 @@
 
 from megatron_npu.core.extensions import transformer_engine
 from megatron_npu.patching import Patcher
+from megatron_npu.releases import Releases
 
 
 def patch(patcher: Patcher) -> None:
-    patcher.add(
+    patcher.supply(
         "megatron.core.models.T5.t5_spec",
-        transformer_engine.names_for_specs(),
+        transformer_engine.IS_INSTALLED,
+        if_used=transformer_engine.names_for_specs(),
         why="TE specs build our layers",
+        releases=Releases(before="0.20"),
     )

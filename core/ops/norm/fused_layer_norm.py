@@ -6,7 +6,7 @@ from megatron_npu.stubs.layer_norm import FastLayerNormFN, FusedLayerNormAffineF
 
 
 def patch(patcher: Patcher) -> None:
-    patcher.add(
+    patcher.supply(
         compat.installed_path("megatron.core.ops.norm.fused_layer_norm"),
         {
             "FusedLayerNormAffineFunction": FusedLayerNormAffineFunction,

@@ -86,10 +86,9 @@ def patch(patcher: Patcher) -> None:
         grouped_init,
         why="Grouped experts with GELU or biases train under the default flags, on the exact GELU",
     )
-    patcher.apply(
+    patcher.rebind(
         f"{module}.TEGroupedMLP._apply_bias",
-        "replace",
-        lambda: patcher.assign(TEGroupedMLP, "_apply_bias", apply_bias),  # static before 0.20
+        apply_bias,  # as a method, although Megatron's is static before 0.20
         why="Add the experts' biases without a loop over them",
         releases=Releases(since="0.15"),
     )

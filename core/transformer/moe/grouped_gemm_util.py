@@ -34,7 +34,7 @@ def gmm(a: Tensor, b: Tensor, batch_sizes: Tensor, trans_b: bool = False) -> Ten
 
 def patch(patcher: Patcher) -> None:
     ops = SimpleNamespace(gmm=gmm)
-    patcher.add(
+    patcher.supply(
         "megatron.core.transformer.moe.grouped_gemm_util",
         {"grouped_gemm": SimpleNamespace(ops=ops), "ops": ops},
         why="Local grouped experts without the package grouped_gemm",

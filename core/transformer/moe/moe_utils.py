@@ -18,7 +18,7 @@ def z_loss_func(
 
 def patch(patcher: Patcher) -> None:
     module = "megatron.core.transformer.moe.moe_utils"
-    patcher.add(
+    patcher.supply(
         module,
         {"te_general_gemm": None},
         why="The router reads a name that only TE would define",

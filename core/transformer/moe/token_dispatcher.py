@@ -17,11 +17,12 @@ from megatron.core.transformer.moe.moe_utils import get_capacity
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from megatron_npu import compat
 from megatron_npu.layers.gathers import Gather
 from megatron_npu.layers.grouped_linear import ExpertsLastFirst
 from megatron_npu.ops.groups import Groups
 from megatron_npu.ops.permutation import Permutation
-from megatron_npu.patching import Patcher
+from megatron_npu.patching import Patcher, overrides
 from megatron_npu.settings import options
 
 if TYPE_CHECKING:
@@ -100,6 +101,7 @@ class _Dispatcher:
 
     # Megatron 0.12 takes the three steps of each direction in one call.
 
+    @overrides(compat.DISPATCHES_IN_ONE_CALL)
     def token_permutation(
         self: Any, hidden_states: Tensor, probs: Tensor, routing_map: Tensor
     ) -> Any:
@@ -107,6 +109,7 @@ class _Dispatcher:
         prepared = self.dispatch_preprocess(hidden_states, routing_map, probs)
         return self.dispatch_postprocess(*self.token_dispatch(*prepared))
 
+    @overrides(compat.DISPATCHES_IN_ONE_CALL)
     def token_unpermutation(self: Any, hidden_states: Tensor, bias: Tensor | None = None) -> Any:
         """Bring the experts' outputs back to their tokens."""
         assert bias is None, "This release's dispatchers take no bias of the experts."
@@ -117,6 +120,7 @@ class _Dispatcher:
 class MoEAllGatherTokenDispatcher(_Dispatcher, upstream.MoEAllGatherTokenDispatcher):
     """Every rank all-gathers all tokens, and keeps the copies for its own experts."""
 
+    @overrides(compat.DISPATCHES_IN_STEPS)
     def dispatch_preprocess(
         self, hidden_states: Tensor, routing_map: Tensor, probs: Tensor
     ) -> tuple[Tensor, Tensor]:
@@ -126,11 +130,13 @@ class MoEAllGatherTokenDispatcher(_Dispatcher, upstream.MoEAllGatherTokenDispatc
         self._gathers = [self._gather(keys)]
         return hidden_states.reshape(-1, self.hidden_shape[-1]), weights
 
+    @overrides(compat.DISPATCHES_IN_STEPS)
     def token_dispatch(self, hidden_states: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
         """Start to all-gather the tokens and their weights."""
         self._gathers += [self._gather(hidden_states), self._gather(probs)]
         return self._gathers[1].result, self._gathers[2].result
 
+    @overrides(compat.DISPATCHES_IN_STEPS)
     def dispatch_postprocess(
         self, hidden_states: Tensor, probs: Tensor
     ) -> tuple[Tensor, Any, Tensor]:
@@ -156,10 +162,12 @@ class MoEAllGatherTokenDispatcher(_Dispatcher, upstream.MoEAllGatherTokenDispatc
         all_probs.wait()
         return rows, self._tokens_per_expert(counts, on_host), self._sorting.permute_choices(probs)
 
+    @overrides(compat.DISPATCHES_IN_STEPS)
     def combine_preprocess(self, hidden_states: Tensor) -> Tensor:
         """Sum the outputs of this rank's experts for each token."""
         return self._sorting.unpermute(hidden_states)
 
+    @overrides(compat.DISPATCHES_IN_STEPS)
     def token_combine(self, hidden_states: Tensor) -> Tensor:
         """Reduce-scatter those sums, so that each rank has its own tokens."""
         if self.tp_ep_group.size() == 1:
@@ -168,6 +176,7 @@ class MoEAllGatherTokenDispatcher(_Dispatcher, upstream.MoEAllGatherTokenDispatc
         total = reduce_scatter_to_sequence_parallel_region(summands, group=self.tp_ep_group)
         return total.to(hidden_states.dtype)
 
+    @overrides(compat.DISPATCHES_IN_STEPS)
     def combine_postprocess(self, hidden_states: Tensor) -> Tensor:
         return hidden_states.view(self.hidden_shape)
 
@@ -175,6 +184,7 @@ class MoEAllGatherTokenDispatcher(_Dispatcher, upstream.MoEAllGatherTokenDispatc
 class MoEAlltoAllTokenDispatcher(_Dispatcher, upstream.MoEAlltoAllTokenDispatcher):
     """Each copy goes to its expert's rank, and from there to that expert's other tensor ranks."""
 
+    @overrides(compat.DISPATCHES_IN_STEPS)
     def dispatch_preprocess(
         self, hidden_states: Tensor, routing_map: Tensor, probs: Tensor
     ) -> tuple[Tensor, Tensor]:
@@ -209,17 +219,21 @@ class MoEAlltoAllTokenDispatcher(_Dispatcher, upstream.MoEAlltoAllTokenDispatche
         self._shared = arriving.sum((1, 2)).tolist()
         return sum(self._sent)
 
-    def token_dispatch(self, hidden_states: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
+    @overrides(compat.DISPATCHES_IN_STEPS)
+    def token_dispatch(
+        self, permutated_local_input_tokens: Tensor, permuted_probs: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """Send the copies and their weights to their experts' ranks."""
-        tokens, weights = (
-            all_to_all(self.ep_group, x, self._received, self._sent) for x in (hidden_states, probs)
-        )
-        return tokens, weights
+        splits = self._received, self._sent
+        tokens = all_to_all(self.ep_group, permutated_local_input_tokens, *splits)
+        return tokens, all_to_all(self.ep_group, permuted_probs, *splits)
 
+    @overrides(compat.DISPATCHES_IN_STEPS)
     def dispatch_postprocess(
-        self, hidden_states: Tensor, probs: Tensor
+        self, global_input_tokens: Tensor, global_probs: Tensor
     ) -> tuple[Tensor, Any, Tensor]:
         """Return the received rows in the experts' order, their counts and their weights."""
+        hidden_states, probs = global_input_tokens, global_probs
         if (tp := self.tp_group.size()) > 1:
             # An all-gather of unequal parts, which not every backend has.
             hidden_states, probs = (
@@ -237,6 +251,7 @@ class MoEAlltoAllTokenDispatcher(_Dispatcher, upstream.MoEAlltoAllTokenDispatche
         on_host = None if self._arriving_on_host is None else self._arriving_on_host.sum((0, 1))
         return hidden_states, self._tokens_per_expert(self._arriving.sum((0, 1)), on_host), probs
 
+    @overrides(compat.DISPATCHES_IN_STEPS)
     def combine_preprocess(self, hidden_states: Tensor) -> Tensor:
         """Restore the order of arrival, and sum over the experts' tensor-parallel ranks."""
         if self._inbound is not None:
@@ -247,13 +262,15 @@ class MoEAlltoAllTokenDispatcher(_Dispatcher, upstream.MoEAlltoAllTokenDispatche
             hidden_states = parts.view(tp, own, parts.shape[1]).sum(0)
         return hidden_states
 
+    @overrides(compat.DISPATCHES_IN_STEPS)
     def token_combine(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """Send the outputs back to the ranks of their tokens."""
         return all_to_all(self.ep_group, hidden_states, self._sent, self._received)
 
-    def combine_postprocess(self, hidden_states: Tensor) -> Tensor:
+    @overrides(compat.DISPATCHES_IN_STEPS)
+    def combine_postprocess(self, permutated_local_input_tokens: Tensor) -> Tensor:
         """Sum the copies of each token."""
-        return self._outbound.unpermute(hidden_states).view(self.hidden_shape)
+        return self._outbound.unpermute(permutated_local_input_tokens).view(self.hidden_shape)
 
 
 def patch(patcher: Patcher) -> None:

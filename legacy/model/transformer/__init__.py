@@ -134,7 +134,7 @@ def transformer_forward(original: Callable[..., Any], *args: Any, **kwargs: Any)
 
 
 def patch(patcher: Patcher) -> None:
-    patcher.add(
+    patcher.supply(
         _MODULE,
         {"bias_gelu_impl": bias_gelu_impl},
         why="One GELU operator, where the uncompiled formula takes nine",

@@ -37,6 +37,12 @@ class CoreAttention(DotProductAttention):
         if getattr(options.parsed_arguments(), "position_embedding_type", None) == "alibi":
             self.use_alibi(alibi_slopes(config.num_attention_heads))
 
+    def forward(
+        self, query_layer: Tensor, key_layer: Tensor, value_layer: Tensor, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        """Attend, with the legacy names for the operands."""
+        return super().forward(query_layer, key_layer, value_layer, *args, **kwargs)
+
 
 class FlashSelfAttention(nn.Module):
     """Fused attention over [batch, positions, heads, width], for scripts that call it directly."""

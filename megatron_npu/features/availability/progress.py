@@ -10,7 +10,7 @@ from megatron.core import num_microbatches_calculator
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
 
 from megatron_npu import compat
-from megatron_npu.core.optimizer.clip_grads import STATISTICS
+from megatron_npu.features.clipping import STATISTICS
 from megatron_npu.settings import options
 
 # In plain values and tensors, so that it loads without trusting a pickle.

@@ -8,8 +8,8 @@ from typing import Any
 from megatron.core.rerun_state_machine import get_rerun_state_machine
 
 from megatron_npu.checkpoints.formats.torch_dist import TRACKER, read_metadata, tracked
-from megatron_npu.core.optimizer.clip_grads import STATISTICS
 from megatron_npu.errors import CheckpointError
+from megatron_npu.features.clipping import STATISTICS
 from megatron_npu.settings.options.option import flag_of
 
 # In the place of the optimizer and the scheduler of a run that only evaluates.

@@ -3,7 +3,6 @@
 import argparse
 import copy
 import gc
-import importlib
 import io
 import math
 import os
@@ -17,14 +16,13 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
-from megatron.core.package_info import __version__ as release
 
-from megatron_npu import backends
+from megatron_npu import backends, compat
 from megatron_npu.backends.groups import init_process_group
 from megatron_npu.data.megatron_tokenizer import vocabulary_size
 from megatron_npu.data.raw_corpus import BLENDS
-from megatron_npu.errors import OptionError, SetupError, UnsupportedError
-from megatron_npu.features.gpt_script import arguments, build_model, global_vars
+from megatron_npu.errors import OptionError, SetupError
+from megatron_npu.features.gpt_script import build_model
 from megatron_npu.log import is_first_rank
 from megatron_npu.patching import shadowing
 from megatron_npu.planner.profile import NAME, Hardware, Model, Optimizer, Point, Profile
@@ -32,8 +30,11 @@ from megatron_npu.planner.profiler.blocks import Sample
 from megatron_npu.planner.profiler.collectives import measure_links
 from megatron_npu.planner.profiler.meters import largest
 from megatron_npu.planner.profiler.settings import ProfilerSettings
-from megatron_npu.training.gpt import arguments, build_model, global_vars
-from megatron_npu.training.tokenizer import vocabulary_size
+from megatron_npu.settings.exclusions import PLANNER
+
+# isort: split
+# After gpt_script, which says what to install if this is missing.
+from megatron.training import arguments, checkpointing, global_vars
 
 Result = TypeVar("Result")
 
@@ -64,9 +65,6 @@ _PLANNED = {
     "recompute_activations": False,
     **dict.fromkeys(BLENDS),  # no data is read, so none is tokenized
 }
-_NOT_MODELLED = (
-    "mtp_num_layers lora_target_modules use_legacy_models use_torch_fsdp2 use_fsdp1 spec"
-)
 _USABLE = 0.85  # of the free memory, given fragmentation and uneven routing
 
 
@@ -108,15 +106,8 @@ def _parsed(flags: list[str]) -> _ModelFlags:
         args = arguments.parse_args()
     with redirect_stdout(io.StringIO()):
         if args.use_checkpoint_args:
-            importlib.import_module("megatron.training.checkpointing").load_args_from_checkpoint(
-                args
-            )
-        found = [name for name in _NOT_MODELLED.split() if getattr(args, name, None)]
-        found += ["context_parallel_size"] * (args.context_parallel_size > 1)
-        if found := found + [f"the optimizer {args.optimizer}"] * (args.optimizer != "adam"):
-            raise UnsupportedError(
-                f"The planner does not model {', '.join(found)}. Leave that out."
-            )
+            checkpointing.load_args_from_checkpoint(args)
+        PLANNER.enforce(args)
         for name, value in _PLANNED.items():
             if hasattr(args, name):
                 setattr(args, name, value)
@@ -143,6 +134,7 @@ def _hardware() -> Hardware:
     backend, ranks = backends.activate(), dist.get_world_size()
     per_node = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
     device = torch.cuda.get_device_name()
+    release = compat.release()
     return Hardware(
         device, backend.name, backend.emulated, ranks, per_node, str(torch.__version__), release
     )

@@ -47,7 +47,7 @@ def value(settings: object, name: str) -> Any:
 
 
 def get(settings: object, name: str) -> Any:
-    """Read an option of ours, or a setting of Megatron's, which is None if this release lacks it."""
+    """Read an option of ours, or a setting of Megatron's: None if this release lacks it."""
     return value(settings, name) if name in OPTIONS else getattr(settings, name, None)
 
 

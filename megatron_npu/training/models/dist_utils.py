@@ -31,6 +31,6 @@ def patch_model_building(patcher: Patcher) -> None:
     patcher.wrap(
         "megatron.training.models.dist_utils.build_virtual_pipeline_stages",
         build_virtual_pipeline_stages,
-        why="Initialise real weights off the device, and load an unsharded checkpoint before sharding",
+        why="FSDP builds its model off the device, and loads unsharded weights before sharding",
         releases=Releases(since="0.18"),
     )

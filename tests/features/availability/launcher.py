@@ -1,5 +1,6 @@
 """torchrun, with ranks that fork from a process which has imported Megatron, to restart fast."""
 
+import multiprocessing.util
 import os
 import signal
 import sys
@@ -9,6 +10,8 @@ from torch.distributed import run
 if __name__ == "__main__":
     import tests.features.availability.victim  # noqa: F401
 
+    # torch_npu would refuse its device to a fork. The emulator's is host memory, and survives one.
+    multiprocessing.util._afterfork_registry.clear()
     os.setpgrp()
     try:
         run.main(["--start-method=fork", "--run-path", *sys.argv[1:]])

@@ -11,8 +11,8 @@ from torch.distributed.checkpoint import FileSystemReader
 from megatron_npu.checkpoints.formats.torch_dist import Reader
 from megatron_npu.errors import MegatronNpuError
 from megatron_npu.features.fsdp import units
+from tests.checkpoints.families import convert
 from tests.harness.pretraining import printed_and_weights, run_pretrain
-from tests.models.families import convert
 from tests.skips import needs_training
 from tests.training.scripts import data_flags
 from tests.training.test_checkpointing import LLAMA, rewind

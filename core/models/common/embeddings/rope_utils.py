@@ -93,7 +93,7 @@ def _packed_angles(
 
 def patch(patcher: Patcher) -> None:
     module = "megatron.core.models.common.embeddings.rope_utils"
-    patcher.add(
+    patcher.supply(
         module,
         {"fused_apply_rotary_pos_emb": transformer_engine.fused_apply_rotary_pos_emb},
         why="Fused RoPE",

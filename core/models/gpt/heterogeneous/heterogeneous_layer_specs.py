@@ -6,9 +6,10 @@ from megatron_npu.releases import Releases
 
 
 def patch(patcher: Patcher) -> None:
-    patcher.add(
+    patcher.supply(
         "megatron.core.models.gpt.heterogeneous.heterogeneous_layer_specs",
-        transformer_engine.names_for_specs(),
+        transformer_engine.IS_INSTALLED,
+        if_used=transformer_engine.names_for_specs(),
         why="TE specs build our layers",
         releases=Releases(before="0.20"),
     )

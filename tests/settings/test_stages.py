@@ -1,0 +1,129 @@
+"""The rules of the four stages, and the table of features that exclude each other."""
+
+import copy
+import dataclasses
+import sys
+from pathlib import Path
+
+import pytest
+
+from megatron_npu.errors import CheckpointError, DataError, MegatronNpuError, OptionError
+from megatron_npu.settings import exclusions, options, resolve, unsupported
+from megatron_npu.settings.check import check
+from megatron_npu.settings.translate import translate
+from tests.harness.parsing import cache_help_texts
+from tests.patching.test_release_changes import REVIEWED
+from tests.skips import needs_training
+from tests.training.scripts import SMALL
+
+pytestmark = [pytest.mark.host, needs_training]
+
+# Between them, these lines make every resolver decide something.
+LINES = (
+    "--use-torch-fsdp2 --profile --use-partial-rope --valid-vocab-size 250 --use-deter-comp",
+    "--enable-high-availability --save run --save-interval 2 --global-batch-size 8",
+    "--num-experts 2 --moe-router-load-balancing-type softmax_topk --lora-target-modules "
+    "linear_qkv,linear_proj --tokenizer-type PretrainedFromHF --tokenizer-name-or-path nowhere",
+)
+# Arguments of Megatron's that the newest release no longer has.
+GONE = {"use_custom_fsdp"}
+
+
+@pytest.fixture
+def parse(monkeypatch):
+    from megatron.training import arguments, global_vars
+
+    cache_help_texts()
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr(global_vars, "_GLOBAL_ARGS", None)
+
+    def parse(flags=""):
+        monkeypatch.setattr(sys, "argv", ["pretrain.py", *SMALL.split(), *flags.split()])
+        return arguments.parse_args()
+
+    return parse
+
+
+@pytest.mark.parametrize("line", LINES)
+def test_checking_and_resolving_change_nothing(parse, line):
+    args = parse(line)
+    translate(args)
+    before = copy.deepcopy(vars(args))
+    assert list(check(args)) == []
+    assert resolve.resolve(args)
+    assert vars(args) == before
+
+
+@pytest.mark.parametrize("line", LINES)
+def test_no_two_resolvers_decide_one_argument_and_each_is_declared(parse, line):
+    args = parse(line)
+    decided = [name for resolver in resolve.RESOLVERS for name in resolver(args)]
+    assert len(decided) == len(set(decided))
+    assert set(decided) <= resolve.Decisions.__annotations__.keys()
+
+
+def test_all_problems_come_in_one_message(parse):
+    from megatron.training.arguments import validate_args
+
+    args = parse(
+        "--use-torch-fsdp2 --fp16 --tp-comm-overlap --square-alibi-mask --num-layer-list 1,2 "
+        "--enable-optimizer-state-local-copy"
+    )
+    with pytest.raises(MegatronNpuError) as caught:
+        validate_args(args)
+    for words in ("with fp16", "tp_comm_overlap", "--fill-neg-inf", "add up to", "local copy"):
+        assert words in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("flags", "error"),
+    [
+        ("--pretrained-checkpoint nowhere", CheckpointError),
+        ("--lora-load nowhere", OptionError),
+        ("--use-torch-fsdp2 --fsdp2-config-path nowhere", OptionError),
+        (
+            "--data-path nowhere --handler-name GeneralPretrainHandler "
+            "--tokenizer-type PretrainedFromHF --tokenizer-name-or-path nowhere",
+            DataError,
+        ),
+    ],
+)
+def test_validation_needs_no_file_and_a_missing_one_is_refused_right_after(parse, flags, error):
+    from megatron.training.arguments import validate_args
+    from megatron.training.global_vars import set_args
+
+    args = validate_args(parse(flags))
+    with pytest.raises(error, match="nowhere"):
+        set_args(args)
+
+
+@pytest.mark.parametrize("line", LINES[:2])
+def test_we_add_no_undeclared_attribute_to_args(parse, line):
+    from megatron.training import arguments, global_vars
+
+    args = parse(line)
+    declared = set(vars(args))
+    global_vars.set_args(arguments.validate_args(args))
+    megatrons = Path(arguments.__file__).read_text()
+    assert [name for name in vars(args).keys() - declared if f".{name}" not in megatrons] == []
+
+
+@pytest.mark.newest
+def test_every_name_in_the_tables_is_megatrons_or_ours(parse):
+    """A misspelt or renamed name would refuse nothing."""
+    from megatron.core.optimizer import OptimizerConfig
+    from megatron.core.transformer import MLATransformerConfig
+
+    configs = (MLATransformerConfig, OptimizerConfig)
+    fields = {field.name for config in configs for field in dataclasses.fields(config)}
+    known = vars(parse()).keys() | fields | options.OPTIONS.keys()
+    names = {
+        name
+        for row in exclusions.TABLE
+        for setting in (*row.feature, *row.excluded)
+        for name in setting.names
+    }
+    names |= {name for group in unsupported.MUST_BE_OFF.values() for name in group}
+    names |= unsupported.MUST_BE_AMONG.keys()
+    assert names - known == GONE
+    assert set(REVIEWED.read_text().splitlines()) >= GONE

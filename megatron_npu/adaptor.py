@@ -1,9 +1,11 @@
 """`exec_adaptation()`, the one `Adaptation` that a process has, and the list of all patches."""
 
+import gc
 import os
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -74,11 +76,24 @@ def exec_adaptation(
         options.default(name)  # refuses a bad environment variable
     with _lock:
         if _active is None:
-            _active = _adapt(backend, script=sys._getframe(1).f_globals)
+            with _collecting_no_garbage():
+                _active = _adapt(backend, script=sys._getframe(1).f_globals)
         else:
             backends.activate(backend)  # refuses a change of backend
         options.set_defaults(values)
         return _active
+
+
+@contextmanager
+def _collecting_no_garbage() -> Iterator[None]:
+    """Importing torch and Megatron makes little garbage, and the search for it is slow."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _adapt(backend_name: str | None, script: dict[str, Any]) -> Adaptation:

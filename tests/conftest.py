@@ -47,6 +47,8 @@ def pytest_collection_modifyitems(config, items):
     gc.freeze()
     gc.enable()
     for item in items:
+        if any(item.callspec.id in mark.args for mark in item.iter_markers("variations")):
+            item.add_marker("exhaustive")
         if any(NEWEST not in span for span in _releases_of(item)):
             item.add_marker("oldest")
     config.hook.pytest_deselected(items=[item for item in items if not _applies(item)])

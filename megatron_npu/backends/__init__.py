@@ -83,5 +83,5 @@ def _check_torch() -> None:
         version = importlib.metadata.version("torch")
     except importlib.metadata.PackageNotFoundError:
         raise SetupError(f"torch is not installed. Install {OLDEST_TORCH} or later.") from None
-    if Version(version).release < Version(OLDEST_TORCH).release:
+    if Version(Version(version).base_version) < Version(OLDEST_TORCH):
         raise SetupError(f"torch {version} is too old. Install {OLDEST_TORCH} or later.")

@@ -288,6 +288,7 @@ OUR_SCRIPT = Exclusion(
         "heterogeneous_layers_config_path",
         "hybrid_layer_pattern",
         "logits_load_dir",
+        "logits_load_directory",
         "per_dataset_sequences_path",
         "sft",
         "use_varlen_dataset",

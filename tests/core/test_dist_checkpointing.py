@@ -61,6 +61,7 @@ CASES = {
 
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.oldest
+@pytest.mark.variations("torch_dist", "torch, distributed, fp32", "by position, fp32", "torch")
 def test_four_steps_equal_two_a_save_a_load_and_two_more(ranks, tmp_path, case):
     job, sharding = CASES[case]
     arguments = job.but(dropout=0.1), str(tmp_path), sharding

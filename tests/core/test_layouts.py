@@ -59,6 +59,17 @@ ON_FOUR_RANKS = {
 
 
 @pytest.mark.parametrize("name", [*ON_TWO_RANKS, *ON_FOUR_RANKS])
+@pytest.mark.variations(
+    "frozen weights",
+    "sequence, local",
+    "tensor, local",
+    "tensor",
+    "uneven middle stages",
+    "interleaved, batched",
+    "pipeline",
+    "data",
+    "fp16",
+)
 def test_a_layout_equals_one_stock_rank(oracle, ranks, name):
     job, expected = oracle((ON_TWO_RANKS | ON_FOUR_RANKS)[name])
     history = ranks(2 if name in ON_TWO_RANKS else 4).call(workload.train, job)
@@ -69,6 +80,7 @@ def test_a_layout_equals_one_stock_rank(oracle, ranks, name):
 @pytest.mark.parametrize(
     "sequence", [pytest.param({}, marks=pytest.mark.exhaustive), SP], ids=["tensor", "sequence"]
 )
+@pytest.mark.variations("sequence-selective")
 def test_recomputation_repeats_the_dropout(ranks, recompute, sequence):
     job = Job(tp=2, dropout=0.2, config=sequence)
     expected = ranks(2).call(workload.train, job)

@@ -24,6 +24,12 @@ FORWARD_AND_BACKWARD = {
 )
 @pytest.mark.parametrize("impl", ["transformer_engine", "local"])
 @pytest.mark.parametrize("style", ["llama", "gpt2"])
+@pytest.mark.variations(
+    "gpt2-transformer_engine-float16",
+    "llama-local-float16",
+    "gpt2-local-float16",
+    "gpt2-local-bfloat16",
+)
 def test_losses_equal_stock_on_fused_kernels(oracle, style, impl, dtype):
     scaled = {"loss_scale": 256.0} if dtype == "float16" else {}
     job, expected = oracle(Job(style, impl, dtype, steps=5, optimizer=scaled))

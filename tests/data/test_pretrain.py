@@ -181,6 +181,7 @@ def test_the_loss_on_conversations_equals_transformers(pretrainers, flags, more)
     ],
     ids=["pipeline", "tensor"],
 )
+@pytest.mark.variations("pipeline")
 def test_variable_lengths_train_as_fixed_ones(pretrainers, flags, layout):
     fixed, variable = (
         pretrainers.call_all(run_pretrain, f"{flags['chat']} {layout} {more}")[-1][0]

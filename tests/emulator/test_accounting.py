@@ -99,6 +99,7 @@ for _ in range(2):
 
 @pytest.mark.newest
 @pytest.mark.parametrize("allocator", [None, "expandable_segments:True"])
+@pytest.mark.variations("None")
 def test_memory_runs_out_at_the_limit_and_the_report_names_each_wait(tmp_path, allocator):
     script = write_files(tmp_path, {"train.py": SCRIPT}) / "train.py"
     options = ("--memory", "110MiB", "--report", "--")

@@ -198,6 +198,9 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.variations(
+    "4-all_gather", "4-a2a", "2 with TP=2, packed-all_gather", "2 with TP=2, packed-p2p"
+)
 def test_each_mode_trains_as_one_stock_rank(oracle, ranks, name, mode):
     job, expected = oracle(LAYOUTS[name])
     job = job.but(config=job.config | {"cp_comm_type": mode})

@@ -10,6 +10,7 @@ from megatron.core.transformer import TransformerConfig
 import megatron_npu
 from megatron_npu.ops.registry import OPERATORS
 from megatron_npu.settings import options
+from megatron_npu.settings.fusions import choose_fusions
 from tests.harness import workload
 from tests.harness.job import Job
 from tests.skips import needs_training
@@ -23,7 +24,9 @@ JOB = Job(layers=1, config={"use_cpu_initialization": True})
 @pytest.mark.parametrize("operator", OPERATORS.values(), ids=list(OPERATORS))
 def test_each_declared_switch_exists_and_turns_its_operator_off(operator):
     def config(**fields):
-        return workload.make_config(Job(config=fields))
+        made = workload.make_config(Job(config=fields))
+        choose_fusions(made)  # as building a module does
+        return made
 
     assert options.fuses(config(), operator.name)
     for name in (operator.name, *operator.kernels):

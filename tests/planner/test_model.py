@@ -90,6 +90,7 @@ def test_the_timeline_equals_a_simulation(seed):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.variations("1", "2", "3")
 def test_pruning_loses_no_plan(seed):
     generator = random.Random(seed)
     profile = synthetic_profile(

@@ -26,7 +26,7 @@ LINES = (
     "linear_qkv,linear_proj --tokenizer-type PretrainedFromHF --tokenizer-name-or-path nowhere",
 )
 # Arguments of Megatron's that the newest release no longer has.
-GONE = {"use_custom_fsdp"}
+GONE = {"hybrid_context_parallel", "logits_load_dir", "use_custom_fsdp"}
 
 
 @pytest.fixture
@@ -82,7 +82,7 @@ def test_all_problems_come_in_one_message(parse):
         ("--lora-load nowhere", OptionError),
         ("--use-torch-fsdp2 --fsdp2-config-path nowhere", OptionError),
         (
-            "--data-path nowhere --handler-name GeneralPretrainHandler "
+            "--data-path ./nowhere --handler-name GeneralPretrainHandler "
             "--tokenizer-type PretrainedFromHF --tokenizer-name-or-path nowhere",
             DataError,
         ),

@@ -109,6 +109,7 @@ def with_peft(base, adapter):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe"])
+@pytest.mark.variations("gpt2")
 def test_an_adapter_resumes_reshards_and_exports(pretrainers, tmp_path, family):
     base, saved = converted(family), tmp_path / "adapter"
     targets = "--lora-target-modules linear_qkv linear_fc1" if "moe" in family else ""

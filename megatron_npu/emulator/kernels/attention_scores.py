@@ -1,5 +1,6 @@
 """What the attention kernels share: layouts, masks and biases, and scores a block at a time."""
 
+import ctypes
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -113,21 +114,28 @@ def read_mask(
     return given
 
 
+_LIBC = ctypes.CDLL(None)
+
+
 def require_triangle(atten_mask: Tensor | None, sparse_mode: int) -> None:
     """Refuse any mask but the fixed triangle that the sparse modes from 2 on demand."""
     if atten_mask is not None and sparse_mode >= 2:
-        # As words, which compare eight times as fast.
-        is_triangle = atten_mask.shape == (2048, 2048) and torch.equal(
-            atten_mask.bool().contiguous().view(torch.int64), _triangle()
-        )
+        is_triangle = atten_mask.shape == (2048, 2048) and _has_the_triangles_bytes(atten_mask)
         require(
             is_triangle, "atten_mask", "be the 2048 by 2048 mask that is True above the diagonal"
         )
 
 
+def _has_the_triangles_bytes(mask: Tensor) -> bool:
+    """Every call of the kernel asks this of 4 MiB, and `torch.equal` takes five times as long."""
+    given, triangle = mask.bool().contiguous(), _triangle()
+    addresses = (ctypes.c_void_p(tensor.data_ptr()) for tensor in (given, triangle))
+    return _LIBC.memcmp(*addresses, ctypes.c_size_t(triangle.nbytes)) == 0
+
+
 @functools.cache
 def _triangle() -> Tensor:
-    return torch.ones(2048, 2048, dtype=torch.bool).triu(1).view(torch.int64)
+    return torch.ones(2048, 2048, dtype=torch.bool).triu(1)
 
 
 def read_bias(shape: tuple[int, ...], pse: Tensor, is_causal: bool) -> Hider:

@@ -56,6 +56,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.variations("fsdp1 hybrid_zero2", "fsdp1 sdp")
 def test_two_ranks_train_as_one_unsharded_rank(ranks, oracle, case):
     job, expected = oracle(CASES[case])
     assert_trains_like(ranks(2).call(workload.train, job), expected, job.dtype)

@@ -43,6 +43,7 @@ RESUMED = {
 
 
 @pytest.mark.parametrize("case", RESUMED)
+@pytest.mark.variations("fsdp1, whole")
 def test_a_resumed_run_ends_with_the_same_weights_and_moments(pretrainers, tmp_path, case):
     (tmp_path / "fsdp2.yaml").write_text("sharding_size: 1\noffload_to_cpu: true\n")
     flags = f"{data_flags()} {LLAMA} {RESUMED[case].format(tmp_path)} --save-interval 2"
@@ -77,6 +78,7 @@ STARTS = {
 
 
 @pytest.mark.parametrize("case", STARTS)
+@pytest.mark.variations("fsdp1")
 def test_get_dist_model_load_from_pt(pretrainers, unsharded, tmp_path, case):
     folder, expected = unsharded
     model_file = {"model_id": "gpt", "patch": {"get_dist_model_load_from_pt": True}}

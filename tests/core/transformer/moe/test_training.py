@@ -138,6 +138,9 @@ BF16 = MIXTRAL.but(dtype="bfloat16", moe=MIXTRAL.moe | {"moe_router_topk": 4})
     [DEEPSEEK, DEEPSEEK.but(distributed_optimizer=True), BF16],
     ids=["plain", "distributed", "bf16"],
 )
+@pytest.mark.variations(
+    "bf16-2 to 2", "distributed-2 to 2", "plain-2 to 2", "plain-1 to 2", "bf16-1 to 2"
+)
 def test_a_checkpoint_resumes_under_another_expert_layout(ranks, tmp_path, job, saved, resumed):
     config = FUSED | A2A | {"moe_router_dtype": "fp32"}
     before, after = (job.but(config=config | layout) for layout in (saved, resumed))

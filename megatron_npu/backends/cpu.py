@@ -17,6 +17,7 @@ import torch.jit._builtins
 import torch.utils._device
 
 from megatron_npu.backends import redirect
+from megatron_npu.backends.gloo import add_averages
 from megatron_npu.backends.redirect import assign, returning
 
 CPU = torch.device("cpu")
@@ -236,3 +237,5 @@ def _redirect_process_groups() -> None:
         init_process_group=over_gloo(dist.init_process_group, backend_position=0),
         new_group=over_gloo(dist.new_group, backend_position=2),
     )
+    if torch.__version__ < "2.8":
+        add_averages()

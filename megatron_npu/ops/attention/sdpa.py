@@ -40,6 +40,8 @@ def attention(query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> Tensor:
 
 def _one_sequence(query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> Tensor:
     q, k, v = (x.permute(1, 2, 0, 3) for x in (query, key, value))
+    if q.device.type == "cpu" and torch.__version__ < "2.9":  # whose kernel has no grouped queries
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     context = F.scaled_dot_product_attention(
         q,
         k,

@@ -19,7 +19,7 @@ from megatron_npu.core.ops.loss import patch_cross_entropy
 from megatron_npu.core.ops.norm import patch_norms
 from megatron_npu.core.optimizer import patch_optimizer
 from megatron_npu.core.parallel_state import patch_parallel_state
-from megatron_npu.core.pipeline_parallel.p2p_communication import patch_pipeline_parallel
+from megatron_npu.core.pipeline_parallel import patch_pipeline_parallel
 from megatron_npu.core.rerun_state_machine import patch_rerun_state_machine
 from megatron_npu.core.tensor_parallel import patch_tensor_parallel
 from megatron_npu.core.timers import patch_timers

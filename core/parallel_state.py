@@ -7,6 +7,7 @@ from typing import Any
 import torch.distributed as dist
 from megatron.core import parallel_state
 
+from megatron_npu.features import optimizer_instances
 from megatron_npu.log import logger, notice
 from megatron_npu.patching import Patcher
 
@@ -14,6 +15,7 @@ from megatron_npu.patching import Patcher
 def initialize_model_parallel(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Build the groups, and log those that this rank is in."""
     result = original(*args, **kwargs)
+    optimizer_instances.create_groups()
     groups = {
         "tensor": parallel_state.get_tensor_model_parallel_group(),
         "pipeline": parallel_state.get_pipeline_model_parallel_group(),

@@ -19,6 +19,7 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.package_info import __version__
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnMaskType
@@ -70,6 +71,8 @@ def forward_step(encoder, batches, decoder):
 
     def loss(losses):
         total, words = (losses * counts[:, own]).sum(), counts[:, own].sum().int()
+        if __version__.startswith("0.12."):  # which leaves the count over these ranks to the script
+            dist.all_reduce(words, group=group)
         return total, words, {"total": total.detach() / (BATCH * WORDS)}
 
     return losses, loss

@@ -4,14 +4,16 @@ import gc
 import os
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from megatron_npu import backends, releases
+from megatron_npu.errors import PatchError
 from megatron_npu.patching import Patch, Patcher
+from megatron_npu.releases import Releases
 from megatron_npu.settings import options
 from megatron_npu.settings.options.files import read_options
 from megatron_npu.stubs.imports import import_megatron
@@ -22,14 +24,69 @@ _active: "Adaptation | None" = None
 
 @dataclass(frozen=True, eq=False)
 class Adaptation:
-    """What `exec_adaptation()` did."""
+    """What `exec_adaptation()` did, and the way to add patches of your own.
+
+    Those are checked, recorded and undone as ours are. A target is a dotted path that starts with
+    `megatron.`. With `since` or `before`, such as "0.16", a patch is for those releases only.
+    """
 
     backend: str
     emulated: bool
     megatron_version: str
     megatron_path: Path
-    patches: tuple[Patch, ...] = field(repr=False)
     _patcher: Patcher = field(repr=False)
+
+    @property
+    def patches(self) -> tuple[Patch, ...]:
+        """The record of every patch, in the order in which they were made."""
+        return tuple(self._patcher.patches)
+
+    def replace(
+        self,
+        target: str,
+        value: Any,
+        *,
+        why: str,
+        since: str | None = None,
+        before: str | None = None,
+    ) -> None:
+        """Put `value` in the place of one of Megatron's attributes, and of its aliases."""
+        with self._patching(target, Releases(since, before)) as span:
+            self._patcher.replace(target, value, why=why, releases=span)
+
+    def wrap(
+        self,
+        target: str,
+        wrapper: Callable[..., Any],
+        *,
+        why: str,
+        since: str | None = None,
+        before: str | None = None,
+    ) -> None:
+        """Send the calls of a function or method to `wrapper(original, *args, **kwargs)`."""
+        with self._patching(target, Releases(since, before)) as span:
+            self._patcher.wrap(target, wrapper, why=why, releases=span)
+
+    def add(
+        self,
+        target: str,
+        values: Mapping[str, Any],
+        *,
+        why: str,
+        since: str | None = None,
+        before: str | None = None,
+    ) -> None:
+        """Give one of Megatron's modules or classes names that it does not have."""
+        with self._patching(target, Releases(since, before)) as span:
+            self._patcher.add(target, values, why=why, releases=span)
+
+    @contextmanager
+    def _patching(self, target: str, span: Releases) -> Iterator[Releases]:
+        with _lock:
+            if _active is not self:
+                raise PatchError("This adaptation was undone. Call exec_adaptation() again.")
+            with self._patcher.for_the_user(target, span):
+                yield span
 
     def report(self) -> str:
         """The backend, the Megatron in use, and every patch with its status and reason."""
@@ -106,9 +163,7 @@ def _adapt(backend_name: str | None, script: dict[str, Any]) -> Adaptation:
     except BaseException:
         patcher.undo()
         raise
-    return Adaptation(
-        backend.name, backend.emulated, version, path, tuple(patcher.patches), patcher
-    )
+    return Adaptation(backend.name, backend.emulated, version, path, patcher)
 
 
 def patch_megatron(patcher: Patcher) -> None:
@@ -146,6 +201,7 @@ def patch_megatron(patcher: Patcher) -> None:
 
     training.patch_arguments(patcher)
     training.patch_yaml_arguments(patcher)
+    training.patch_run_config(patcher)
     training.patch_global_vars(patcher)
     training.patch_initialize(patcher)
     training.patch_kernel_warmup(patcher)
@@ -153,6 +209,7 @@ def patch_megatron(patcher: Patcher) -> None:
     training.patch_logging(patcher)
     training.patch_model_building(patcher)
     training.patch_checkpointing(patcher)
+    training.patch_async_saving(patcher)
     training.patch_data_loaders(patcher)
     training.patch_utils(patcher)
     training.patch_training_loop(patcher)

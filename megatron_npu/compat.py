@@ -11,13 +11,16 @@ import inspect
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
+from megatron_npu.patching import shadowing
 from megatron_npu.releases import Releases, find_megatron
 
 if TYPE_CHECKING:
     from megatron.core.optimizer import MegatronOptimizer
     from megatron.core.transformer import TransformerConfig
+    from megatron.core.transformer.moe.router import TopKRouter
     from megatron.core.transformer.multi_latent_attention import MLASelfAttention
     from torch import Tensor
     from torch.distributed import ProcessGroup
@@ -75,6 +78,17 @@ EXPERT_ADDS_BIAS_IN_PLACE = Trait(since="0.15")
 DISPATCHES_IN_ONE_CALL = Trait(before="0.13")
 DISPATCHES_IN_STEPS = Trait(since="0.13")
 
+# The schedule gives the router's losses the factor that the average over CP ranks takes away.
+SCHEDULE_SCALES_ROUTER_LOSSES_FOR_CP = Trait(since="0.16")
+# The schedule divides a micro-batch's loss by its tokens even if there are none.
+SCHEDULE_DIVIDES_BY_NO_TOKENS = Trait(before="0.15")
+# Multi-token prediction divides its loss by the tokens on this context-parallel rank.
+MTP_LOSS_IS_PER_CP_RANK = Trait(before="0.21")
+# A router's `routing` takes a `padding_mask`.
+ROUTER_TAKES_PADDING = Trait(since="0.16")
+# Several instances of the distributed optimizer share one gradient norm, and exclude experts.
+OPTIMIZER_INSTANCES_LACK_GROUPS = Trait(before="0.13")
+
 # For each module that Megatron moved: its earlier path, and the releases that have it there.
 MOVED_MODULES = {
     "megatron.core.activation_policy.recompute.checkpointing": (
@@ -99,6 +113,7 @@ MOVED_MODULES = {
 _NEWER_ATTRIBUTES = {
     "fast_cache_load": False,  # of a dataset's config, from 0.16
     "gtp_remat_size": 1,  # of a linear layer, from 0.19
+    "is_hash_layer": False,  # of a router, from 0.21
     "local_cp_size": None,  # of PackedSeqParams, from 0.16
     "output_dtype": None,  # of a linear layer, from 0.20
     "reshard_after_forward": True,  # of FSDP's config, from 0.13
@@ -181,6 +196,8 @@ def group_collection(
     groups: Mapping[str, Any], class_in_0_14: str = "ModelCommProcessGroups"
 ) -> Any:
     """Put process groups into Megatron's collection. 0.14 has a class for each of their uses."""
+    if not HAS_GROUPS_PER_MODULE:
+        return SimpleNamespace(**groups)
     from megatron.core import process_groups_config
 
     collection_class = getattr(process_groups_config, "ProcessGroupCollection", None)
@@ -194,6 +211,8 @@ def group_collection(
 
 def group_keywords(function: Callable[..., Any], groups: Mapping[str, Any]) -> dict[str, Any]:
     """Return the keywords by which `function` takes collections of process groups, from 0.14."""
+    if not HAS_GROUPS_PER_MODULE:
+        return {}
     return _taken_by(
         function,
         pg_collection=group_collection(groups),
@@ -232,6 +251,48 @@ def mla_key_down_projection(attention: "MLASelfAttention") -> Any:
     return getattr(attention, "linear_qkv_down_proj", None) or attention.linear_kv_down_proj
 
 
+def router_group(router: "TopKRouter") -> "ProcessGroup":
+    """Return the ranks over which a micro-batch's positions are split, a global in 0.12."""
+    from megatron.core import parallel_state
+
+    group = getattr(router, "tp_cp_group", None)
+    return parallel_state.get_tensor_and_context_parallel_group() if group is None else group
+
+
+def balancing_inputs(
+    router: "TopKRouter", logits: "Tensor", routing_map: "Tensor"
+) -> "tuple[Tensor, Tensor]":
+    """Return the scores and the choices [tokens, experts] that a balancing loss is made of.
+
+    0.12 counts the routes that were taken. Later releases count each token's highest scores.
+    """
+    from megatron.core.transformer.moe import moe_utils
+
+    if Trait(before="0.13"):
+        return router.compute_routing_scores_for_aux_loss(logits), routing_map
+    if Trait(before="0.14"):
+        return router.compute_routing_scores_for_aux_loss(logits)
+    compute = moe_utils.compute_routing_scores_for_aux_loss
+    chosen, scores = compute(logits, router.topk, router.score_function)
+    return scores, chosen
+
+
+def attach_router_loss(
+    router: "TopKRouter", probs: "Tensor", name: str, loss: "Tensor", weight: "Tensor | float"
+) -> "Tensor":
+    """Log this rank's share of a loss, and attach the gradient of `weight * loss` to `probs`."""
+    from megatron.core.transformer.moe import moe_utils
+
+    config, group = router.config, router_group(router)
+    if Trait(since="0.14"):
+        with shadowing(router, calculate_per_token_loss=False):  # `weight` has seen to that
+            attach = router.attach_and_log_load_balancing_loss
+            return attach(probs, weight, weight * loss, name, group)
+    layers = config.num_layers + ((config.mtp_num_layers or 0) if Trait(since="0.13") else 0)
+    moe_utils.save_to_aux_losses_tracker(name, loss, router.layer_number, layers, group)
+    return moe_utils.MoEAuxLossAutoScaler.apply(probs, weight * loss)
+
+
 def grads_for_norm(optimizer: "MegatronOptimizer") -> "list[Tensor]":
     """Return the gradients that this rank counts in the norm. 0.19 renamed the method."""
     if hasattr(optimizer, "get_grads_for_grad_norm"):
@@ -261,7 +322,6 @@ FUSED_MLA_HAS_TP = Trait(since="0.19")
 LEGACY_HAS_VIRTUAL_STAGES = Trait(before="0.13")
 LOCAL_LAYERS_GROUP_EXPERTS = Trait(before="0.17")
 MTP_HAS_CP = Trait(since="0.14")
-OPTIMIZER_REPLICAS_HAVE_EP = Trait(since="0.13")
 
 
 # megatron.training.
@@ -275,8 +335,15 @@ TOKENIZER_BUILDERS = {
 }
 # Later releases sum a logged loss over the data-parallel ranks themselves.
 SCRIPT_REDUCES_THE_LOGGED_LOSS = Trait(before="0.13")
-# Later releases leave it to the script's loss function.
+# The script counts a micro-batch's tokens over the CP ranks, and the schedule scales for that.
 SCHEDULE_SCALES_THE_LOSS_FOR_CP = Trait(before="0.13")
+
+
+def opener_of_trackers(checkpointing: Any) -> tuple[Any, str]:
+    """Return the owner and the name of the function with which that module opens the tracker."""
+    if Trait(since="0.19"):
+        return checkpointing.maybe_msc, "open"
+    return checkpointing, "open_file" if Trait(since="0.13") else "open"
 
 
 def counters(args: Namespace) -> Any:
@@ -284,6 +351,13 @@ def counters(args: Namespace) -> Any:
     if Trait(before="0.20"):
         return args
     return importlib.import_module("megatron.training.global_vars").get_train_state()
+
+
+def validation_settings(args: Namespace) -> Any:
+    """The object that holds `eval_iters` and the other settings of evaluation."""
+    if Trait(before="0.21"):
+        return args
+    return importlib.import_module("megatron.training.global_vars").get_run_config().validation
 
 
 def padded_vocab_size(args: Namespace) -> int | None:

@@ -10,7 +10,7 @@ import copy
 import functools
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -21,7 +21,6 @@ from megatron.core.distributed import (
     DistributedDataParallelConfig,
     finalize_model_grads,
 )
-from megatron.core.tensor_parallel import mappings
 from megatron.core.transformer.transformer_block import TransformerBlock
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
@@ -29,6 +28,7 @@ from torch.distributed import ProcessGroup
 from megatron_npu import compat
 from megatron_npu.errors import OptionError, UnsupportedError
 from megatron_npu.features.clipping import choose_clipping
+from megatron_npu.layers.global_groups import GlobalGroups
 from megatron_npu.layers.grid import Grid
 from megatron_npu.layers.packed_seq_params import read_unpacked
 from megatron_npu.ops.packing import held_rows
@@ -62,8 +62,9 @@ class Encoder(nn.Module):
         self._outer, self._own = Grid(*outer, run), Grid(*sizes, run)
         self.groups = self._own.model_groups()
         groups = self._own.arguments_for(TransformerBlock)
+        self._globals = None if compat.HAS_GROUPS_PER_MODULE else GlobalGroups(*sizes)
         self._random_states = _seeded(seed, self.groups.tp.rank())
-        with self._own_random_numbers():
+        with self._own_random_numbers(), self._own_layout():
             module = build(self.config, groups).cuda()
         for param in module.parameters():
             tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(param)
@@ -81,19 +82,21 @@ class Encoder(nn.Module):
             raise UnsupportedError("An Encoder trains beside Megatron's DDP, and not beside FSDP.")
         ddp_config = DistributedDataParallelConfig(
             grad_reduce_in_fp32=model.ddp_config.grad_reduce_in_fp32,
+            check_for_nan_in_grad=model.ddp_config.check_for_nan_in_grad,
             use_distributed_optimizer=model.ddp_config.use_distributed_optimizer,
         )
         self.config.calculate_per_token_loss = model.config.calculate_per_token_loss
         how = self._own.arguments_for
-        ddp = DistributedDataParallel(
-            self.config, ddp_config, self.module, **how(DistributedDataParallel)
-        )
+        with self._own_layout():
+            groups = how(DistributedDataParallel)
+            ddp = DistributedDataParallel(self.config, ddp_config, self.module, **groups)
         self._parallel = [ddp]
         self._finalizing = how(finalize_model_grads)
         finalize = model.config.finalize_model_grads_func or finalize_model_grads
         model.config.finalize_model_grads_func = functools.partial(self._finalize, finalize)
         build = optimizer.get_megatron_optimizer
-        own = build(model_optimizer.config, [ddp], use_gloo_process_groups=False, **how(build))
+        with self._own_layout():
+            own = build(model_optimizer.config, [ddp], use_gloo_process_groups=False, **how(build))
         both = optimizer.ChainedOptimizer(
             model_optimizer.chained_optimizers + own.chained_optimizers
         )
@@ -113,7 +116,8 @@ class Encoder(nn.Module):
         **kwargs: Any,
     ) -> None:
         finalize(model, num_tokens, **kwargs)  # which sums the tokens over the ranks, in place
-        finalize_model_grads(self._parallel, **self._finalizing)
+        with self._own_layout():
+            finalize_model_grads(self._parallel, **self._finalizing)
         if num_tokens is not None:
             self._parallel[0].scale_gradients(1.0 / num_tokens.clamp(min=1))
 
@@ -138,14 +142,18 @@ class Encoder(nn.Module):
             1 if self.config.calculate_per_token_loss else own.holders.size() / outer.holders.size()
         )
         x = _scaling_gradient(x, 1 / (ratio * outer.cp))
-        x = _exchanged(_padded(x, outer), outer.replicas, own.holders)
+        x = _Exchange.apply(_padded(x, outer), outer.replicas, own.holders)
         x = _own_samples(x, own).index_select(0, _positions(len(x), own, x.device))
         with self._own_random_numbers():
-            y = self.module(x)
+            y = self._globals.run(self.module, x) if self._globals else self.module(x)
         y = _padded(_scaling_gradient(y, ratio), own)
         whole = y.new_zeros(len(y) * own.cp, *y.shape[1:])
         whole = whole.index_copy(0, _positions(len(whole), own, y.device), y)
-        return _own_samples(_exchanged(whole, own.holders, outer.holders), outer).contiguous()
+        return _own_samples(_Exchange.apply(whole, own.holders, outer.holders), outer).contiguous()
+
+    def _own_layout(self) -> AbstractContextManager[None]:
+        """Put the encoder's groups into Megatron's globals, on a release that reads them there."""
+        return self._globals.in_force() if self._globals else nullcontext()
 
     @contextmanager
     def _own_random_numbers(self) -> Iterator[None]:
@@ -175,11 +183,6 @@ def _with_layout(
     name: str, config: TransformerConfig, tp: int, cp: int
 ) -> tuple[TransformerConfig, tuple[int, int]]:
     """Return a copy of the config for the encoder, and its tensor and context parallel sizes."""
-    if not compat.HAS_GROUPS_PER_MODULE:
-        raise UnsupportedError(
-            f"Megatron {compat.release()} has no process groups per module. Mixed layouts need "
-            "0.14 or up."
-        )
     config = copy.copy(config)
     layouts = config.module_layouts or {}
     if not (config.hetero_parallel or config.hetero_parallel_cp):
@@ -230,10 +233,23 @@ def _padded(x: Tensor, grid: Grid) -> Tensor:
     return torch.cat([x if i == rank else torch.zeros_like(x) for i in range(ranks)], 1)
 
 
-def _exchanged(x: Tensor, senders: ProcessGroup, receivers: ProcessGroup) -> Tensor:
-    """All-reduce over the senders, and in backward over the receivers."""
-    x = mappings.reduce_from_tensor_model_parallel_region(x, group=senders)
-    return mappings.copy_to_tensor_model_parallel_region(x, group=receivers)
+class _Exchange(torch.autograd.Function):
+    """An all-reduce over the senders, and in backward over the receivers."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, senders: ProcessGroup, receivers: ProcessGroup) -> Tensor:
+        ctx.receivers = receivers
+        return _summed(x, senders)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _summed(grad, ctx.receivers), None, None
+
+
+def _summed(x: Tensor, group: ProcessGroup) -> Tensor:
+    x = x.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(x, group=group)
+    return x
 
 
 def _scaling_gradient(x: Tensor, factor: float) -> Tensor:

@@ -54,8 +54,24 @@ class Source:
         """By name, since a target may be an alias or may have moved; the nearest module wins."""
         *path, name = target.split(".")
         if path[-1].lstrip("_")[0].isupper() and path[-1] != "T5":
-            name = f"{path.pop()}.{name}"
-        modules = self._definitions.get(name, {})
+            return self._method(path[:-1], path[-1], name)
+        return self._nearest(path, name)
+
+    def _method(self, path: list[str], owner: str, name: str) -> Definition | None:
+        """A class's own method, or else the one that it inherits."""
+        if found := self._nearest(path, f"{owner}.{name}"):
+            return found
+        bases = [ast.unparse(base) for base in getattr(self._nearest(path, owner), "bases", ())]
+        inherited = (self._method(path, base, name) for base in bases if base != owner)
+        return next(filter(None, inherited), None)
+
+    def _nearest(self, path: list[str], name: str) -> Definition | None:
+        is_legacy = "legacy" in path  # whose classes have the names of core's
+        modules = {
+            module: node
+            for module, node in self._definitions.get(name, {}).items()
+            if module.startswith("megatron.legacy") == is_legacy
+        }
 
         def nearness(module: str) -> tuple[int, int]:
             parts = module.split(".")

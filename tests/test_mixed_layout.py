@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from examples import image_and_text as example
-from megatron_npu.errors import MegatronNpuError, UnsupportedError
+from megatron_npu.errors import MegatronNpuError
 from tests.harness import workload
 
-has_groups = pytest.mark.releases(since="0.14", reason="no process groups per module")
+pytestmark = pytest.mark.oldest
 
 
 def mean_forward_step(forward_step, *args):
@@ -48,7 +48,6 @@ def train(decoder, encoder, per_token=True):
         return history, grad.numpy(), vision.blocks.layers[0].mlp.linear_fc1.weight.shape[0]
 
 
-@has_groups
 @pytest.mark.parametrize("per_token", [True, False])
 @pytest.mark.parametrize(
     ("size", "decoder", "encoder"),
@@ -86,7 +85,6 @@ def gradient_before_the_encoder(decoder, encoder, per_token):
         return gain.grad.cpu().numpy() / (1 if per_token else group.size())
 
 
-@has_groups
 @pytest.mark.parametrize("per_token", [True, False])
 @pytest.mark.parametrize(("decoder", "encoder"), [({"tp": 2}, {}), ({"cp": 2}, {"tp": 2})], ids=str)
 def test_gradients_pass_through_the_encoder(ranks, decoder, encoder, per_token):
@@ -96,7 +94,6 @@ def test_gradients_pass_through_the_encoder(ranks, decoder, encoder, per_token):
         assert grad == pytest.approx(expected, rel=1e-4, abs=1e-6)
 
 
-@has_groups
 @pytest.mark.parametrize(
     ("layouts", "message"),
     [
@@ -109,9 +106,3 @@ def test_gradients_pass_through_the_encoder(ranks, decoder, encoder, per_token):
 def test_bad_layouts(model_parallel, layouts, message):
     with pytest.raises(MegatronNpuError, match=message):
         example.build(hetero_parallel=True, module_layouts=layouts)
-
-
-@pytest.mark.releases(before="0.14", reason="has process groups per module")
-def test_old_releases_are_refused(model_parallel):
-    with pytest.raises(UnsupportedError, match=r"need 0\.14"):
-        example.build(hetero_parallel_cp=True)

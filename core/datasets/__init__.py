@@ -4,6 +4,7 @@ from megatron_npu.core.datasets import (
     blended_dataset,
     blended_megatron_dataset_builder,
     gpt_dataset,
+    indexed_dataset,
     masked_dataset,
     utils,
 )
@@ -15,5 +16,6 @@ def patch_datasets(patcher: Patcher) -> None:
     utils.patch(patcher)
     blended_megatron_dataset_builder.patch(patcher)
     blended_dataset.patch(patcher)
+    indexed_dataset.patch(patcher)
     gpt_dataset.patch(patcher)
     masked_dataset.patch(patcher)

@@ -6,7 +6,10 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from megatron.core.datasets.gpt_dataset import GPTDataset
+
 from megatron_npu.data import instruction_dataset, node_builders
+from megatron_npu.features import micro_batch
 from megatron_npu.patching import Patcher
 
 if TYPE_CHECKING:
@@ -19,11 +22,16 @@ def builder_init(
     original: Callable[..., None],
     self: BlendedMegatronDatasetBuilder,
     cls: type,
+    sizes: list[int | None],
+    is_built_on_rank: Callable[[], bool],
     *args: Any,
     **kwargs: Any,
 ) -> None:
-    """Set the builder up, for conversations if the command line asks for those."""
-    original(self, instruction_dataset.dataset_class(cls), *args, **kwargs)
+    """Set the builder up: for conversations, and on every rank, if the run needs that."""
+    cls = instruction_dataset.dataset_class(cls)
+    if issubclass(cls, GPTDataset | instruction_dataset.InstructionDataset):
+        is_built_on_rank = micro_batch.ranks_that_build(is_built_on_rank)
+    original(self, cls, sizes, is_built_on_rank, *args, **kwargs)
 
 
 def build(original: Callable[[Any], Any], self: BlendedMegatronDatasetBuilder) -> Any:

@@ -1,10 +1,11 @@
-"""The loading of distributed checkpoints, from other layers and expert layouts too."""
+"""Distributed checkpoints: they load from other layers and expert layouts, and name damage."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from megatron_npu.checkpoints.failures import explaining_a_full_disk, explaining_damage
 from megatron_npu.features.checkpoint_keys import under_saved_keys
 from megatron_npu.patching import Patcher
 
@@ -20,11 +21,29 @@ def load(
     **kwargs: Any,
 ) -> Any:
     """Load the wanted shards, each from the key that this checkpoint has for it."""
-    wanted = under_saved_keys(sharded_state_dict, checkpoint_dir)
-    return original(wanted, checkpoint_dir, *args, **kwargs)
+    with explaining_damage(str(checkpoint_dir)):
+        wanted = under_saved_keys(sharded_state_dict, checkpoint_dir)
+        return original(wanted, checkpoint_dir, *args, **kwargs)
+
+
+def save(
+    original: Callable[..., Any],
+    sharded_state_dict: ShardedStateDict,
+    checkpoint_dir: str,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Save the shards, and say so if the disk has no room for them."""
+    with explaining_a_full_disk(str(checkpoint_dir)):
+        return original(sharded_state_dict, checkpoint_dir, *args, **kwargs)
 
 
 def patch(patcher: Patcher) -> None:
+    patcher.wrap(
+        "megatron.core.dist_checkpointing.serialization.save",
+        save,
+        why="PyTorch reports a full disk as an unexpected position",
+    )
     patcher.wrap(
         "megatron.core.dist_checkpointing.serialization.load",
         load,

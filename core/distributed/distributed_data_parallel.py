@@ -7,13 +7,23 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from megatron_npu.features import param_gather
+from megatron_npu import compat
+from megatron_npu.features import optimizer_instances, param_gather
 from megatron_npu.ops import main_grad
 from megatron_npu.patching import Patcher, shadowing
 from megatron_npu.settings import options
 
 if TYPE_CHECKING:
     from megatron.core.distributed import DistributedDataParallel
+
+
+def ddp_init(
+    original: Callable[..., None], self: DistributedDataParallel, *args: Any, **kwargs: Any
+) -> None:
+    """Build the buffers, with the experts' sharded within one instance of the optimizer."""
+    with optimizer_instances.expert_groups_of_one_instance():
+        original(self, *args, **kwargs)
+    optimizer_instances.join_expert_buckets(self)
 
 
 def make_backward_post_hook(
@@ -29,11 +39,10 @@ def make_backward_post_hook(
         vars(param).pop(main_grad.MARK, None)
         return hook
     setattr(param, main_grad.MARK, True)
-    if not self.ddp_config.overlap_grad_reduce:
-        return hook
 
     def tolerant_hook(*args: Any) -> None:
-        if param.grad is not None:
+        main_grad.wait_for_writes(param)
+        if param.grad is not None or not self.ddp_config.overlap_grad_reduce:
             hook(*args)
             return
         # Megatron insists on a gradient, so show it one that it will not add.
@@ -63,6 +72,12 @@ def start_param_sync(
 
 def patch(patcher: Patcher) -> None:
     ddp = "megatron.core.distributed.distributed_data_parallel.DistributedDataParallel"
+    patcher.wrap(
+        f"{ddp}.__init__",
+        ddp_init,
+        why="Several instances of the distributed optimizer work with expert parallelism",
+        releases=compat.OPTIMIZER_INSTANCES_LACK_GROUPS,
+    )
     patcher.wrap(
         f"{ddp}._make_backward_post_hook",
         make_backward_post_hook,

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from megatron.core import distributed, parallel_state
 from megatron.core.distributed.data_parallel_base import _BaseDataParallel
+from megatron.core.rerun_state_machine import get_rerun_state_machine
 from megatron.core.transformer.module import Float16Module
 from torch import Tensor, nn
 
@@ -22,7 +23,9 @@ from megatron_npu.features.fsdp.sharding import shard_model, stop_accumulation_f
 from megatron_npu.log import notice
 from megatron_npu.ops import flat
 from megatron_npu.patching import Patcher, overrides
+from megatron_npu.settings import options
 from megatron_npu.settings.exclusions import FSDP_WRAPPER
+from megatron_npu.stubs.multi_tensor import multi_tensor_l2norm
 
 if TYPE_CHECKING:
     from megatron.core.distributed import DistributedDataParallelConfig
@@ -81,6 +84,17 @@ class TorchFullyShardedDataParallel(distributed.TorchFullyShardedDataParallel):
                 if param.grad is None:
                     param.grad = torch.zeros_like(param)
                 dist.all_reduce(param.grad, dist.ReduceOp.AVG, self.process_group)
+        is_asked = options.get(options.parsed_arguments(), "check_for_nan_in_loss_and_grad")
+        if is_asked or self.ddp_config.check_for_nan_in_grad:
+            self._check_gradients()
+
+    def _check_gradients(self) -> None:
+        """End the run before a step if a gradient is not finite, as Megatron's DDP does."""
+        grads = [flat.local(param.grad) for param in self.parameters() if param.grad is not None]
+        norm = multi_tensor_l2norm(0, torch.empty(0, device="cuda"), [grads], False)[0]
+        for is_bad, what in ((torch.isnan, "NaN"), (torch.isinf, "infinite")):
+            validate = get_rerun_state_machine().validate_result
+            validate(norm, is_bad, message=f"a gradient under FSDP is {what}", fatal=True)
 
     @overrides()
     def scale_gradients(self, scaling_factor: Tensor | float) -> None:

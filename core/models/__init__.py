@@ -7,6 +7,7 @@ from megatron_npu.core.models.common.embeddings import (
     rope_utils,
     yarn_rotary_pos_embedding,
 )
+from megatron_npu.core.models.common.language_module import language_module
 from megatron_npu.core.models.gpt import gpt_layer_specs, gpt_model, moe_module_specs
 from megatron_npu.core.models.gpt.heterogeneous import heterogeneous_layer_specs
 from megatron_npu.core.models.T5 import t5_model, t5_spec
@@ -25,6 +26,7 @@ def patch_layer_specs(patcher: Patcher) -> None:
 
 def patch_models(patcher: Patcher) -> None:
     """Give the models and their embeddings our features and operators."""
+    language_module.patch(patcher)
     gpt_model.patch(patcher)
     bert_model.patch(patcher)
     t5_model.patch(patcher)

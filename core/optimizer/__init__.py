@@ -12,7 +12,7 @@ from megatron_npu.core.distributed.torch_fully_sharded_data_parallel import (
     TorchFullyShardedDataParallel,
 )
 from megatron_npu.core.optimizer import distrib_optimizer, optimizer
-from megatron_npu.features import clipping
+from megatron_npu.features import clipping, optimizer_instances
 from megatron_npu.features.fsdp import sharded
 from megatron_npu.ops import usage
 from megatron_npu.patching import Patcher
@@ -35,7 +35,9 @@ def get_megatron_optimizer(
     if isinstance(model_chunks[0], TorchFullyShardedDataParallel):
         result = sharded.build(original, config, model_chunks[0], *args, **kwargs)
     else:
-        result = original(config, model_chunks, *args, **kwargs)
+        with optimizer_instances.expert_groups_of_one_instance():
+            result = original(config, model_chunks, *args, **kwargs)
+        optimizer_instances.number_instances(result)
     model_config = get_model_config(model_chunks[0])
     clipping.choose_clipping(result, model_config)
     for member in getattr(result, "chained_optimizers", [result]):

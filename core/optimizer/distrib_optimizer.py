@@ -6,11 +6,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.distributed import ProcessGroup
 
 from megatron_npu import compat
 from megatron_npu.core.extensions.transformer_engine.layers import transformer_impl
 from megatron_npu.errors import CheckpointError
-from megatron_npu.features import param_gather
+from megatron_npu.features import optimizer_instances, param_gather
 from megatron_npu.features.optimizer_state import (
     POSITIONAL_FORMATS,
     has_grouped_experts,
@@ -38,6 +39,11 @@ def step_with_ready_grads(
     kinds = {param_gather.kind_of(buffer.params) for buffer in getattr(self, "buffers", None) or ()}
     with param_gather.only(kinds.pop() if len(kinds) == 1 else None):
         return original(self, *args, **kwargs)
+
+
+def get_grad_stats_parallel_group(self: DistributedOptimizer) -> ProcessGroup | None:
+    """Return the ranks over which the gradient norm is summed."""
+    return optimizer_instances.ranks_of_this_instance()
 
 
 def copy_main_params_to_model_params(
@@ -113,6 +119,12 @@ def patch(patcher: Patcher) -> None:
         {"Adam": FusedAdam, "HAVE_APEX_OR_TE": True},
         if_used={"USING_TE_OPTIMIZER": True},
         why="The distributed optimizer saves and resumes our Adam as it does TE's",
+    )
+    patcher.replace(
+        f"{optimizer}.get_grad_stats_parallel_group",
+        get_grad_stats_parallel_group,
+        why="The gradient norm would count each gradient once for each instance of the optimizer",
+        releases=compat.OPTIMIZER_INSTANCES_LACK_GROUPS,
     )
     patcher.wrap(
         f"{optimizer}.step_with_ready_grads",

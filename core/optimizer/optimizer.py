@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from megatron_npu.features import clipping
 from megatron_npu.ops import flat
-from megatron_npu.patching import Patcher
+from megatron_npu.patching import Patcher, shadowing
 from megatron_npu.releases import Releases
 
 if TYPE_CHECKING:
@@ -48,9 +49,27 @@ def copy_tensors(
     flat.copy_(that, this)
 
 
+def without_stubs(
+    original: Callable[..., Any], self: ChainedOptimizer, *args: Any, **kwargs: Any
+) -> Any:
+    """Save or load the state of those members that have parameters.
+
+    If only the experts are trained, as with LoRA on their layers alone, the first member has none.
+    """
+    members = [member for member in self.chained_optimizers if not member.is_stub_optimizer]
+    with shadowing(self, chained_optimizers=members or self.chained_optimizers):
+        return original(self, *args, **kwargs)
+
+
 def load_state_dict(original: Callable[..., None], self: ChainedOptimizer, state_dict: Any) -> None:
-    """Load the state, even if it was saved without expert parallelism and we have it, or the
-    reverse.
+    """Load the state of the members that have parameters, from any expert-parallel size."""
+    without_stubs(functools.partial(_load_into_this_chain, original), self, state_dict)
+
+
+def _load_into_this_chain(
+    original: Callable[..., None], self: ChainedOptimizer, state_dict: Any
+) -> None:
+    """Load state that was saved without expert parallelism while we have it, or the reverse.
 
     Expert parallelism gives the experts an optimizer of their own, and a chain of several numbers
     its members' states. A torch_dist checkpoint then gives the tensors in the form of our chain,
@@ -103,6 +122,17 @@ def patch(patcher: Patcher) -> None:
         copy_tensors,
         why="Small weights are copied from their main copies together",
     )
+    for method in (
+        "state_dict",
+        "sharded_state_dict",
+        "save_parameter_state",
+        "load_parameter_state",
+    ):
+        patcher.wrap(
+            f"megatron.core.optimizer.optimizer.ChainedOptimizer.{method}",
+            without_stubs,
+            why="Saving fails if only the experts are trained",
+        )
     patcher.wrap(
         "megatron.core.optimizer.optimizer.ChainedOptimizer.load_state_dict",
         load_state_dict,

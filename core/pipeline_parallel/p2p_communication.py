@@ -33,8 +33,7 @@ def batched_p2p_ops(
     return dist.batch_isend_irecv(ops) if ops else []
 
 
-def patch_pipeline_parallel(patcher: Patcher) -> None:
-    """Fix the order of the messages between two stages."""
+def patch(patcher: Patcher) -> None:
     patcher.replace(
         "megatron.core.pipeline_parallel.p2p_communication._batched_p2p_ops",
         batched_p2p_ops,

@@ -14,6 +14,7 @@ from torch import Tensor
 from megatron_npu import compat
 from megatron_npu.checkpoints.formats.torch_dist import tracked
 from megatron_npu.errors import OptionError, UnsupportedError
+from megatron_npu.features import micro_batch
 from megatron_npu.features.fused_loss import loss_per_token
 from megatron_npu.features.lora.models import add_adapters
 from megatron_npu.ops.main_grad import main_grad_of
@@ -48,6 +49,7 @@ def forward(
     **kwargs: Any,
 ) -> Any:
     """Run the model, and accept the two further keywords with which core's GPT is called."""
+    args, kwargs = micro_batch.with_attention_mask(args, kwargs)
     with shadowing(self, parallel_output=self.parallel_output and not runtime_gather_output):
         return original(self, *args, **kwargs)
 
@@ -62,7 +64,8 @@ def post_processing(
 ) -> Tensor:
     """Return the logits or the loss. The loss is fused with the output layer if that is allowed."""
     flags = options.parsed_arguments()
-    if labels is not None and parallel_output and options.fuses(flags, "cross_entropy"):
+    parallel_output = parallel_output or labels is not None  # the loss takes each rank's columns
+    if labels is not None and options.fuses(flags, "cross_entropy"):
         group = parallel_state.get_tensor_model_parallel_group()
         return loss_per_token(lm_output, logit_weights, labels, group, flags.sequence_parallel)
     accumulates = main_grad_of(logit_weights) is not None  # which a frozen weight does not

@@ -7,7 +7,11 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from packaging.version import Version
+
 from megatron_npu.errors import SetupError
+
+GROUPED_BACKWARD = "2.6.0.post3"  # the first torch_npu that has it
 
 _ALTERNATIVES = (
     "Without an NPU, run under `megatron-npu emulate -- COMMAND` or set MEGATRON_NPU_BACKEND=cpu."
@@ -105,3 +109,12 @@ def _always_sorting(topk: Callable[..., Any]) -> Callable[..., Any]:
 def cann_version() -> str:
     """Return the version of CANN, or an empty string if CANN does not say."""
     return importlib.import_module("torch_npu.npu.utils").get_cann_version()
+
+
+@functools.cache
+def splits_inner_dimension() -> bool:
+    """Whether the grouped GEMM can group along its inner dimension, as the backward pass needs.
+
+    torch_npu has shaped that result rightly since Ascend's release 7.2.0.
+    """
+    return Version(importlib.import_module("torch_npu").__version__) >= Version(GROUPED_BACKWARD)

@@ -7,19 +7,19 @@ Anything else becomes a torch_dist checkpoint, which Megatron loads under any pa
 from pathlib import Path
 from typing import Literal
 
+from megatron_npu.checkpoints import destinations
+from megatron_npu.checkpoints.failures import explaining_a_full_disk
 from megatron_npu.checkpoints.formats.adapter import Adapter, read_adapter
 from megatron_npu.checkpoints.formats.detection import format_of
-from megatron_npu.checkpoints.formats.torch_dist import TRACKER, Reader, is_checkpoint, tracked
+from megatron_npu.checkpoints.formats.torch_dist import Reader, is_checkpoint, tracked
 from megatron_npu.checkpoints.huggingface.exporting import export_model
 from megatron_npu.checkpoints.huggingface.importing import import_model
 from megatron_npu.checkpoints.repacking import repack_files, repack_torch_dcp
 from megatron_npu.data.tokenizer import TokenizerChoice
 from megatron_npu.errors import CheckpointError, OptionError
-from megatron_npu.files import atomic_folder
 
 # The library that loads what was written.
 Target = Literal["megatron", "transformers", "peft"]
-_MARKS_OF_A_MODEL = ("config.json", "adapter_config.json", TRACKER)
 
 
 def convert(
@@ -34,11 +34,11 @@ def convert(
     inputs = [Path(source)]
     if adapter:
         inputs.append(Path(adapter.base))
-    _check_destination(destination, inputs, overwrite)
+    destinations.check(destination, inputs, overwrite)
     if merge and not adapter:
         raise OptionError(f"{Path(source)} is no adapter, so there is nothing to --merge.")
     try:
-        with atomic_folder(destination) as folder:
+        with explaining_a_full_disk(destination), destinations.writing(destination) as folder:
             if adapter or is_checkpoint(Path(source)):
                 return _convert_checkpoint(Path(source), folder, adapter, merge, tokenizer)
             import_model(source, folder, tokenizer)
@@ -51,26 +51,14 @@ def _convert_checkpoint(
     source: Path, folder: Path, adapter: Adapter | None, merge: bool, tokenizer: TokenizerChoice
 ) -> Target:
     iteration = tracked(source)
-    if format_of(iteration) == "torch":
+    is_on_torch_dist = adapter and format_of(Path(adapter.base)) == "torch_dist"
+    if format_of(iteration) == "torch" and not is_on_torch_dist:
         if adapter and not merge:
             raise OptionError("An adapter in the torch format converts only with --merge.")
         repack_files(iteration, adapter, folder)
         return "megatron"
-    reader = Reader(source)
-    if reader.is_torch_dcp:
+    if not adapter and (reader := Reader(source)).is_torch_dcp:
         repack_torch_dcp(reader, folder)
         return "megatron"
     export_model(source, folder, merge, tokenizer)
     return "peft" if adapter and not merge else "transformers"
-
-
-def _check_destination(path: Path, inputs: list[Path], overwrite: bool) -> None:
-    """Refuse to replace anything but an empty folder or, with `overwrite`, another model."""
-    if not path.exists() or (path.is_dir() and not any(path.iterdir())):
-        return
-    if not overwrite:
-        raise OptionError(f"{path} exists. Choose another destination, or pass --overwrite.")
-    if any(source.resolve().is_relative_to(path.resolve()) for source in inputs):
-        raise OptionError(f"{path} holds the source. Choose another destination.")
-    if not any((path / name).is_file() for name in _MARKS_OF_A_MODEL):
-        raise OptionError(f"{path} holds no model, so --overwrite leaves it. Remove it yourself.")

@@ -4,7 +4,7 @@ import collections
 import functools
 import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -27,6 +27,8 @@ _EXPERT = re.compile(
     r"|(?<=\.experts\.linear_fc\d\.weight)\d+"
     r"|(?<=\.experts\.linear_fc\d\.bias)\d+"
 )
+_STACKED_ADAPTER = re.compile(r"\.experts\.linear_fc\d\.lora_[AB]$")
+
 # Makes a tensor when it is called, so that only one at a time is in memory.
 Lazy = Callable[[], Tensor]
 
@@ -43,10 +45,10 @@ def joined(
     shards = _shards(files)
     if not args.get("untie_embeddings_and_output_weights"):
         shards.pop("output_layer.weight", None)
-    is_gated = any(args.get(name) for name in ("swiglu", "geglu", "quick_geglu"))
+    is_gated = has_gates(args)
     tensors: dict[str, Lazy] = {}
     for name, parts in shards.items():
-        tensors[name] = functools.partial(_join, name, parts, is_gated)
+        tensors[name] = functools.partial(join, name, parts, is_gated)
         # From Megatron 0.15 a core router has a bias wherever the linear layers have one.
         if name.endswith("router.weight") and args.get("add_bias_linear"):
             zeros = functools.partial(parts[0].new_zeros, len(parts[0]))
@@ -56,6 +58,36 @@ def joined(
         scale = settings.lora_alpha / settings.lora_r
         tensors |= _merged_weights(shards, _shards(adapter_files), scale, is_gated)
     return tensors, args
+
+
+def has_gates(args: Mapping[str, Any]) -> bool:
+    return any(args.get(name) for name in ("swiglu", "geglu", "quick_geglu"))
+
+
+def joined_adapter(files: Files) -> dict[str, Lazy]:
+    """Return an adapter's whole matrices, with each expert's under a sequential expert's name."""
+    _refuse_what_cannot_be_joined(files, files.args)
+    return {
+        name: functools.partial(_join_factor, name, parts) for name, parts in _shards(files).items()
+    }
+
+
+def _join_factor(name: str, parts: list[Tensor]) -> Tensor:
+    """A column-parallel layer splits B, a row-parallel one splits A, and the other is a copy."""
+    is_row_parallel = name.rpartition(".")[0].endswith(("linear_proj", "linear_fc2"))
+    if name.endswith("lora_A"):
+        return torch.cat(parts, dim=-1) if is_row_parallel else parts[0].clone()
+    return parts[0].clone() if is_row_parallel else torch.cat(parts, dim=-2)
+
+
+def _one_per_expert(tensors: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """Take apart the adapters of grouped experts, which are stacked."""
+    for name, tensor in tensors.items():
+        if _STACKED_ADAPTER.search(name):
+            for index, matrix in enumerate(tensor):
+                yield name.replace(".experts.", f".experts.local_experts.{index}."), matrix
+        else:
+            yield name, tensor
 
 
 def _refuse_what_cannot_be_joined(files: Files, args: dict[str, Any]) -> None:
@@ -84,7 +116,7 @@ def _shards(files: Files) -> dict[str, list[Tensor]]:
         layers = set()
         for expert_rank, tensor_rank in itertools.product(range(expert_ranks), range(tensor_ranks)):
             state = files.state(tensor_rank, stage, expert_rank)[chunk]
-            for name, tensor in legacy.tensors_in(state).items():
+            for name, tensor in _one_per_expert(legacy.tensors_in(state)):
                 layers.update(_LAYER.findall(name))
                 if expert_rank > 0 and not _EXPERT.search(name):
                     continue  # a copy of what the first expert-parallel rank has
@@ -98,7 +130,8 @@ def _shifted(number: re.Pattern[str], name: str, by: int) -> str:
     return number.sub(lambda found: str(int(found[0]) + by), name)
 
 
-def _join(name: str, parts: list[Tensor], is_gated: bool) -> Tensor:
+def join(name: str, parts: list[Tensor], is_gated: bool) -> Tensor:
+    """Make one weight of its parts, which are in the order of the tensor-parallel ranks."""
     if _BY_COLUMNS.search(name):
         return torch.cat(parts, dim=1)
     if not _BY_ROWS.search(name):
@@ -118,6 +151,8 @@ def _merged_weights(
         if not name.endswith("lora_A"):
             continue
         weight = name.replace("lora_A", "weight")
+        if weight not in base:  # grouped experts number their weights
+            weight = re.sub(r"local_experts\.(\d+)\.(.*)", r"\2\1", weight)
         if len(base.get(weight, ())) != len(parts_of_a):
             raise CheckpointError(f"{name} does not fit its base's layout, so it cannot be merged.")
         parts_of_b = lora[name.replace("lora_A", "lora_B")]
@@ -130,4 +165,4 @@ def _merge(
     name: str, parts: list[tuple[Tensor, Tensor, Tensor]], scale: float, is_gated: bool
 ) -> Tensor:
     merged = [(w + scale * b.flatten(0, -2).float() @ a.float()).to(w.dtype) for w, a, b in parts]
-    return _join(name, merged, is_gated)
+    return join(name, merged, is_gated)

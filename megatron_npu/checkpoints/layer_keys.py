@@ -8,12 +8,14 @@ either way.
 """
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from megatron_npu.checkpoints.formats.torch_dist import Index
 
 
-class LayerPlace(NamedTuple):
+@dataclass(frozen=True)
+class LayerPlace:
     """The start of a layer's keys, and its position among the layers that share those keys."""
 
     prefix: str

@@ -1,5 +1,6 @@
 """Write a GPT's whole tensors, named as its modules name them, as a torch_dist checkpoint."""
 
+import collections
 import functools
 import re
 from collections.abc import Mapping
@@ -8,11 +9,12 @@ from typing import Any
 
 import torch
 
+from megatron_npu.checkpoints.formats import torch_dcp
 from megatron_npu.checkpoints.formats.adapter import Adapter
 from megatron_npu.checkpoints.formats.detection import format_of
 from megatron_npu.checkpoints.formats.torch_dist import MLP_NORM_KEYS, Index, Reader, Writer
 from megatron_npu.checkpoints.formats.torch_file import Files
-from megatron_npu.checkpoints.joining import Lazy, joined
+from megatron_npu.checkpoints.joining import Lazy, has_gates, join, joined, joined_adapter
 from megatron_npu.checkpoints.layer_keys import place_of_layer
 from megatron_npu.errors import CheckpointError
 
@@ -60,12 +62,26 @@ def repack(tensors: Mapping[str, Lazy], args: Mapping[str, Any], destination: Pa
 
 def repack_torch_dcp(source: Reader, destination: Path) -> None:
     """Convert the weights of the torch_dcp checkpoint that an FSDP run saved."""
-    tensors = {
-        key.removeprefix("model."): functools.partial(source.read, key)
-        for key in source.shapes
-        if key.startswith("model.")
-    }
-    repack(tensors, source.args, destination)
+    shards: dict[str, dict[int, str]] = collections.defaultdict(dict)
+    for key in source.shapes:
+        if found := torch_dcp.WEIGHT.fullmatch(key):
+            shards[found["name"]][int(found["rank"] or 0)] = key
+
+    def whole(name: str) -> torch.Tensor:
+        parts = [source.read(key) for _, key in sorted(shards[name].items())]
+        return parts[0] if len(parts) == 1 else join(name, parts, has_gates(source.args))
+
+    if source.args.get("multi_latent_attention") and any(len(keys) > 1 for keys in shards.values()):
+        raise CheckpointError(
+            f"{source.folder} has MLA under tensor parallelism, which does not convert."
+        )
+    repack({name: functools.partial(whole, name) for name in shards}, source.args, destination)
+
+
+def repack_adapter(folder: Path, destination: Path) -> None:
+    """Convert an adapter's iteration in the torch format, and leave it an adapter."""
+    files = Files(folder)
+    repack(joined_adapter(files), files.args, destination)
 
 
 def repack_files(folder: Path, adapter: Adapter | None, destination: Path) -> None:
@@ -87,7 +103,8 @@ def _place(name: str, args: Mapping[str, Any]) -> tuple[str, Index, Index]:
     """Return a parameter's key, its index among those that share the key, and their counts."""
     if not (found := _LAYER.fullmatch(name)):
         return name, (), ()
-    prefix, index, counts = place_of_layer(args, int(found[1]))
+    place = place_of_layer(args, int(found[1]))
+    prefix, index, counts = place.prefix, place.index, place.counts
     rest = found[2]
     # A checkpoint names a norm as if it were fused into the linear layer that follows it.
     if not args.get("multi_latent_attention"):

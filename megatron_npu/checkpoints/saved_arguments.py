@@ -1,5 +1,6 @@
 """The `args` in a checkpoint: restore those that define the model, or refuse a run that differs."""
 
+import filecmp
 import shutil
 from argparse import Namespace
 from collections.abc import Mapping
@@ -7,12 +8,24 @@ from pathlib import Path
 from typing import Any
 
 from megatron_npu.checkpoints.formats import legacy, origin
-from megatron_npu.checkpoints.formats.torch_dist import is_checkpoint
-from megatron_npu.errors import CheckpointError
-from megatron_npu.files import atomic_folder
+from megatron_npu.checkpoints.formats.detection import format_of
+from megatron_npu.checkpoints.formats.torch_dist import Reader, is_checkpoint
+from megatron_npu.checkpoints.formats.torch_file import Files
+from megatron_npu.errors import CheckpointError, OptionError
+from megatron_npu.files import atomic_folder, files_in
 from megatron_npu.log import is_first_rank, notice
 from megatron_npu.settings import architecture, parser
 from megatron_npu.settings.options import get
+
+
+def read(folder: Path | None) -> dict[str, Any]:
+    """Return the arguments that an iteration holds. If it is damaged, loading it will say so."""
+    if folder is None or (kind := format_of(folder)) is None:
+        return {}
+    try:
+        return (Files(folder) if kind == "torch" else Reader(folder)).args
+    except CheckpointError:
+        return {}
 
 
 def restore(args: Namespace, given: Mapping[str, Any], saved_args: Namespace, folder: Path) -> None:
@@ -26,7 +39,14 @@ def restore(args: Namespace, given: Mapping[str, Any], saved_args: Namespace, fo
         setattr(args, name, [value] if isinstance(given.get(name), list) else value)
     for name, value in architecture.saved_in(saved).items():
         field = architecture.FIELD_NAMES.get(name, name)
-        _restore_unless_given(args, field if field in given else name, value)
+        field = field if field in given else name
+        _restore_unless_given(args, field, value)
+        is_given = field in given and given[field] != parser.defaults.get(field)
+        if is_given and given[field] != getattr(args, field):
+            notice(
+                f"--use-checkpoint-args sets {name} to {value}, in the place of the {given[field]} "
+                "that was given. To change it, leave that flag out and give the model's flags."
+            )
     if saved.get(origin.ARGUMENT):
         setattr(args, origin.ARGUMENT, saved[origin.ARGUMENT])
     if given.get("padded_vocab_size") is None and saved.get("valid_vocab_size"):
@@ -46,19 +66,25 @@ def _restore_unless_given(args: Namespace, name: str, value: Any) -> None:
             notice(f"the checkpoint has {name}={value}, which this Megatron lacks.")
     elif getattr(args, name) == parser.defaults.get(name):
         setattr(args, name, value)
-    elif getattr(args, name) != value:
-        notice(f"{name} is {getattr(args, name)} as given, and was {value} in the checkpoint.")
 
 
 def carry_tokenizer(args: Namespace) -> None:
     """Copy the tokenizer that a loaded checkpoint holds to --save, so that it travels on."""
     source = Path(get(args, "tokenizer_name_or_path") or "")
-    is_a_checkpoints = source.name == origin.TOKENIZER and is_checkpoint(source.parent)
-    if is_a_checkpoints and args.save and is_first_rank():
-        destination = Path(args.save, origin.TOKENIZER)
-        if destination.resolve() != source.resolve():
-            with atomic_folder(destination) as copy:
-                shutil.copytree(source, copy, dirs_exist_ok=True)
+    if not (source.name == origin.TOKENIZER and is_checkpoint(source.parent) and args.save):
+        return
+    destination = Path(args.save, origin.TOKENIZER)
+    names = files_in(source)
+    missing = [name for name in names if not (destination / name).exists()]
+    for name in set(names) - set(missing):
+        if not filecmp.cmp(source / name, destination / name, shallow=False):
+            raise OptionError(
+                f"{destination / name} is not that of this run's tokenizer, {source}, and an "
+                f"export would take it. Move {destination} away, or name another --save."
+            )
+    if missing and is_first_rank():
+        with atomic_folder(destination) as copy:
+            shutil.copytree(source, copy, dirs_exist_ok=True)
 
 
 def refuse_what_upstream_ignored(saved_args: Namespace | None, args: Namespace) -> None:

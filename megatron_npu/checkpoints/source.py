@@ -12,10 +12,20 @@ from pathlib import Path
 
 from megatron_npu.checkpoints.formats.adapter import Adapter, read_adapter
 from megatron_npu.checkpoints.formats.detection import format_of
-from megatron_npu.checkpoints.formats.torch_dist import TRACKER, Reader, is_checkpoint, tracked
+from megatron_npu.checkpoints.formats.torch_dist import (
+    TRACKER,
+    Reader,
+    how_to_track,
+    is_checkpoint,
+    iteration_of,
+    read_metadata,
+    tracked,
+)
 from megatron_npu.checkpoints.formats.torch_file import Files
 from megatron_npu.errors import CheckpointError, OptionError, UnsupportedError
+from megatron_npu.log import notice
 from megatron_npu.settings.options import get
+from megatron_npu.settings.options.option import flag_of
 from megatron_npu.settings.resolve import is_sharded, uses_megatrons_fsdp
 
 
@@ -55,16 +65,58 @@ class Candidates:
 def settle(args: Namespace, candidates: Candidates) -> Source:
     """Choose the source, and leave in `args` only what Megatron is to load."""
     args.load = candidates.resume_from or args.load
-    _refuse_what_cannot_load(args)
+    locate(args)
+    _refuse_what_cannot_load(args, candidates)
     source = _megatrons_choice(args, candidates)
     if _is_foreign(source, args, candidates):
         return _take_over(source, args, candidates)
     if candidates.lora:
         return _base_and_adapter(args, candidates.lora)
+    if source.kind is Kind.RESUME and source.format == "torch_dcp":
+        _do_without_what_is_not_saved(args, source)
     return source
 
 
-def _refuse_what_cannot_load(args: Namespace) -> None:
+def locate(args: Namespace) -> None:
+    """Turn the name of one iteration's folder into that of its run, and a --ckpt-step.
+
+    Megatron looks for a tracker in the folder that it is given, and without one it starts from
+    random weights. This also refuses a tracker that makes no sense.
+    """
+    if get(args, "lora_load"):  # --ckpt-step is then the adapter's, and the base needs no tracker
+        return
+    name = (
+        "load" if _is_tracked(args.load) or _is_an_iteration(args.load) else "pretrained_checkpoint"
+    )
+    if not (given := get(args, name)):
+        return
+    folder = Path(given).absolute()
+    if _is_an_iteration(given) and _is_tracked(str(folder.parent)):
+        latest, step = tracked(folder.parent), iteration_of(folder)
+        if args.ckpt_step and args.ckpt_step != step:
+            raise OptionError(f"--ckpt-step {args.ckpt_step} contradicts {given}. Leave it out.")
+        if folder == latest or (step and latest.name != "release"):
+            setattr(args, name, str(folder.parent))
+            args.ckpt_step = None if folder == latest else step
+    elif _is_tracked(given) and not (named := tracked(folder, args.ckpt_step)).exists():
+        may_be_elsewhere = get(args, "non_persistent_ckpt_type") or get(args, "no_shared_storage")
+        if not may_be_elsewhere:
+            remedy = "Correct --ckpt-step." if args.ckpt_step else how_to_track(folder)
+            raise CheckpointError(f"{named} does not exist. {remedy}")
+
+
+def _is_an_iteration(folder: str | None) -> bool:
+    return bool(folder) and format_of(Path(str(folder))) is not None
+
+
+def _refuse_what_cannot_load(args: Namespace, candidates: Candidates) -> None:
+    is_a_base = candidates.lora and not read_adapter(args.load)
+    if _is_an_iteration(args.load) and not _is_tracked(args.load) and not is_a_base:
+        raise CheckpointError(
+            f"--load {args.load} is one iteration's folder, and no tracker beside it leads there. "
+            f"Put it in a folder as iter_NNNNNNN, write that number into {TRACKER} next to it, and "
+            "load that folder."
+        )
     for folder in (args.load, args.pretrained_checkpoint):
         if folder and _holds_hugging_face_model(Path(folder)):
             # Megatron would find no checkpoint there, and start from random weights.
@@ -100,6 +152,16 @@ def _megatrons_choice(args: Namespace, candidates: Candidates) -> Source:
     is_fresh_start = candidates.wants_only_weights or args.finetune or folder.name == "release"
     kind = Kind.RESUME if can_resume and not is_fresh_start else Kind.WEIGHTS_ONLY
     return Source(kind, folder, format_of(folder))
+
+
+def _do_without_what_is_not_saved(args: Namespace, source: Source) -> None:
+    """Resume a torch_dcp checkpoint even if it lacks the optimizer or the random states."""
+    assert source.folder is not None
+    parts = {key.partition(".")[0] for key in read_metadata(source.folder).state_dict_metadata}
+    for part, flag in (("optimizer", "no_load_optim"), ("rng_state", "no_load_rng")):
+        if part not in parts and not getattr(args, flag):
+            notice(f"{source.folder} has no {part}, so the run goes on as with {flag_of(flag)}.")
+            setattr(args, flag, True)
 
 
 def _is_foreign(source: Source, args: Namespace, candidates: Candidates) -> bool:
@@ -167,7 +229,7 @@ def _base(path: Path, args: Namespace, adapter: Adapter | None) -> Source:
     is_legacy = get(args, "use_legacy_models") and format_of(folder) == "torch"
     base = Files(folder) if is_legacy else Reader(folder)
     if adapter and args.load and is_checkpoint(Path(args.load)):
-        adapter.check_base(base)
+        adapter.check_base(base, quickly=True)  # one rank checks the rest, as it loads the base
     return Source(
         Kind.ADAPTER,
         base.folder.resolve(),

@@ -36,6 +36,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=0.05,
         help="the same for the gradient norm (default: 0.05)",
     )
+    parser.add_argument(
+        "--allow-unfinished",
+        action="store_true",
+        help="accept a run that stops before the other and before its own last iteration",
+    )
     parser.add_argument("--plot", type=Path, metavar="FILE.png", help="draw both runs")
 
 
@@ -49,6 +54,12 @@ def run(args: argparse.Namespace) -> int:
     for remark in comparison.remarks():
         print(remark)
     print(comparison.verdict())
+    if (log := comparison.stopped_early) and not args.allow_unfinished:
+        print(
+            f"{log.path} stops at iteration {max(log.steps)} of {log.planned}, so this comparison "
+            "fails. If that is expected, pass --allow-unfinished."
+        )
+        return DIVERGED
     return DIVERGED if comparison.diverging else 0
 
 

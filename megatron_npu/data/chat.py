@@ -1,21 +1,22 @@
 """Tokenize a conversation with the tokenizer's chat template, and label the answers in it."""
 
-from typing import Any, Protocol
+import contextlib
+from collections.abc import Sequence
+from typing import Any
 
 from megatron_npu.errors import DataError
 from megatron_npu.extras import require
 
 # The label of a token that does not count in the loss.
 IGNORED = -100
+# The key by which a message of the assistant's says that it is only context.
+IS_UNTRAINED = "is_untrained"
+
 Message = dict[str, Any]
 
 
-class ChatTokenizer(Protocol):
-    """The part of a Hugging Face tokenizer that this module uses."""
-
-    def __call__(self, text: str, **settings: Any) -> Any: ...
-
-    def apply_chat_template(self, conversation: list[Message], **settings: Any) -> str: ...
+# One of Transformers' tokenizers. That is an optional dependency, with loose types.
+ChatTokenizer = Any
 
 
 def prefix_of(prefix: str, field: str) -> str:
@@ -32,8 +33,13 @@ def encode_chat(tokenizer: ChatTokenizer, messages: list[Message]) -> tuple[list
     The conversation is tokenized whole, and the answers are located in its text. Tokenizing it turn
     by turn could give other tokens at the turns' borders than the model sees when it generates.
     """
+    turns = [
+        i
+        for i, message in enumerate(messages)
+        if message["role"] == "assistant" and not message.get(IS_UNTRAINED)
+    ]
+    messages = [{k: v for k, v in message.items() if k != IS_UNTRAINED} for message in messages]
     text = _render(tokenizer, messages)
-    turns = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
     answers = [_answer_in(text, tokenizer, messages[: i + 1]) for i in turns]
     # The template writes its own special tokens.
     encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
@@ -42,8 +48,39 @@ def encode_chat(tokenizer: ChatTokenizer, messages: list[Message]) -> tuple[list
         for token, (_, last) in zip(encoded.input_ids, encoded.offset_mapping, strict=True)
     ]
     if all(label == IGNORED for label in labels[1:]):
-        raise DataError("it has no answer to learn. Add a message of the role assistant")
+        raise DataError(
+            "it has no answer to learn. Add a message of the role assistant that is not marked as "
+            "untrained, or remove the record"
+        )
     return encoded.input_ids, labels
+
+
+def closing_tokens(tokenizer: Any, labels: Sequence[int]) -> list[int]:
+    """Return the added tokens with which a conversation's last answer ends, such as <|im_end|>."""
+    added, closing = set(tokenizer.get_added_vocab().values()), []
+    for token in reversed([label for label in labels if label != IGNORED]):
+        if not tokenizer.decode([token]).strip():
+            continue
+        if token not in added:
+            break
+        closing.append(token)
+    return closing[::-1]
+
+
+def parts_left_out(tokenizer: ChatTokenizer) -> set[str]:
+    """Return which of "system" and "reasoning_content" the chat template does not write."""
+    user = {"role": "user", "content": "Hello"}
+    answer = {"role": "assistant", "content": "Hi"}
+    probes = {
+        "system": [{"role": "system", "content": "PROBE"}, user, answer],
+        "reasoning_content": [user, answer | {"reasoning_content": "PROBE"}],
+    }
+    left_out = set()
+    for part, messages in probes.items():
+        with contextlib.suppress(DataError):  # a template that refuses it says so for each record
+            if "PROBE" not in _render(tokenizer, messages):
+                left_out.add(part)
+    return left_out
 
 
 def _answer_in(text: str, tokenizer: ChatTokenizer, messages: list[Message]) -> tuple[int, int]:

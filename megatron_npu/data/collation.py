@@ -12,6 +12,9 @@ from torch import Tensor
 from megatron_npu.data.chat import IGNORED
 from megatron_npu.errors import DataError
 
+# The key of the mask [batch, positions] that is True where a batch holds no token.
+IS_PADDING = "is_padding"
+
 Batch = dict[str, Tensor]
 Sample = Mapping[str, Any]
 
@@ -29,6 +32,7 @@ class InstructionCollator:
     multiple: int
     longest: int
     on_the_left: bool
+    marks_padding: bool = False
 
     def __call__(self, samples: Sequence[Sample]) -> Batch:
         is_ours = "tokens" in samples[0]
@@ -54,6 +58,8 @@ class InstructionCollator:
             "loss_mask": (labels != IGNORED).float(),
             "position_ids": self._padded([torch.arange(n) for n in lengths], length, 0),
         }
+        if self.marks_padding:
+            batch[IS_PADDING] = self._padded([torch.zeros(n) for n in lengths], length, 1).bool()
         if self.on_the_left:  # on the right, the causal mask hides the padding
             batch["attention_mask"] = _mask_for_left_padding(lengths, length)
         return batch
@@ -79,7 +85,9 @@ def _mask_for_left_padding(lengths: list[int], length: int) -> Tensor:
     return (keys > queries) | (is_padding & (keys != queries))
 
 
-def within_vocabulary(size: int, collate: Callable[[Any], Any], samples: Sequence[Any]) -> Any:
+def within_vocabulary(
+    size: int, tokenizer_size: int | None, collate: Callable[[Any], Any], samples: Sequence[Any]
+) -> Any:
     """Collate samples, and refuse a token id that the model's embedding lacks.
 
     The check runs on the host, since a device reports an index out of range late, or never.
@@ -89,8 +97,20 @@ def within_vocabulary(size: int, collate: Callable[[Any], Any], samples: Sequenc
         return batch
     for key in ("tokens", "input_ids", "labels"):
         if key in batch and (largest := int(batch[key].max())) >= size:
+            remedy = "Train with the tokenizer that preprocessed the data."
+            if tokenizer_size and largest < tokenizer_size:
+                remedy = how_to_add_tokens(tokenizer_size)
             raise DataError(
                 f"The data holds token id {largest}, but the model's vocabulary has {size} tokens. "
-                "Train with the tokenizer that preprocessed the data."
+                + remedy
             )
     return batch
+
+
+def how_to_add_tokens(tokenizer_size: int) -> str:
+    """The remedy for a tokenizer that has outgrown its model."""
+    return (
+        f"The tokenizer has {tokenizer_size} tokens, so some were added to it after the model was "
+        f"made. To give the model rows for them, pass --valid-vocab-size {tokenizer_size} and no "
+        "smaller --padded-vocab-size, with --finetune if the checkpoint was trained here."
+    )

@@ -23,6 +23,7 @@ from megatron_npu.patching import ModuleOverlay
 if TYPE_CHECKING:
     from megatron.core.datasets.blended_dataset import BlendedDataset
     from megatron.core.datasets.gpt_dataset import GPTDataset
+    from megatron.core.datasets.megatron_dataset import MegatronDataset
 
 
 Indices = tuple[Any, ...]
@@ -39,8 +40,19 @@ def save(path: str | os.PathLike[str], array: NDArray[Any], **kwargs: Any) -> No
 NUMPY = ModuleOverlay(numpy, save=save)
 
 
+def refuse_an_empty_part(dataset: MegatronDataset, unit: str, total: int) -> None:
+    """Refuse a part of --split from which samples are wanted, and whose share rounds to nothing."""
+    if dataset.num_samples and not len(dataset.indices):
+        raise DataError(
+            f"--split {dataset.config.split} leaves the part {dataset.index_split.name} none of "
+            f"the {total} {unit} of {dataset.dataset_path}. Give it more, as with --split "
+            "80,10,10, or do without evaluation: --split 100,0,0 --eval-iters 0."
+        )
+
+
 def build_gpt_indices(original: Callable[[Any], Indices], self: GPTDataset) -> Indices:
     """Have Megatron's `original` build or load a GPTDataset's indices, and check them."""
+    refuse_an_empty_part(self, "documents", len(self.dataset))
     folder = self.config.path_to_cache
     if folder is None and not self.config.mock:
         folder = Path(self.dataset.path_prefix, "cache", f"{type(self).__name__}_indices")

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from megatron_npu.data.chat import IGNORED, prefix_of
+from megatron_npu.data.index_cache import refuse_an_empty_part
 from megatron_npu.errors import DataError, UnsupportedError
 from megatron_npu.log import notice
 from megatron_npu.settings import options
@@ -43,6 +44,7 @@ class InstructionDataset(MegatronDataset):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
+        refuse_an_empty_part(self, "conversations", len(self.dataset.ids))
         usable = self._with_a_target()
         epochs = math.ceil((self.num_samples or 1) / len(usable)) if len(usable) else 1
         random = numpy.random.RandomState(self.config.random_seed)

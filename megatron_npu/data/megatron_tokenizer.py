@@ -13,6 +13,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from megatron_npu import compat
+from megatron_npu.data import provenance
+from megatron_npu.data.collation import how_to_add_tokens
 from megatron_npu.data.tokenizer import load_tokenizer
 from megatron_npu.errors import OptionError, raise_all
 from megatron_npu.patching import shadowing
@@ -31,10 +33,14 @@ def build(megatrons_builder: Callable[[], Any], args: Any) -> Any:
     if loaded.pad_token is None:
         loaded.pad_token = loaded.eos_token
     if (padded := get(args, "padded_vocab_size")) and padded < len(loaded):
+        remedy = "Raise --padded-vocab-size, or leave it out."
+        if get(flags, "valid_vocab_size"):
+            remedy = how_to_add_tokens(len(loaded))
         raise OptionError(
             f"The model's vocabulary, {padded}, is smaller than the {len(loaded)} of {name}. "
-            "Raise --padded-vocab-size, or leave it out."
+            + remedy
         )
+    provenance.warn_of_another_vocabulary(vars(flags), loaded)
     with _handing_over(loaded):
         built = megatrons_builder()
     library: Any = getattr(built, "_tokenizer", None)

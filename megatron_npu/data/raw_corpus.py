@@ -25,7 +25,7 @@ def refuse_missing_corpora(args: Namespace) -> None:
 
     The first rank looks, since a node of middle pipeline stages needs no data.
     """
-    if not is_first_rank() or get(args, "mock_data"):
+    if not is_first_rank() or get(args, "mock_data") or get(args, "ckpt_convert_format"):
         return
     for name in BLENDS:
         for word in get(args, name) or ():
@@ -40,19 +40,20 @@ def _is_a_local_path(word: str) -> bool:
     """A script with a dataset of its own may take a URL, a pattern, or a name on a hub."""
     if is_weight(word) or any(mark in word for mark in ":*?[{,"):
         return False
-    return word.startswith(("/", ".")) or word.endswith("_document")
+    is_in_a_folder_here = "/" in word and Path(word).parent.is_dir()
+    return is_in_a_folder_here or word.startswith(("/", ".")) or word.endswith("_document")
 
 
 def tokenize_raw_corpora(args: Namespace) -> None:
     """Put the prefix of its indexed dataset in the place of each raw corpus."""
-    if not (how := get(args, "raw_corpus")):
+    if not (how := get(args, "megatron_npu_raw_corpus")):
         return
     identity = _identity_of(load_tokenizer(args))
     for name in BLENDS:
         if words := get(args, name):
             blend = [_tokenized(w, args, how, identity) if is_raw(w) else w for w in words]
             setattr(args, name, blend)
-    args.raw_corpus = None
+    args.megatron_npu_raw_corpus = None
 
 
 def _tokenized(word: str, args: Namespace, how: RawCorpus, identity: tuple[Any, ...]) -> str:

@@ -28,7 +28,7 @@ class TokenizerChoice(NamedTuple):
         return load_tokenizer(flags)
 
 
-def load_tokenizer(args: argparse.Namespace) -> Any:
+def load_tokenizer(args: Any) -> Any:
     """Return Transformers' tokenizer for `tokenizer_name_or_path`. All other flags are optional.
 
     Preprocessing, training and conversion all load it here, so that they agree on the tokens.
@@ -50,7 +50,7 @@ def load_tokenizer(args: argparse.Namespace) -> Any:
     return tokenizer
 
 
-def _keywords(args: argparse.Namespace) -> dict[str, Any]:
+def _keywords(args: Any) -> dict[str, Any]:
     """The keywords for `from_pretrained`. Those in `--tokenizer-kwargs` override the others."""
     words = options.OPTIONS["tokenizer_kwargs"].check(options.value(args, "tokenizer_kwargs")) or []
     given = {key: _typed(value) for key, value in zip(words[::2], words[1::2], strict=True)}

@@ -18,8 +18,6 @@ from torch import Tensor
 from megatron_npu import compat
 from megatron_npu.data.instruction_dataset import InstructionDataset
 from megatron_npu.errors import SetupError
-from megatron_npu.layers.packed_seq_params import read_unpacked
-from megatron_npu.ops.packing import held_rows
 from megatron_npu.patching.targets import is_installed
 from megatron_npu.settings.exclusions import OUR_SCRIPT
 from megatron_npu.settings.options import get
@@ -33,6 +31,8 @@ if not is_installed("megatron.training"):
 
 from megatron.training import arguments, get_args, get_tokenizer
 from megatron.training.utils import get_blend_and_blend_per_split
+
+from megatron_npu.features.micro_batch import own_positions
 
 # Fields of the dataset's config whose flags are named otherwise.
 _DATASET_FLAGS = {
@@ -119,20 +119,11 @@ def datasets(sample_counts: list[int], vp_stage: int | None = None) -> Any:
 def forward_step(batches: Iterator[dict[str, Tensor]], model: Any) -> tuple[Tensor, Any]:
     """Return one micro-batch's loss for each token, and the function that reduces them."""
     tokens, positions, mask, labels, loss_mask = (
-        None if x is None else _own_positions(x).cuda(non_blocking=True)
+        None if x is None else own_positions(x).cuda(non_blocking=True)
         for x in map(next(batches).get, _INPUTS)
     )
     token_losses = model(tokens, positions, mask, labels=labels, loss_mask=loss_mask)
     return token_losses, functools.partial(_loss, loss_mask)
-
-
-def _own_positions(x: Tensor) -> Tensor:
-    """This context-parallel rank's share of [batch, positions], or of a mask's queries."""
-    group, dim = parallel_state.get_context_parallel_group(), 2 if x.dim() == 4 else 1
-    if group.size() == 1:
-        return x
-    rows = held_rows(read_unpacked(x.shape[dim], group.size()), group.size(), group.rank())
-    return x.index_select(dim, rows.index(x.device))
 
 
 def _loss(loss_mask: Any, token_losses: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
@@ -147,8 +138,6 @@ def _loss(loss_mask: Any, token_losses: Tensor) -> tuple[Tensor, Tensor, dict[st
         torch.distributed.all_reduce(report, group=replicas)
         report = tuple(report)
     group = parallel_state.get_context_parallel_group()
-    if group.size() > 1 and not get_args().calculate_per_token_loss:
-        # The mean over a micro-batch, however its unmasked tokens fall on the ranks.
+    if compat.SCHEDULE_SCALES_THE_LOSS_FOR_CP and group.size() > 1:
         torch.distributed.all_reduce(tokens, group=group)
-        total = total if compat.SCHEDULE_SCALES_THE_LOSS_FOR_CP else total * group.size()
     return total, tokens.int(), {"lm loss": report}

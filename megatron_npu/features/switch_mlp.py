@@ -16,6 +16,9 @@ from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from torch import Tensor
 
+from megatron_npu.features import micro_batch
+from megatron_npu.log import notice
+
 if TYPE_CHECKING:
     from megatron.core.transformer import TransformerConfig
     from megatron.core.transformer.moe.router import TopKRouter
@@ -42,6 +45,8 @@ class SwitchMLP(MoELayer):
 def _route(router: TopKRouter, logits: Tensor, padding_mask: None = None) -> tuple[Tensor, Tensor]:
     """Return each token's weight for each expert, and whether it goes there."""
     config, dtype = router.config, logits.dtype
+    if (known := micro_batch.current()) and known.is_padding is not None:
+        notice("A legacy router counts padding as tokens, in its capacity and its balancing loss.")
     logits = router.apply_z_loss(logits.view(-1, config.num_moe_experts)).float()
     gates = logits.softmax(-1)
     tokens, experts = logits.shape

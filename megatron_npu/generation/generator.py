@@ -49,13 +49,13 @@ class Generator:
         """
         stored = StoredModel(Path(checkpoint))
         choice = TokenizerChoice(tokenizer_name_or_path, trust_remote_code)
-        tokenizer = choice.load(stored.tokenizer_flags)
+        tokenizer = stored.load_tokenizer(choice)
         if tokenizer is None:
             raise OptionError(f"{checkpoint} has no tokenizer. Give tokenizer_name_or_path.")
         _set_up_groups(tensor_model_parallel_size, pipeline_model_parallel_size)
         default_dtype = torch.float32 if backends.activate().name == "cpu" else stored.dtype
         model = load_model(stored, dtype or default_dtype)
-        return cls(model, tokenizer, _eos_token_ids(stored, tokenizer.eos_token_id))
+        return cls(model, tokenizer, tuple(stored.eos_token_ids(tokenizer)))
 
     def generate(self, prompt: str, *, chat: bool = False, **settings: Any) -> str:
         """Return the text that follows. With `chat`, the prompt is a user's turn in a chat."""
@@ -94,16 +94,6 @@ class Generator:
         return self.tokenizer.decode(
             tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
-
-
-def _eos_token_ids(stored: StoredModel, of_tokenizer: int | None) -> tuple[int, ...]:
-    """Those of the published model's generation_config.json, or else the tokenizer's."""
-    ids = (stored.origin.get("generation") or {}).get("eos_token_id")
-    if ids is None:
-        ids = of_tokenizer
-    if not isinstance(ids, list):
-        ids = [ids]
-    return tuple(set(ids) - {None})
 
 
 def _set_up_groups(tensor_ranks: int, stages: int) -> None:

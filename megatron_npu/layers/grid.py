@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import numpy
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
@@ -26,10 +28,8 @@ class Grid:
     """
 
     def __init__(self, tp: int, cp: int, run: int) -> None:
-        from megatron.core.hyper_comm_grid import HyperCommGrid  # older releases lack it
-
-        shape = [tp, cp, run // (tp * cp), dist.get_world_size() // run, 1]
-        self._grid = HyperCommGrid(shape, _DIMENSIONS)
+        sizes = [tp, cp, run // (tp * cp), dist.get_world_size() // run, 1]
+        self._ranks = numpy.arange(dist.get_world_size()).reshape(sizes, order="F")
         self._groups: dict[tuple[str, ...], ProcessGroup] = {}
         self.cp = cp
         self.context_rank = dist.get_rank() // tp % cp
@@ -46,7 +46,11 @@ class Grid:
 
     def _group(self, *dimensions: str) -> ProcessGroup:
         if dimensions not in self._groups:
-            self._groups[dimensions] = self._grid.create_pg(list(dimensions))
+            axes = [_DIMENSIONS.index(name) for name in dimensions]
+            size = math.prod(self._ranks.shape[axis] for axis in axes)
+            rows = numpy.moveaxis(self._ranks, axes, range(-len(axes), 0)).reshape(-1, size)
+            group, _ = dist.new_subgroups_by_enumeration(numpy.sort(rows).tolist())
+            self._groups[dimensions] = group
         return self._groups[dimensions]
 
     def _named(self) -> dict[str, ProcessGroup | None]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from megatron_npu.backends import npu
 from megatron_npu.ops.dispatch import takes_npu_kernel
 from megatron_npu.ops.groups import Groups
 
@@ -60,6 +61,7 @@ def _takes_kernel(x: Tensor, weights: Tensor | Sequence[Tensor]) -> bool:
     def limits() -> dict[str, bool]:
         is_stack = isinstance(weights, Tensor)
         return {
+            f"torch_npu {npu.GROUPED_BACKWARD} or later": npu.splits_inner_dimension(),
             "weights in the input's dtype": weights[0].dtype == x.dtype,
             "fp32 weights in one block of memory": is_stack or x.dtype != torch.float32,
             "matrices narrower than 65536": max(weights[0].shape) < 65536,

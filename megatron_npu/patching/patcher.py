@@ -1,6 +1,7 @@
 """Apply patches, and remember enough to take them back."""
 
 import functools
+import importlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -35,6 +36,7 @@ class Patcher:
         self._scripts = [script, vars(sys.modules["__main__"])]
         self._waiting: dict[str, list[Callable[[], None]]] = {}
         self._journal = ExitStack()
+        self._is_the_users = False
 
     def replace(self, target: str, value: Any, *, why: str, releases: Releases = ALL) -> None:
         """Put `value` in the place of an attribute that must exist."""
@@ -57,6 +59,8 @@ class Patcher:
         def change() -> None:
             owner, name, original = self._find(target)
             function = unbound(original)
+            if inspect.isclass(function) or not callable(function):
+                self._fail(f"{target} is no function or method, so it cannot be wrapped")
             self._check_signature(target, function, functools.partial(wrapper, function))
             self.swap(owner, name, _bound_like(original, wrapped(function, wrapper)))
 
@@ -145,6 +149,21 @@ class Patcher:
             self._after_import(package, change)
         self.patches.append(Patch(target, action, releases, status, why, _caller()))
 
+    @contextmanager
+    def for_the_user(self, target: str, releases: Releases) -> Iterator[None]:
+        """Go around a user's patch, which is checked at once and leaves nothing if it fails."""
+        package = targets.package_of(target)
+        if self.release in releases:
+            if not (targets.is_megatron(target) and targets.is_installed(package)):
+                raise PatchError(f"Cannot patch {target}: it is in no installed part of Megatron.")
+            importlib.import_module(package)  # which applies our patches of it first
+        self._is_the_users = True
+        try:
+            with self._all_or_nothing():
+                yield
+        finally:
+            self._is_the_users = False
+
     def assign(self, owner: Any, name: str, value: Any) -> None:
         """Set one attribute until `undo`."""
         previous = vars(owner).get(name, _MISSING)
@@ -188,12 +207,17 @@ class Patcher:
     @contextmanager
     def _importing(self, package: str) -> Iterator[None]:
         yield
-        earlier, self._journal = self._journal, ExitStack()
-        try:
+        with self._all_or_nothing():  # the package's import fails with its patches
             for change in self._waiting[package]:
                 change()
+
+    @contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        earlier, self._journal = self._journal, ExitStack()
+        try:
+            yield
         except BaseException:
-            self.undo()  # all of this package's patches or none; its import fails with them
+            self.undo()
             raise
         finally:
             earlier.push(self._journal)
@@ -230,7 +254,9 @@ class Patcher:
             self._fail("; ".join(f"{target}.{complaint}" for complaint in complaints))
 
     def _fail(self, problem: str) -> NoReturn:
-        if is_known(self.release):
+        if self._is_the_users:
+            remedy = "Correct your patch, or limit it to other releases with since= or before=."
+        elif is_known(self.release):
             remedy = "This copy differs from NVIDIA's release; use an unmodified one."
         else:
             remedy = f"Use a release from {OLDEST} to {NEWEST}, or upgrade megatron_npu."
@@ -250,7 +276,7 @@ def wrapped(function: Callable[..., Any], wrapper: Callable[..., Any]) -> Callab
 def _caller() -> str:
     """The file and the line that asked for a patch. One of ours is named from the package down."""
     frame = sys._getframe()
-    while frame.f_back and frame.f_globals["__name__"] == __name__:
+    while frame.f_back and frame.f_globals.get("__name__") in (__name__, "megatron_npu.adaptor"):
         frame = frame.f_back
     path = Path(frame.f_code.co_filename)
     if path.is_relative_to(_PACKAGE):

@@ -97,8 +97,8 @@ EXPERTS: Architecture = {
         )
     ),
 }
-# These count only under MLA, YaRN, muP and the like, and their defaults vary by release.
-DETAILS = (
+# These count only under MLA, and their defaults vary by release.
+MLA = (
     "attention_latent_norm_epsilon",
     "kv_lora_rank",
     "q_lora_rank",
@@ -109,6 +109,10 @@ DETAILS = (
     "rotary_scaling_factor",
     "mscale",
     "mscale_all_dim",
+)
+# So do these, under YaRN, muP and the like.
+DETAILS = (
+    *MLA,
     "mrope_section",
     "yarn_original_max_position_embeddings",
     "yarn_beta_fast",

@@ -9,6 +9,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from megatron_npu import backends
+from megatron_npu.backends import npu
 from megatron_npu.errors import OptionError, Problems, SetupError, UnsupportedError
 from megatron_npu.patching.targets import is_installed
 from megatron_npu.settings import exclusions, moe, options, tokenizer, unsupported
@@ -33,6 +34,7 @@ def check(args: Namespace) -> Problems:
     yield from _attention(args)
     yield from tokenizer.check(args)
     yield from _high_availability(args)
+    yield from _grouped_experts(args)
     if get(args, "fsdp2_config_path") and not get(args, "use_torch_fsdp2"):
         yield OptionError("--fsdp2-config-path is for FSDP2. Add --use-torch-fsdp2.")
     if get(args, "lora_modules_to_save"):
@@ -141,6 +143,17 @@ def _attention(args: Namespace) -> Problems:
         yield UnsupportedError(
             f"--pre-tockens {reach} would skip blocks of keys that the mask shows. For a window, "
             f"pass --sliding-window {reach}; otherwise leave it out."
+        )
+
+
+def _grouped_experts(args: Namespace) -> Problems:
+    is_grouped = get(args, "num_experts") and get(args, "moe_grouped_gemm")
+    runs_backward = is_grouped and options.fuses(args, "grouped_matmul") and not args.skip_train
+    if runs_backward and backends.activate().name == "npu" and not npu.splits_inner_dimension():
+        yield SetupError(
+            f"Training with --moe-grouped-gemm needs torch_npu {npu.GROUPED_BACKWARD} or later: "
+            "an older one fails in the backward pass. Upgrade it, or pass --disable-ops "
+            "grouped_matmul."
         )
 
 

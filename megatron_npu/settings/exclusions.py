@@ -83,7 +83,18 @@ _FSDP = _flags("use_torch_fsdp2", "use_fsdp1")
 _BESIDE_FSDP = Exclusion(
     _FSDP,
     [
-        _above("tensor_model_parallel_size", 1, "tensor parallelism"),
+        Setting(
+            "tensor_model_parallel_size",
+            "use_fsdp1",
+            when=lambda ranks, settings: ranks > 1,
+            called="tensor parallelism (FSDP2 does)",
+        ),
+        Setting(
+            "expert_tensor_parallel_size",
+            "tensor_model_parallel_size",
+            when=lambda experts, others: experts != others,
+            called="a tensor-parallel size of the experts' own",
+        ),
         _above("pipeline_model_parallel_size", 1, "pipeline parallelism"),
         _above("expert_model_parallel_size", 1, "expert parallelism"),
         Setting("use_distributed_optimizer", called="the distributed optimizer"),
@@ -240,12 +251,6 @@ FOR_RUNS = (
             ),
             _other_than("optimizer", "adam", called="--optimizer {}"),
             _above("num_distributed_optimizer_instances", 2, "more than two optimizer instances"),
-            _above(
-                "expert_model_parallel_size",
-                1,
-                "expert parallelism on Megatron 0.12, whose replicas cannot do it",
-                unless=compat.OPTIMIZER_REPLICAS_HAVE_EP,
-            ),
         ],
         "High availability does not combine with {}.",
     ),

@@ -11,8 +11,10 @@ GROUP = "megatron_npu"
 # The arguments that have no flag, with their defaults. Checkpoints save them, so they are plain.
 DERIVED: dict[str, Any] = {
     "backend_profile": False,  # --profile, where the backend's own profiler takes it over
+    "data_provenance": None,  # how the data was preprocessed, for the tokenizer of an export
     "huggingface_origin": None,  # what a converted checkpoint keeps of its source
-    "raw_corpus": None,  # how --handler-name tokenizes, until it has
+    "megatron_npu_stage": None,  # "validated", and then "prepared"
+    "megatron_npu_raw_corpus": None,  # how --handler-name tokenizes, until it has
 }
 # The default of each argument of the last parser, to tell what the user has given.
 defaults: dict[str, Any] = {}

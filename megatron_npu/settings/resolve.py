@@ -43,6 +43,7 @@ class Decisions(TypedDict, total=False):
 
 def resolve(args: Namespace) -> Decisions:
     _warn_of_sequential_experts(args)
+    _warn_of_idle_settings(args)
     decisions: Decisions = {}
     for resolver in RESOLVERS:
         decisions.update(resolver(args))
@@ -82,10 +83,31 @@ def _router(args: Namespace) -> Decisions:
 
 def _warn_of_sequential_experts(args: Namespace) -> None:
     is_local = get(args, "transformer_impl") == "local"
-    if is_local and get(args, "moe_grouped_gemm") and not compat.LOCAL_LAYERS_GROUP_EXPERTS:
+    asks_for_groups = get(args, "num_experts") and get(args, "moe_grouped_gemm")
+    if is_local and asks_for_groups and not compat.LOCAL_LAYERS_GROUP_EXPERTS:
         notice(
             "From Megatron 0.17 --transformer-impl local runs the experts one by one, despite "
             "--moe-grouped-gemm. Leave it out for grouped experts."
+        )
+
+
+def _warn_of_idle_settings(args: Namespace) -> None:
+    for name in ("hetero_parallel", "hetero_parallel_cp", "module_layouts"):
+        if get(args, name):
+            notice(
+                f"{name} applies only to a module that the script wraps in "
+                "megatron_npu.mixed_layout.Encoder. A GPT has none, and keeps the run's layout."
+            )
+    is_core = not (get(args, "use_legacy_models") or get(args, "spec"))
+    if is_core and get(args, "apply_residual_connection_post_layernorm"):
+        notice(
+            "Megatron's core layers ignore --apply-residual-connection-post-layernorm, so this "
+            "model's residuals start before the norm. Only --use-legacy-models has the other kind."
+        )
+    if get(args, "sft") and get(args, "num_experts"):
+        notice(
+            "The padding of --sft data enters the router's losses. That of "
+            "--is-instruction-dataset does not."
         )
 
 
@@ -99,11 +121,6 @@ def _profiling(args: Namespace) -> Decisions:
 def _loader_mask(args: Namespace) -> Decisions:
     """Our attention is causal without a mask, so the loader builds one only if it says more."""
     is_needed = bool(get(args, "reset_attention_mask") or pads_on_the_left(args))
-    if is_needed and args.pipeline_model_parallel_size > 1:
-        notice(
-            "the batch's attention mask works only on the stages to which the script gives it. "
-            "megatron_npu.pretrain_gpt gives it to all; NVIDIA's scripts skip the middle ones."
-        )
     return {"create_attention_mask_in_dataloader": is_needed}
 
 

@@ -59,7 +59,7 @@ def validate_args(original: Callable[..., Any], args: Namespace, *rest: Any, **k
 
 @contextmanager
 def megatrons_validation(module_name: str, args: Namespace, parallel: Any) -> Iterator[None]:
-    """Let through what only upstream Megatron cannot do, and print the arguments once final.
+    """Let through what only upstream Megatron cannot do, and then print the arguments.
 
     `parallel` is the part of `args` that has the parallel layout.
     """
@@ -68,7 +68,7 @@ def megatrons_validation(module_name: str, args: Namespace, parallel: Any) -> It
     with (
         shadowing(module, _print_args=lambda title, args: None),  # it would print what we hide
         shadowing(args, **_hiding_what_we_add(args)),
-        _cuda_variables(args),
+        cuda_variables(has_fsdp=is_sharded(args) or uses_megatrons_fsdp(args)),
     ):
         yield
     if getattr(parallel, "virtual_pipeline_model_parallel_size", None) == 1:
@@ -94,14 +94,16 @@ def _hiding_what_we_add(args: Namespace) -> dict[str, Any]:
             shown["rotary_interleaved"] = False
     if is_sharded(args):  # we keep a tied embedding in the root's unit
         shown["untie_embeddings_and_output_weights"] = True
+        if args.tensor_model_parallel_size > 1:  # and the tensor ranks' shards apart in torch_dcp
+            shown["ckpt_format"] = "torch_dist"
     return shown
 
 
-def _cuda_variables(args: Namespace) -> AbstractContextManager[None]:
+def cuda_variables(has_fsdp: bool) -> AbstractContextManager[None]:
     """Megatron insists on values of variables that only CUDA and NCCL read."""
     if backends.activate().name == "cuda":
         return nullcontext()
-    connections = "8" if is_sharded(args) or uses_megatrons_fsdp(args) else "1"
+    connections = "8" if has_fsdp else "1"
     return overriding(os.environ, {"CUDA_DEVICE_MAX_CONNECTIONS": connections, "NCCL_ALGO": "Ring"})
 
 

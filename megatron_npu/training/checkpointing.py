@@ -1,9 +1,13 @@
 """Saving and loading: all of the model's arguments, adapters alone, and only what fits."""
 
 import copyreg
+import functools
+import importlib
 import sys
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from signal import Signals
 from typing import Any
@@ -11,7 +15,10 @@ from typing import Any
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 
 from megatron_npu import compat
-from megatron_npu.checkpoints import saved_arguments
+from megatron_npu.checkpoints import saved_arguments, source
+from megatron_npu.checkpoints.failures import explaining_a_full_disk, explaining_damage
+from megatron_npu.checkpoints.formats.torch_dist import TRACKER, tracked
+from megatron_npu.errors import CheckpointError
 from megatron_npu.features.fsdp import checkpointing as torch_dcp
 from megatron_npu.features.lora.checkpointing import saving_only_adapters
 from megatron_npu.features.optimizer_state import (
@@ -19,13 +26,20 @@ from megatron_npu.features.optimizer_state import (
     refuse_other_experts,
     refuse_other_order,
 )
+from megatron_npu.files import atomic_write
 from megatron_npu.patching import Patcher
 from megatron_npu.settings.options import get, parsed_arguments
+
+_step_being_loaded: ContextVar[int | None] = ContextVar("step_being_loaded", default=None)
 
 
 def load_args_from_checkpoint(
     original: Callable[..., Any], args: Namespace, load_arg: str = "load", *rest: Any, **kwargs: Any
 ) -> Any:
+    source.locate(args)
+    has_run = args.load and Path(args.load, TRACKER).exists()
+    if load_arg == "load" and not has_run and get(args, "pretrained_checkpoint"):
+        load_arg = "pretrained_checkpoint"  # which older releases never ask for
     given = dict(vars(args))
     result = original(args, load_arg, *rest, **kwargs)
     if isinstance(result, tuple):  # otherwise there is no checkpoint yet
@@ -37,7 +51,34 @@ def generate_state_dict(
     original: Callable[..., Any], args: Namespace, model: list[Any], *rest: Any, **kwargs: Any
 ) -> Any:
     with saving_only_adapters(model if get(args, "lora_target_modules") else []):
-        return original(args, model, *rest, **kwargs)
+        state = original(args, model, *rest, **kwargs)
+    if args.ckpt_format == "torch_dcp":
+        torch_dcp.keep_tensor_ranks_apart(state)
+    return state
+
+
+def save_checkpoint(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with explaining_a_full_disk(parsed_arguments().save or "."):
+        return original(*args, **kwargs)
+
+
+def opening(
+    original: Callable[..., Any], path: str, mode: str = "r", *args: Any, **kwargs: Any
+) -> Any:
+    """Open a file. The tracker is replaced in one step, so that no kill leaves it empty."""
+    if mode == "w" and Path(path).name == TRACKER and "://" not in str(path):
+        return atomic_write(Path(path), mode)
+    return original(path, mode, *args, **kwargs)
+
+
+def read_metadata(original: Callable[[str], tuple[int, bool]], tracker_filename: str) -> Any:
+    """Read a tracker. While a checkpoint loads, answer with the iteration of --ckpt-step.
+
+    Megatron asks again for the torch format's distributed optimizer, and would take the latest.
+    """
+    iteration, is_release = original(tracker_filename)
+    step = _step_being_loaded.get()
+    return (step, False) if step else (iteration, is_release)
 
 
 def load_checkpoint(
@@ -51,7 +92,33 @@ def load_checkpoint(
     if parsed_arguments().ckpt_format == "torch_dcp":
         optimizer = optimizer or torch_dcp.ABSENT
         opt_param_scheduler = opt_param_scheduler or torch_dcp.ABSENT
-    return original(ddp_model, optimizer, opt_param_scheduler, *args, **kwargs)
+    flags = parsed_arguments()
+    step = (
+        None if get(flags, "non_persistent_ckpt_type") else kwargs.get("ckpt_step", flags.ckpt_step)
+    )
+    token = _step_being_loaded.set(step)
+    try:
+        with _failing_loudly(flags):
+            return original(ddp_model, optimizer, opt_param_scheduler, *args, **kwargs)
+    finally:
+        _step_being_loaded.reset(token)
+
+
+@contextmanager
+def _failing_loudly(args: Namespace) -> Iterator[None]:
+    """Megatron ends with the status 0 when it cannot load, which a scheduler takes for success."""
+    try:
+        yield
+    except SystemExit as error:
+        is_asked_for = (
+            args.exit_on_missing_checkpoint and not Path(args.load or "", TRACKER).exists()
+        )
+        if error.code or is_asked_for:
+            raise
+        raise CheckpointError(
+            f"Megatron could not load {args.load or args.pretrained_checkpoint}. The last lines "
+            "that it printed say why."
+        ) from None
 
 
 def load_base_checkpoint(
@@ -67,9 +134,14 @@ def load_base_checkpoint(
 
     With `rank0` Megatron only looks at the saved arguments.
     """
-    if sharded_state_dict and args.ckpt_format == "torch_dcp":
-        torch_dcp.ask_for_what_is_there(sharded_state_dict, load_dir, args)
-    result = original(load_dir, args, rank0, sharded_state_dict, *rest, **kwargs)
+    with ExitStack() as stack:
+        stack.enter_context(_failing_loudly(args))
+        if load_dir and Path(load_dir, TRACKER).exists():
+            folder = tracked(Path(load_dir), args.ckpt_step)
+            stack.enter_context(explaining_damage(folder))
+            if sharded_state_dict and args.ckpt_format == "torch_dcp":
+                stack.enter_context(torch_dcp.as_it_is_saved(sharded_state_dict, folder, args))
+        result = original(load_dir, args, rank0, sharded_state_dict, *rest, **kwargs)
     state, kind = result[0], result[3]
     if not state:
         return result
@@ -102,6 +174,12 @@ def _pickle_signals_by_value(patcher: Patcher) -> None:
         patcher.on_undo(lambda: copyreg.dispatch_table.pop(Signals))
 
 
+def _write_the_tracker_atomically(patcher: Patcher, module_name: str) -> None:
+    module = importlib.import_module(module_name)
+    owner, name = compat.opener_of_trackers(module)
+    patcher.assign(owner, name, functools.partial(opening, getattr(owner, name, open)))
+
+
 def patch_checkpointing(patcher: Patcher) -> None:
     module = "megatron.training.checkpointing"
     patcher.wrap(
@@ -115,9 +193,25 @@ def patch_checkpointing(patcher: Patcher) -> None:
         why="With LoRA a checkpoint holds only the adapters",
     )
     patcher.wrap(
+        f"{module}.save_checkpoint",
+        save_checkpoint,
+        why="PyTorch reports a full disk as an unexpected position",
+    )
+    patcher.apply(
+        f"{module}.open",
+        "wrap",
+        lambda: _write_the_tracker_atomically(patcher, module),
+        why="A run that is killed as it writes the tracker would leave it empty",
+    )
+    patcher.wrap(
+        f"{module}.read_metadata",
+        read_metadata,
+        why="With --ckpt-step, the torch format would load the latest iteration's optimizer",
+    )
+    patcher.wrap(
         f"{module}.load_checkpoint",
         load_checkpoint,
-        why="A torch_dcp checkpoint loads with or without the optimizer and the random states",
+        why="A torch_dcp checkpoint loads without an optimizer, and a failed load is an error",
     )
     patcher.wrap(
         f"{module}._load_base_checkpoint",

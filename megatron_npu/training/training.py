@@ -7,7 +7,7 @@ from typing import Any
 from megatron_npu.checkpoints.saved_arguments import carry_tokenizer
 from megatron_npu.checkpoints.source import Kind
 from megatron_npu.checkpoints.weights import load_any_format
-from megatron_npu.features import availability, profiling, throughput
+from megatron_npu.features import availability, full_validation, profiling, throughput
 from megatron_npu.features.lora import checkpointing as lora
 from megatron_npu.log import notice
 from megatron_npu.patching import Patcher
@@ -33,6 +33,7 @@ def setup_model_and_optimizer(original: Callable[..., Any], *args: Any, **kwargs
     flags = parsed_arguments()
     source = weight_source(flags)
     carry_tokenizer(flags)
+    full_validation.remember_the_test_length(flags)
     model, optimizer, scheduler = original(*args, **kwargs)
     if source.kind is Kind.ADAPTER:
         lora.load_base(model, source, flags)
@@ -57,6 +58,13 @@ def train_step(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return result
 
 
+def evaluate_and_print_results(
+    original: Callable[..., Any], prefix: str, *args: Any, **kwargs: Any
+) -> Any:
+    with full_validation.evaluating(parsed_arguments(), is_test=prefix.endswith("test set")):
+        return original(prefix, *args, **kwargs)
+
+
 def patch_training_loop(patcher: Patcher) -> None:
     module = "megatron.training.training"
     patcher.wrap(
@@ -73,6 +81,11 @@ def patch_training_loop(patcher: Patcher) -> None:
         f"{module}.setup_model_and_optimizer",
         setup_model_and_optimizer,
         why="Load LoRA's base, or weights in another format than the run saves",
+    )
+    patcher.wrap(
+        f"{module}.evaluate_and_print_results",
+        evaluate_and_print_results,
+        why="--full-validation fails unless there are several validation sets",
     )
     why = "--profile runs the backend's own profiler"
     patcher.wrap(f"{module}.train", train, why=why)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from megatron.core import parallel_state
+from megatron.core.tensor_parallel import param_is_not_tensor_parallel_duplicate
 
 from megatron_npu import backends
 from megatron_npu.backends.redirect import CAPABILITY
@@ -35,9 +36,11 @@ def params_norm(original: Callable[..., Any], model: Any, *args: Any, **kwargs: 
     chunk = model[0] if isinstance(model, list) else model
     if not isinstance(chunk, TorchFullyShardedDataParallel):
         return original(model, *args, **kwargs)
-    shards = [flat.local(p) for p in chunk.parameters() if not getattr(p, "shared", False)]
+    counted = filter(param_is_not_tensor_parallel_duplicate, chunk.parameters())
+    shards = [flat.local(p) for p in counted if not getattr(p, "shared", False)]
     square = multi_tensor_l2norm(0, torch.empty(0, device="cuda"), [shards], False)[0].detach() ** 2
     torch.distributed.all_reduce(square, group=shard_group(chunk.device_mesh))
+    torch.distributed.all_reduce(square, group=parallel_state.get_tensor_model_parallel_group())
     return square.item() ** 0.5
 
 

@@ -25,6 +25,7 @@ from tests.checkpoints.families import (
 )
 from tests.harness import workload
 from tests.harness.job import Job
+from tests.support import write_files
 
 
 @pytest.mark.parametrize("family", SETTINGS)
@@ -155,3 +156,30 @@ def test_a_checkpoints_pickles_run_no_code_and_damage_is_named(tmp_path):
     assert "word_embeddings.weight in" in command("convert", folder, tmp_path / "b")
     (folder / ".metadata").write_bytes(pickle.dumps(Payload()))
     assert "is damaged" in command("convert", folder, tmp_path / "c")
+
+
+@pytest.mark.host
+@pytest.mark.newest
+def test_overwriting_replaces_the_model_and_keeps_the_users_files(tmp_path, notices):
+    out = convert(converted("gpt2"), tmp_path / "out")
+    mine = {"notes.md": "mine", "checkpoint-500/model.safetensors": "mine too"}
+    write_files(out, mine | {"model-00002-of-00009.safetensors": "stale"})
+    convert(published("llama"), out, "--overwrite")
+    assert {name: (out / name).read_text() for name in mine} == mine
+    assert not [*out.glob("*.safetensors"), *out.glob("config.json")]
+    assert "notes.md" in notices()[-1]
+    assert_same_bits(convert(out, tmp_path / "back"), published("llama"))
+
+    write_files(out, {"iter_0000003/common.pt": "trained"})
+    assert "never replaces those" in command("convert", published("gpt2"), out, "--overwrite")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["back", "out"]
+
+
+@pytest.mark.host
+@pytest.mark.newest
+def test_of_one_file_and_shards_we_read_what_transformers_does(tmp_path):
+    model, both = reference(published("llama")), tmp_path / "both"
+    model.model.norm.weight.data += 1
+    model.save_pretrained(both, max_shard_size=50_000)
+    shutil.copy(published("llama") / "model.safetensors", both)
+    assert_logits(our_logits(convert(both, tmp_path / "ours")), reference(both))

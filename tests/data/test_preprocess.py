@@ -35,6 +35,11 @@ def in_small_pieces(monkeypatch):
     monkeypatch.setattr(indexed, "_BLOCK", 28)
 
 
+def megatrons_files(files):
+    """Megatron's own files, without the record that we write beside each dataset."""
+    return {name: data for name, data in files.items() if not name.endswith(".provenance.json")}
+
+
 @pytest.mark.parametrize("workers", [1, 2])
 def test_it_writes_what_megatrons_builder_writes(tmp_path, workers):
     tokenizer, expected = corpus.tokenizer(), tmp_path / "expected"
@@ -49,7 +54,7 @@ def test_it_writes_what_megatrons_builder_writes(tmp_path, workers):
             builder.add_document([i for part in parts for i in part], [*map(len, parts)])
         builder.finalize(f"{expected}/p_{key}_document.idx")
     flags = f"--append-eod --json-keys text title --workers {workers}"
-    assert preprocess(tmp_path, json_lines(MIXED), flags) == written(expected)
+    assert megatrons_files(preprocess(tmp_path, json_lines(MIXED), flags)) == written(expected)
 
 
 @needs_checkout
@@ -63,7 +68,7 @@ def test_it_writes_what_nvidias_tool_writes(tmp_path):
         f" --tokenizer-type PretrainedFromHF --tokenizer-name-or-path {corpus.tokenizer_path()}"
     )
     run(sys.executable, "-m", "megatron_npu.run", tool, *flags.split())
-    assert ours == written(tmp_path / "theirs")
+    assert megatrons_files(ours) == written(tmp_path / "theirs")
 
 
 SAVED_AS = {

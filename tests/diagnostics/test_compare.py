@@ -183,3 +183,13 @@ def test_it_reads_what_this_megatron_prints(compare, pretrainers):
     fused = printed()
     assert "agree on all 4" in compare(fused, printed("--optimization-level 0"))[1]
     assert "first diverge at iteration" in compare(fused, printed("--lr 1e-4"))[1]
+
+
+def test_a_run_that_broke_off_fails_unless_that_is_expected(compare):
+    whole, short = log(range(1, 101)), log([1])
+    for pair in ((whole, short), (short, whole)):
+        code, output = compare(*pair)
+        assert (code, "stops at iteration 1 of 100" in output) == (1, True)
+    assert compare(whole, short, "--allow-unfinished")[0] == 0
+    assert compare(whole, short + "[exiting program at iteration 1] datetime: 2026\n")[0] == 0
+    assert compare(whole, short.replace("     100", "       1"))[0] == 0

@@ -91,7 +91,8 @@ def _redirect_random_states():
 def _let_old_releases_save():
     """Megatron 0.12 calls a private function of torch's that has since gained a parameter."""
     writer = sys.modules.get("megatron.core.dist_checkpointing.strategies.filesystem_async")
-    if writer is not None and "serialization_format" not in inspect.getsource(writer):
+    needs_it = "serialization_format" in inspect.signature(filesystem._write_item).parameters
+    if needs_it and writer is not None and "serialization_format" not in inspect.getsource(writer):
         kind = filesystem.SerializationFormat.TORCH_SAVE
         writer._write_item = functools.partial(filesystem._write_item, serialization_format=kind)
 

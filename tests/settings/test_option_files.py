@@ -38,3 +38,11 @@ def test_bad_files(tmp_path, name, text, message):
     (tmp_path / name).write_text(text)
     with pytest.raises(OptionError, match=message):
         read_options(tmp_path / name)
+
+
+def test_an_option_outside_the_patch_object_applies_and_is_told(tmp_path, notices):
+    (path := tmp_path / "a.yaml").write_text("patch:\n  geglu: true\npost_norm: true\npach: 1\n")
+    assert read_options(path) == {"geglu": True, "post_norm": True}
+    stray, unknown = notices()
+    assert 'post_norm outside its "patch" object' in stray
+    assert "pach" in unknown

@@ -2,25 +2,31 @@
 
 import copy
 import dataclasses
+import functools
+import inspect
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from megatron_npu import backends
+from megatron_npu.backends import npu
 from megatron_npu.errors import CheckpointError, DataError, MegatronNpuError, OptionError
 from megatron_npu.settings import exclusions, options, resolve, unsupported
 from megatron_npu.settings.check import check
 from megatron_npu.settings.translate import translate
 from tests.harness.parsing import cache_help_texts
 from tests.patching.test_release_changes import REVIEWED
-from tests.skips import needs_training
+from tests.skips import needs_training, release_in
 from tests.training.scripts import SMALL
 
 pytestmark = [pytest.mark.host, needs_training]
 
 # Between them, these lines make every resolver decide something.
 LINES = (
-    "--use-torch-fsdp2 --profile --use-partial-rope --valid-vocab-size 250 --use-deter-comp",
+    "--use-torch-fsdp2 --profile --use-partial-rope --valid-vocab-size 250 --use-deter-comp "
+    "--position-embedding-type rope",
     "--enable-high-availability --save run --save-interval 2 --global-batch-size 8",
     "--num-experts 2 --moe-router-load-balancing-type softmax_topk --lora-target-modules "
     "linear_qkv,linear_proj --tokenizer-type PretrainedFromHF --tokenizer-name-or-path nowhere",
@@ -126,4 +132,43 @@ def test_every_name_in_the_tables_is_megatrons_or_ours(parse):
     names |= {name for group in unsupported.MUST_BE_OFF.values() for name in group}
     names |= unsupported.MUST_BE_AMONG.keys()
     assert names - known == GONE
-    assert set(REVIEWED.read_text().splitlines()) >= GONE
+    assert set(REVIEWED.read_text().splitlines()) >= GONE - {"logits_load_dir"}  # a flag only
+
+
+@pytest.mark.parametrize(
+    ("flags", "words", "is_told"),
+    [
+        ("--apply-residual-connection-post-layernorm", "core layers ignore", True),
+        ("--hetero-parallel-cp", "A GPT has none", True),
+        ("--transformer-impl local --moe-grouped-gemm", "one by one", False),
+        (
+            "--transformer-impl local --moe-grouped-gemm --num-experts 2",
+            "one by one",
+            release_in(since="0.17"),
+        ),
+    ],
+)
+def test_a_setting_without_effect_is_told_where_it_has_none(parse, notices, flags, words, is_told):
+    resolve.resolve(parse(flags))
+    assert any(words in notice for notice in notices()) == is_told
+
+
+def test_grouped_experts_are_refused_on_a_torch_npu_without_their_backward(parse, monkeypatch):
+    args = parse("--num-experts 2 --moe-grouped-gemm")
+    monkeypatch.setattr(backends, "activate", lambda: backends.Backend("npu"))
+    for version, refusals in (("2.6.0", 1), ("2.6.0.post3", 0)):
+        monkeypatch.setitem(sys.modules, "torch_npu", SimpleNamespace(__version__=version))
+        monkeypatch.setattr(
+            npu,
+            "splits_inner_dimension",
+            functools.cache(inspect.unwrap(npu.splits_inner_dimension)),
+        )
+        assert sum("needs torch_npu 2.6.0.post3" in str(error) for error in check(args)) == refusals
+
+
+def test_a_copy_of_the_validated_arguments_is_prepared_too(parse):
+    from megatron.training.arguments import validate_args
+    from megatron.training.global_vars import set_args
+
+    with pytest.raises(OptionError, match=r"has no adapter\.json"):
+        set_args(copy.copy(validate_args(parse("--lora-load nowhere"))))

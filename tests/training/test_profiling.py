@@ -97,3 +97,33 @@ def test_variants_of_a_chip_have_its_peak():
     assert (
         peak_tflops("Ascend910_9382", bf16=False) == peak_tflops("Ascend910B2C", bf16=False) == 376
     )
+
+
+@needs_training
+@pytest.mark.parametrize(
+    ("flag", "event"),
+    [("stack", "python_function"), ("memory", "[memory]"), ("cpu", "aten::")],
+)
+def test_each_profile_with_flag_records_its_events(pretrainers, tmp_path, flag, event):
+    def profiled(folder, more):
+        window = "--train-iters 2 --eval-iters 0 --num-layers 1 --profile"
+        window += " --profile-step-start 0 --profile-step-end 1"
+        flags = f"{data_flags()} {window} --profile-ranks 0 --profile-save-path {folder} {more}"
+        pretrainers.call(run_pretrain, flags)
+        (result,) = folder.iterdir()
+        if ON_NPU:  # the emulator has no device trace, so see what torch_npu was told to collect
+            config = json.loads(next(result.glob("profiler_info*.json")).read_text())["config"][
+                "common_config"
+            ]
+            told = {
+                "stack": config["with_stack"],
+                "memory": config["profile_memory"],
+                "cpu": "CPU" in str(config["activities"]),
+            }
+            return told[flag]
+        with gzip.open(result, "rt") if result.suffix == ".gz" else result.open() as file:
+            return event in file.read()
+
+    assert profiled(tmp_path / "with", f"--profile-with-{flag}")
+    if ON_NPU or flag != "cpu":  # the cpu backend has only the host's operators
+        assert not profiled(tmp_path / "without", "")

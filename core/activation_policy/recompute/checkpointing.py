@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from megatron_npu import compat
+from megatron_npu.features import micro_batch
 from megatron_npu.patching import Patcher
 from megatron_npu.releases import Releases
 
@@ -25,7 +26,7 @@ def checkpoint(
         # An MLP returns its bias, and autograd would make the checkpoint that parameter's history.
         return tree_map_only(nn.Parameter, lambda bias: bias.view_as(bias), function(*inputs))
 
-    return original(returning_no_parameter, *args, **kwargs)
+    return original(micro_batch.remembering(returning_no_parameter), *args, **kwargs)
 
 
 def init_without_fp8(
@@ -53,7 +54,7 @@ def patch(patcher: Patcher) -> None:
     patcher.wrap(
         f"{module}.checkpoint",
         checkpoint,
-        why="Recomputing an MLP that has a bias never ends",
+        why="Recomputing an MLP that has a bias never ends, and a router needs its own padding",
     )
     patcher.wrap(
         f"{module}.CheckpointWithoutOutput.__init__",

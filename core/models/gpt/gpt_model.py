@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from megatron_npu.errors import UnsupportedError
-from megatron_npu.features import alibi, fused_loss, logits
+from megatron_npu.features import alibi, fused_loss, logits, micro_batch, script_settings
 from megatron_npu.features.lora.models import add_adapters
 from megatron_npu.layers.packed_seq_params import is_packed
 from megatron_npu.patching import Patcher
 from megatron_npu.releases import Releases
+from megatron_npu.settings.options import get, parsed_arguments
 
 if TYPE_CHECKING:
     from megatron.core.models.gpt import GPTModel
@@ -18,14 +20,34 @@ if TYPE_CHECKING:
 
 def model_init(original: Callable[..., None], self: GPTModel, *args: Any, **kwargs: Any) -> None:
     """Build the model, and then add the features that its config asks for."""
-    original(self, *args, **kwargs)
+    call = inspect.signature(original).bind(self, *args, **kwargs)
+    script_settings.complete(call)
+    original(*call.args, **call.kwargs)
+    script_settings.refuse_dropped_norms(self)
+    _tie_under_mtp(self)
     alibi.add_position_bias(self)
     logits.add_output_options(self)
     add_adapters(self, getattr(self, "embedding", None) if self.pre_process else None)
 
 
+def _tie_under_mtp(model: GPTModel) -> None:
+    """Treat a last stage that has MTP's embedding as Megatron treats a model without stages.
+
+    DDP must add the embedding's gradient to the output layer's. And the output layer needs no
+    weight of its own: nothing reads the one that it has, and it makes a distributed save fail.
+    """
+    has_both = model.post_process and hasattr(model, "embedding")
+    if not (has_both and model.share_embeddings_and_output_weights):
+        return
+    model.shared_embedding_or_output_weight().zero_out_wgrad = True
+    # Checkpoints in the torch format hold optimizer state for it.
+    if get(parsed_arguments(), "ckpt_format") != "torch":
+        model.output_layer.weight = None
+
+
 def forward(original: Callable[..., Any], self: GPTModel, *args: Any, **kwargs: Any) -> Any:
     """Run the model, with the output layer and the loss fused if only the loss is wanted."""
+    args, kwargs = micro_batch.with_attention_mask(args, kwargs)
     return fused_loss.run_model(original, self, *args, **kwargs)
 
 
@@ -47,7 +69,7 @@ def patch(patcher: Patcher) -> None:
     patcher.wrap(
         f"{model}.__init__",
         model_init,
-        why="ALiBi, --output-multiplier-scale, --valid-vocab-size and LoRA's adapters",
+        why="RoPE's scaling that scripts drop, ALiBi, the logits' options and LoRA's adapters",
     )
     patcher.wrap(
         f"{model}.forward",

@@ -37,7 +37,7 @@ class CoreAttention(DotProductAttention):
         if getattr(options.parsed_arguments(), "position_embedding_type", None) == "alibi":
             self.use_alibi(alibi_slopes(config.num_attention_heads))
 
-    def forward(
+    def forward(  # type: ignore[override]
         self, query_layer: Tensor, key_layer: Tensor, value_layer: Tensor, *args: Any, **kwargs: Any
     ) -> Tensor:
         """Attend, with the legacy names for the operands."""

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from megatron_npu.checkpoints.formats.detection import format_of
 from megatron_npu.checkpoints.formats.torch_dist import Reader
 from megatron_npu.checkpoints.formats.torch_file import Files
 from megatron_npu.errors import CheckpointError
@@ -20,6 +21,7 @@ class Adapter(NamedTuple):
     lora_target_modules: list[str]
     lora_r: int
     lora_alpha: float
+    base_digest: str = ""  # which the first adapters lack
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -30,13 +32,19 @@ class Adapter(NamedTuple):
             "lora_alpha": self.lora_alpha,
         }
 
-    def check_base(self, base: Reader | Files) -> None:
+    def check_base(self, base: Reader | Files, quickly: bool = False) -> None:
         """Refuse a base whose weights are not those that the adapter was trained on."""
-        if base.fingerprint() != self.base_fingerprint:
-            raise CheckpointError(
-                f"The adapter was trained on other weights than those in {base.folder}. Give it "
-                f"the checkpoint that was in {self.base}."
-            )
+        is_alike = base.fingerprint() == self.base_fingerprint
+        if is_alike and self.base_digest and not quickly:
+            is_alike = base.digest() == self.base_digest
+        if not is_alike:
+            raise self.other_base(base.folder)
+
+    def other_base(self, folder: Path) -> CheckpointError:
+        return CheckpointError(
+            f"The adapter was trained on other weights than those in {folder}. Give it the "
+            f"checkpoint that was in {self.base}, and not one into which it was merged."
+        )
 
     def write(self, folder: Path) -> None:
         """Write adapter.json into the folder that holds the adapter's iterations."""
@@ -46,8 +54,8 @@ class Adapter(NamedTuple):
 
 
 def root_of(checkpoint: Path) -> Path:
-    """Return the folder that holds all iterations, given it or one distributed iteration in it."""
-    return checkpoint.absolute().parent if (checkpoint / ".metadata").exists() else checkpoint
+    """Return the folder that holds all iterations, given it or one iteration in it."""
+    return checkpoint.absolute().parent if format_of(checkpoint) else checkpoint
 
 
 def read_adapter(checkpoint: str | Path | None) -> Adapter | None:
@@ -61,7 +69,8 @@ def read_adapter(checkpoint: str | Path | None) -> Adapter | None:
         fields = json.loads(path.read_text(encoding="utf-8-sig"))
         version = fields["version"]
         if version <= _VERSION:
-            adapter = Adapter(*(fields[name] for name in Adapter._fields))
+            known = Adapter._field_defaults | fields
+            adapter = Adapter(*(known[name] for name in Adapter._fields))
             return adapter._replace(base=str(path.parent / adapter.base))
     except (ValueError, KeyError, TypeError) as error:
         raise CheckpointError(f"{path} is damaged: {error!r}. Restore or correct it.") from None

@@ -5,10 +5,12 @@ axes then count the layers and the experts, and an `Index` picks one of them.
 """
 
 import argparse
+import functools
 import hashlib
 import io
 import itertools
 import json
+import math
 import pickle
 import re
 from pathlib import Path
@@ -20,6 +22,7 @@ from torch.distributed.checkpoint import metadata as dcp
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 from megatron_npu.checkpoints.formats import inert_pickle
+from megatron_npu.checkpoints.formats.digest import Part, digest_of
 from megatron_npu.errors import CheckpointError
 
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -38,11 +41,38 @@ def is_checkpoint(path: Path) -> bool:
 
 def tracked(path: Path, step: int | None = None) -> Path:
     """Return the folder of the latest iteration, or of `step`. Without a tracker, return `path`."""
-    if (path / TRACKER).is_file():
-        named = (path / TRACKER).read_text(encoding="utf-8-sig", errors="replace").strip()
-        named = str(step or named)
-        path = path / (f"iter_{int(named):07}" if named.isdecimal() else "release")
-    return path
+    if not (path / TRACKER).is_file():
+        return path
+    named = str(step or (path / TRACKER).read_text("utf-8-sig", errors="replace").strip())
+    if named == "release":
+        return path / named
+    if not (named.isascii() and named.isdecimal() and len(named) < 20):
+        raise CheckpointError(
+            f"{path / TRACKER} holds {named[:40]!r}, which is neither an iteration's number nor "
+            f"the word release. {how_to_track(path)}"
+        )
+    return path / f"iter_{int(named):07}"
+
+
+def iteration_of(folder: Path) -> int | None:
+    """Return the number in the name of one iteration's folder, or None for any other name."""
+    found = re.fullmatch(r"iter_(\d{7,})", folder.name)
+    return int(found[1]) if found else None
+
+
+def iterations_in(path: Path) -> list[int]:
+    """Return the numbers of the iterations that a folder holds, complete or not."""
+    numbers = map(iteration_of, path.glob("iter_*"))
+    return sorted(number for number in numbers if number is not None)
+
+
+def how_to_track(path: Path) -> str:
+    """The remedy for a tracker that is missing or wrong."""
+    names = [*map(str, iterations_in(path)[-5:])]
+    if (path / "release").is_dir():
+        names.insert(0, "release")
+    there = f"The folder has {', '.join(names)}." if names else "The folder has none."
+    return f"Write the iteration to load into {TRACKER}. {there}"
 
 
 def read_metadata(folder: Path) -> dcp.Metadata:
@@ -54,9 +84,26 @@ def read_metadata(folder: Path) -> dcp.Metadata:
         raise CheckpointError(f"{folder} is damaged or incomplete: {error!r}") from None
 
 
+def cut_files(folder: Path) -> list[str]:
+    """Say which of an iteration's data files are missing, or shorter than its metadata says."""
+    needed: dict[str, int] = {}
+    for place in getattr(read_metadata(folder), "storage_data", {}).values():
+        end = place.offset + place.length
+        needed[place.relative_path] = max(end, needed.get(place.relative_path, 0))
+    problems = []
+    for name, size in sorted(needed.items()):
+        if not (folder / name).is_file():
+            problems.append(f"{name} is missing")
+        elif (actual := (folder / name).stat().st_size) < size:
+            problems.append(f"{name} is cut short, at {actual} of its {size} bytes")
+    return problems
+
+
 def latest(path: Path, step: int | None = None) -> Path:
     """Return the same folder as `tracked`, and refuse one that `Reader` cannot read."""
     path = tracked(path, step)
+    if not path.exists() and (path.parent / TRACKER).is_file():
+        raise CheckpointError(f"{path} does not exist. {how_to_track(path.parent)}")
     if not (path / ".metadata").is_file():
         raise CheckpointError(
             f"{path} is no torch_dist checkpoint. Make one with `megatron-npu convert`, or by "
@@ -84,7 +131,8 @@ class Reader:
             self._places = {(at.fqn, tuple(at.offset or ())): info for at, info in places.items()}
             self.args: dict[str, Any] = vars(self._common().get("args") or argparse.Namespace())
         except Exception as error:  # unpickling raises anything
-            raise CheckpointError(f"{self.folder} is damaged or incomplete: {error!r}") from None
+            cause = next(iter(cut_files(self.folder)), repr(error))
+            raise CheckpointError(f"{self.folder} is damaged or incomplete: {cause}") from None
         self.shapes = {
             key: tuple(entry.size)
             for key, entry in self._entries.items()
@@ -104,12 +152,27 @@ class Reader:
         return self._entries[key].properties.dtype
 
     def fingerprint(self) -> str:
-        """Hash a few tensors that any training changes, by which an adapter knows its base."""
+        """Hash a few tensors, as a first and quick test of whether this is an adapter's base."""
         digest = hashlib.sha256()
         for key in sorted(key for key in self.shapes if _FINGERPRINTED.search(key))[:3]:
             first_layer = (0,) * (len(self.shapes[key]) - 2)
             digest.update(self.read(key, first_layer).view(torch.uint8).numpy().tobytes())
         return digest.hexdigest()[:16]
+
+    def digest(self) -> str:
+        """Hash every kind of weight, in a way that no parallel layout changes."""
+        parts = {}
+        for key, shape in self.shapes.items():
+            stacked = shape[:-2]  # the layers and the experts
+            for index in itertools.product(*map(range, stacked)):
+                size = math.prod(shape[-2:]) * self.dtype(key).itemsize
+                read = functools.partial(self._without_padding, key, index)
+                parts[key, index] = Part(key, size, read)
+        return digest_of([parts[place] for place in sorted(parts)])
+
+    def _without_padding(self, key: str, index: Index) -> Tensor:
+        is_vocabulary = key.endswith(("word_embeddings.weight", "output_layer.weight"))
+        return self.read(key, index)[: self.args.get("valid_vocab_size") if is_vocabulary else None]
 
     def read(self, key: str, index: Index = ()) -> Tensor:
         """Return a tensor, or its part at `index`, joined from the shards that the ranks saved."""
@@ -135,9 +198,10 @@ class Reader:
     def _load(self, key: str, offsets: Index) -> Tensor:
         try:
             return torch.load(self._bytes(key, offsets), "cpu", weights_only=True).contiguous()
-        except (OSError, EOFError, RuntimeError, pickle.UnpicklingError) as error:
+        except (OSError, EOFError, RuntimeError, ValueError, pickle.UnpicklingError) as error:
+            cause = next(iter(cut_files(self.folder)), error)
             raise CheckpointError(
-                f"{key} in {self.folder} is damaged or missing: {error}"
+                f"{key} in {self.folder} is damaged or missing: {cause}. Copy the checkpoint again."
             ) from None
 
     def _common(self) -> dict[str, Any]:

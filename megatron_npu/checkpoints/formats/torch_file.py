@@ -3,6 +3,7 @@
 import argparse
 import functools
 import hashlib
+import itertools
 import re
 from pathlib import Path
 from typing import Any
@@ -10,15 +11,11 @@ from typing import Any
 import torch
 
 from megatron_npu.checkpoints.formats import inert_pickle, legacy
-from megatron_npu.checkpoints.formats.detection import RANK_FILE, format_of
+from megatron_npu.checkpoints.formats.detection import RANK_FILE
+from megatron_npu.checkpoints.formats.digest import Part, digest_of
 from megatron_npu.errors import CheckpointError
 
 NAME = RANK_FILE
-
-
-def holds_files(folder: Path) -> bool:
-    """Whether one iteration's folder is in the torch format."""
-    return format_of(folder) == "torch"
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -26,7 +23,9 @@ def read(path: Path) -> dict[str, Any]:
     try:
         state = torch.load(path, "cpu", pickle_module=inert_pickle, weights_only=False, mmap=True)
     except Exception as error:  # unpickling raises anything
-        raise CheckpointError(f"{path} is damaged or missing: {error!r}") from None
+        raise CheckpointError(
+            f"{path} is damaged, cut short or missing. Copy it again. ({error!r})"
+        ) from None
     if not isinstance(state, dict) or not state.keys() & {"model", "model0"}:
         raise CheckpointError(f"{path} holds no model. Name a checkpoint that Megatron saved.")
     return state
@@ -64,7 +63,15 @@ class Files:
         return self._read(self.folder / name / NAME)
 
     def fingerprint(self) -> str:
-        """Hash one tensor that any training changes, by which an adapter knows its base."""
+        """Hash one tensor, as a first and quick test of whether this is an adapter's base."""
         tensors = legacy.tensors_in(self.state(0, 0, 0)[self.chunks[0]])
         first = min(name for name in tensors if name.endswith("linear_proj.weight"))
         return hashlib.sha256(tensors[first].float().numpy().tobytes()).hexdigest()[:16]
+
+    def digest(self) -> str:
+        """Hash every kind of weight, from the files of the first tensor and expert rank."""
+        parts = []
+        for stage, chunk in itertools.product(range(self.layout[1]), self.chunks):
+            for name, tensor in legacy.tensors_in(self.state(0, stage, 0)[chunk]).items():
+                parts.append(Part(name, tensor.nbytes, tensor.contiguous))
+        return digest_of(parts)

@@ -4,12 +4,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 from tqdm import tqdm
 
 from megatron_npu.checkpoints.formats.torch_dist import MLP_NORM_KEYS, Reader
-from megatron_npu.checkpoints.huggingface.configs import config_of
+from megatron_npu.checkpoints.huggingface.configs import arguments_of, config_of
 from megatron_npu.checkpoints.huggingface.families import family_of
 from megatron_npu.checkpoints.huggingface.family import Config
 from megatron_npu.checkpoints.huggingface.folders import write_json, write_shards
@@ -32,12 +33,14 @@ def export_model(path: Path, destination: Path, merge: bool, choice: TokenizerCh
     """
     stored = StoredModel(path)
     dropouts = {name: stored.own.args.get(name, 0.0) for name in _DROPOUTS}
-    config = config_of(stored.arguments | dropouts, stored.origin.get("config"))
+    config = config_of(
+        stored.arguments | dropouts | _context_length(stored), stored.origin.get("config")
+    )
     links = family_of(config).links(computed_by(stored.arguments))
     links = [_as_saved(link, stored.base) for link in links]
     _check_tensors(stored.base, links)
 
-    tokenizer = choice.load(stored.tokenizer_flags)
+    tokenizer = stored.load_tokenizer(choice)
     if tokenizer is None:
         notice(f"{path} names no Hugging Face tokenizer. --tokenizer-name-or-path would add one.")
     else:
@@ -45,10 +48,45 @@ def export_model(path: Path, destination: Path, merge: bool, choice: TokenizerCh
         if not stored.origin:
             config |= {name: getattr(tokenizer, name) for name in _SPECIAL_TOKENS}
 
-    if stored.adapter and not merge:
+    generation = _generation_config(stored, config, tokenizer)
+    has_new_eos = generation != (stored.origin.get("generation") or {})
+    if has_new_eos:
+        config = config | {"eos_token_id": generation["eos_token_id"]}
+    is_peft = stored.adapter and not merge
+    if generation and (has_new_eos or not is_peft):
+        write_json(destination / "generation_config.json", generation)
+    if is_peft:
         write_peft_adapter(stored, links, destination)
+        if has_new_eos:
+            notice(
+                "PEFT takes the base's generation config, which lacks this adapter's end of text. "
+                f"Generate with eos_token_id={generation['eos_token_id']}, or convert with --merge."
+            )
     else:
         _write_model(stored, config, links, destination)
+
+
+def _context_length(stored: StoredModel) -> dict[str, int]:
+    """Fine-tuning on short sequences does not shorten the context of a model with RoPE."""
+    origin = stored.origin.get("config")
+    if not origin or stored.arguments.get("position_embedding_type") != "rope":
+        return {}
+    lengths = (
+        model.get("max_position_embeddings", 0)
+        for model in (stored.arguments, arguments_of(origin))
+    )
+    return {"max_position_embeddings": max(lengths)}
+
+
+def _generation_config(stored: StoredModel, config: Config, tokenizer: Any) -> Config:
+    """Return the published generation config, with the ends of text that the model has learned."""
+    generation = stored.origin.get("generation") or {}
+    known = generation.get("eos_token_id", config.get("eos_token_id"))
+    known = known if isinstance(known, list) else [known]
+    learned = [token for token in stored.eos_token_ids(tokenizer) if token not in known]
+    if not (learned and stored.is_trained):
+        return generation
+    return generation | {"eos_token_id": [token for token in known if token is not None] + learned}
 
 
 def _as_saved(link: Link, checkpoint: Reader) -> Link:
@@ -75,8 +113,6 @@ def _write_model(stored: StoredModel, config: Config, links: list[Link], destina
     for field in dtype_fields or ["torch_dtype"]:
         config = config | {field: str(stored.dtype).removeprefix("torch.")}
     write_json(destination / "config.json", config)
-    if generation := stored.origin.get("generation"):
-        write_json(destination / "generation_config.json", generation)
     total = sum(math.prod(link.shape) * stored.base.dtype(link.ours).itemsize for link in links)
     write_shards(destination, _tensors(stored, links), total)
 
@@ -85,4 +121,8 @@ def _tensors(stored: StoredModel, links: list[Link]) -> Iterator[tuple[str, Tens
     """Read the weights as they are needed, under Hugging Face's names and without padding."""
     for link in tqdm(links, unit="tensor", disable=None):
         tensor = stored.base.read(link.ours, link.index)[: link.shape[0]]
+        if not tensor.isfinite().all():
+            notice(
+                "Some weights are NaN or infinite: the run diverged. Export an earlier iteration."
+            )
         yield from zip(link.theirs, link.split(merged(stored, link, tensor)), strict=True)

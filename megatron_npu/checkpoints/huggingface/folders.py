@@ -10,6 +10,7 @@ from torch import Tensor
 
 from megatron_npu.errors import CheckpointError
 from megatron_npu.extras import require
+from megatron_npu.log import notice
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _SHARD_BYTES = 2**26, 2**32  # the least and the most
@@ -39,10 +40,8 @@ class Source:
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Return every tensor's shape from the files' headers. Call this before `read`."""
-        index = self.json(_INDEX) or {}
-        files = sorted(set(index.get("weight_map", {}).values())) or [_WEIGHTS]
         shapes = {}
-        for name in files:
+        for name in self._weight_files():
             if (path := self.find(name)) is None:
                 raise CheckpointError(
                     f"{self.name} has no {name}. We read only safetensors, since a .bin file can "
@@ -53,6 +52,19 @@ class Source:
                     self._file_of[key] = path
                     shapes[key] = tuple(file.get_slice(key).get_shape())
         return shapes
+
+    def _weight_files(self) -> list[str]:
+        """Choose as Transformers does: the file that the config names, one file, or the shards."""
+        name = self.config.get("transformers_weights") or (
+            _WEIGHTS if self.find(_WEIGHTS) else _INDEX
+        )
+        if name.endswith(".index.json"):
+            return sorted(set((self.json(name) or {}).get("weight_map", {}).values())) or [_WEIGHTS]
+        if self.find(_INDEX):
+            notice(
+                f"{self.name} has both {name} and {_INDEX}. Like Transformers, we read the first."
+            )
+        return [name]
 
     def read(self, key: str) -> Tensor:
         """Read one tensor. Its file is opened anew, or the pages read would stay resident."""

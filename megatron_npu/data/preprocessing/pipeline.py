@@ -10,6 +10,7 @@ import signal
 import threading
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,12 +18,16 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from megatron_npu.backends import hide_torch_npu
+from megatron_npu.data import provenance
 from megatron_npu.data.preprocessing import records
 from megatron_npu.data.preprocessing.encoders import ChatEncoder, TextEncoder
 from megatron_npu.data.preprocessing.indexed import Documents, IndexedWriter
 from megatron_npu.data.preprocessing.settings import PreprocessingSettings
+from megatron_npu.data.preprocessing.unread import Unread
 from megatron_npu.data.tokenizer import load_tokenizer
 from megatron_npu.errors import DataError, OptionError
+from megatron_npu.files import atomic_write
+from megatron_npu.log import notice
 
 _BATCH_CHARACTERS = 2**17
 # Each record's place in its file, and what the encoder has selected from it.
@@ -51,12 +56,12 @@ def preprocess(settings: PreprocessingSettings) -> list[WrittenDataset]:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # to remove the partial files
     _encoder = _choose_encoder(settings)
-    outputs = _encoder.outputs(settings.output_prefix)
+    outputs, unread = _encoder.outputs(settings.output_prefix), Unread()
     try:
         Path(next(iter(outputs))).parent.mkdir(parents=True, exist_ok=True)
         with ExitStack() as files:
             writers = [IndexedWriter(prefix, dtype, files) for prefix, dtype in outputs.items()]
-            encoded = _encoded(_batches(settings.inputs), settings.workers)
+            encoded = _encoded(_batches(settings.inputs, unread), settings.workers)
             results = files.enter_context(closing(encoded))
             for result in results:
                 for writer, documents in zip(writers, result, strict=True):
@@ -65,14 +70,45 @@ def preprocess(settings: PreprocessingSettings) -> list[WrittenDataset]:
                 if not writer.tokens:
                     raise DataError(f"The input has no text for {prefix}, so nothing was written.")
                 writer.finish()
+            _write_provenance(settings, list(outputs), files)
     except OSError as error:
         raise DataError(f"Nothing was written to {settings.output_prefix}: {error}") from None
+    except BrokenProcessPool:
+        raise DataError(
+            f"Nothing was written to {settings.output_prefix}: a worker was killed, perhaps for "
+            "lack of memory. Run again with fewer --workers."
+        ) from None
+    if report := unread.report():
+        notice(report)
     if settings.is_instruction_dataset:  # its tokens and labels are two outputs, but one dataset
         return [WrittenDataset(settings.output_prefix, writers[0].documents, writers[0].tokens)]
     return [
         WrittenDataset(prefix, writer.documents, writer.tokens)
         for prefix, writer in zip(outputs, writers, strict=True)
     ]
+
+
+def _write_provenance(
+    settings: PreprocessingSettings, outputs: list[str], files: ExitStack
+) -> None:
+    """Write beside each dataset what an export of a model that was trained on it needs to know."""
+    tokenizer, is_chat = _encoder.tokenizer, settings.is_instruction_dataset
+    made = provenance.Provenance(
+        provenance.vocabulary_hash(tokenizer),
+        tokenizer.get_added_vocab(),
+        list(settings.tokenizer_kwargs or ()),
+        tokenizer.chat_template if is_chat else None,
+        _encoder.stop_tokens(),
+    )
+    if is_chat and not made.stop_token_ids:
+        notice(
+            "The chat template ends an answer in no special token, so the model will not learn to "
+            "stop. Pass --append-eod, or make its end mark a token with --tokenizer-kwargs "
+            "eos_token MARK."
+        )
+    for data_path in [settings.output_prefix] if is_chat else outputs:
+        file = files.enter_context(atomic_write(provenance.path_of(data_path)))
+        file.write(made.to_json().encode())
 
 
 def _choose_encoder(settings: PreprocessingSettings) -> TextEncoder | ChatEncoder:
@@ -110,7 +146,7 @@ def _blaming(place: str) -> Iterator[None]:
         raise DataError(f"{place}: {error}.") from None
 
 
-def _batches(paths: Sequence[Path]) -> Iterator[Batch]:
+def _batches(paths: Sequence[Path], unread: Unread) -> Iterator[Batch]:
     """Read the files in turn and yield their records in batches, under a progress bar."""
     batch: Batch = []
     size, total = 0, sum(path.stat().st_size for path in paths)
@@ -122,7 +158,8 @@ def _batches(paths: Sequence[Path]) -> Iterator[Batch]:
                     with _blaming(place):
                         if not isinstance(record, dict):
                             raise DataError('a record must be an object, like {"text": "..."}')
-                        batch.append((place, _encoder.select(record)))
+                        batch.append((place, _encoder.select(record, unread)))
+                    unread.end_record()
                     size += characters + 1
                     if size >= _BATCH_CHARACTERS:
                         yield batch
@@ -142,8 +179,9 @@ def _encode(batch: Batch) -> list[Documents]:
     return [Documents.of([each[i] for each in encoded], dtype) for i, dtype in enumerate(dtypes)]
 
 
-def _follow_parent() -> None:
-    """Have this worker exit when its parent dies, since it would otherwise wait for ever."""
+def _start_worker() -> None:
+    """Have this worker end on SIGTERM, as its pool expects, and when its parent dies."""
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     def exit_after_parent() -> None:
         parent = multiprocessing.parent_process()
@@ -162,10 +200,15 @@ def _encoded(batches: Iterable[Batch], workers: int) -> Generator[list[Documents
     # Not `map`, which would read the whole corpus ahead.
     pending: collections.deque[Future[list[Documents]]] = collections.deque()
     fork = multiprocessing.get_context("fork")
-    with ProcessPoolExecutor(workers, mp_context=fork, initializer=_follow_parent) as pool:
-        for batch in batches:
-            pending.append(pool.submit(_encode, batch))
-            if len(pending) > 2 * workers:
-                yield pending.popleft().result()
-        for future in pending:
-            yield future.result()
+    with ProcessPoolExecutor(workers, mp_context=fork, initializer=_start_worker) as pool:
+        try:
+            for batch in batches:
+                pending.append(pool.submit(_encode, batch))
+                if len(pending) > 2 * workers:
+                    yield pending.popleft().result()
+            for future in pending:
+                yield future.result()
+        except BrokenProcessPool:
+            # Python 3.10 would wait for ever to send the next batch into this pipe.
+            vars(pool)["_call_queue"]._reader.close()
+            raise

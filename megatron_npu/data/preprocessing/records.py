@@ -1,8 +1,10 @@
 """Read a corpus's records one by one, each with its place in the file."""
 
+import bz2
 import functools
 import io
 import json
+import lzma
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -48,6 +50,7 @@ def read(file: BinaryIO, path: Path, keys: Sequence[str]) -> Iterator[Record]:
     xopen = require("xopen")
     try:
         with xopen.xopen(file, "rb", threads=0) as stream:
+            _check_later_streams(stream)
             yield from reader_of(path)(stream, path, keys)
     except DataError:
         raise
@@ -69,6 +72,13 @@ def is_valid_unicode(text: str) -> bool:
 def _decoded(stream: Any) -> io.TextIOWrapper:
     # Bad bytes pass, so that `_pieces` can name their line.
     return io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape")
+
+
+def _check_later_streams(stream: Any) -> None:
+    """Have bz2 and lzma raise on a damaged later stream, which they take for trailing garbage."""
+    for layer in (stream, getattr(stream, "raw", None)):
+        if isinstance(layer, bz2.BZ2File | lzma.LZMAFile):
+            vars(layer)["_buffer"].raw._trailing_error = ()
 
 
 def _pieces(text: io.TextIOWrapper, path: Path, most: int) -> Iterator[tuple[str, str]]:
@@ -147,12 +157,13 @@ def _parquet(stream: Any, path: Path, keys: Sequence[str]) -> Iterator[Record]:
     table = require("pyarrow.parquet").ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
     # With none of the keys, all columns are read, so that the message can list them.
     columns = [name for name in table.schema_arrow.names if name in keys] or None
+    others = dict.fromkeys(table.schema_arrow.names, ...)  # so that they are reported as unread
     rows = (row for batch in table.iter_batches(64, columns=columns) for row in batch.to_pylist())
     for number, row in enumerate(rows, 1):
         size = sum(len(str(value)) for value in row.values())
         if size > LARGEST:
             raise DataError(f"{path}, row {number}: {_TOO_LARGE}.")
-        yield Record(f"{path}, row {number}", row, size)
+        yield Record(f"{path}, row {number}", others | row, size)
 
 
 _READERS: dict[str, Reader] = {

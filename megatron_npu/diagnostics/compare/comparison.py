@@ -24,6 +24,13 @@ class Comparison:
         """The iterations at which the runs differ by more than the tolerances allow."""
         return [row for row in self.rows if row.problems]
 
+    @property
+    def stopped_early(self) -> Log | None:
+        """The log of a run that broke off while the other went on, if there is one."""
+        shorter, longer = sorted((self.a, self.b), key=lambda log: max(log.steps.keys() | log.cut))
+        is_behind = max(shorter.steps.keys() | shorter.cut) < max(longer.steps)
+        return shorter if is_behind and shorter.is_unfinished else None
+
     def remarks(self) -> Iterator[str]:
         """Yield a sentence on each log, on what was left out, and on each excused difference."""
         yield from self._remarks_on("A", self.a)

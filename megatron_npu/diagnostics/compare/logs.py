@@ -18,6 +18,8 @@ _FIELD = re.compile(
     r"\b(lm\sloss|grad\snorm|number\sof\s(?:skipped|nan)\siterations):\s*([^\s|]+)\s*\|"
 )
 _RESUMED = re.compile(r"loaded checkpoint from .{0,4096} at iteration (\d{1,12})")
+_PLANNED = re.compile(r"iteration\s+\d{1,12}\s*/\s*(\d{1,12})\s*\|")
+_EXIT = "[exiting program "  # as --exit-interval and its like have Megatron print
 _START = "[before the start of training step]"
 
 
@@ -39,6 +41,8 @@ class Log:
 
     path: Path
     steps: dict[int, Step] = field(default_factory=dict)
+    planned: int = 0  # the last iteration that the last run was to reach
+    exits_on_purpose: bool = False
     # The rest are sets of iterations.
     repeated: set[int] = field(default_factory=set)  # logged again with other values
     cut: set[int] = field(default_factory=set)  # whose line ends early
@@ -53,6 +57,12 @@ class Log:
         interval = self.interval or 1
         starts = self.resumed_at | {first - 1 for first in self.first_of_runs if first % interval}
         return max([iteration - interval, *(start for start in starts if start < iteration)])
+
+    @property
+    def is_unfinished(self) -> bool:
+        """Whether the run stopped before the last line that it was to log, and not by request."""
+        last = max(self.steps.keys() | self.cut)
+        return last + (self.interval or 1) <= self.planned and not self.exits_on_purpose
 
     @functools.cached_property
     def interval(self) -> int | None:
@@ -69,7 +79,10 @@ def read_log(path: Path) -> Log:
     last = first_of_run = None
     for number, line in _lines(path):
         if _START in line:
-            last = None
+            last, log.exits_on_purpose = None, False
+        log.exits_on_purpose |= _EXIT in line
+        if planned := _PLANNED.search(line):
+            log.planned = int(planned[1])
         log.resumed_at.update(map(int, _RESUMED.findall(line)))
         # Ranks that write at once put several records on one line.
         _, *parts = _ITERATION.split(line)

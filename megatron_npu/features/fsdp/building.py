@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 
 import torch
-import torch.distributed as dist
+from megatron.core import parallel_state
 from torch import nn
 
 from megatron_npu.checkpoints.source import Source
@@ -13,7 +13,8 @@ from megatron_npu.features.fsdp.placement import parameters_off_the_device
 
 
 def build_whole(build: Callable[[], nn.Module], source: Source, off_device: bool) -> nn.Module:
-    is_first = dist.get_rank() == 0  # sharding hands its weights to the others
+    """Build the model. The first rank of each data-parallel group hands its weights to the rest."""
+    is_first = parallel_state.get_data_parallel_rank(with_context_parallel=True) == 0
     with parameters_off_the_device(is_first) if off_device else nullcontext():
         model = build()
     if source.is_ours_to_load and source.folder:

@@ -1,13 +1,17 @@
 """Ask a torch_dcp checkpoint for what it holds and the run wants, and not for a fixed list."""
 
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from megatron.core import parallel_state
 from megatron.core.rerun_state_machine import get_rerun_state_machine
 
-from megatron_npu.checkpoints.formats.torch_dist import TRACKER, read_metadata, tracked
+from megatron_npu.checkpoints.formats import torch_dcp
+from megatron_npu.checkpoints.formats.torch_dist import TRACKER, read_metadata
 from megatron_npu.errors import CheckpointError
 from megatron_npu.features.clipping import STATISTICS
 from megatron_npu.settings.options.option import flag_of
@@ -22,11 +26,32 @@ ABSENT = SimpleNamespace(
 )
 
 
-def ask_for_what_is_there(wanted: dict[str, Any], load_dir: str | None, args: Namespace) -> None:
-    """Change `wanted`, the state that Megatron is about to load, to fit the checkpoint."""
-    if Path(load_dir or "", TRACKER).exists():
-        folder = tracked(Path(load_dir or ""), args.ckpt_step)
-        _fit(wanted, set(read_metadata(folder).state_dict_metadata), args, folder)
+def keep_tensor_ranks_apart(state: dict[str, Any]) -> None:
+    """Give each tensor-parallel rank's state its own keys, or only one rank's would be saved."""
+    if (group := parallel_state.get_tensor_model_parallel_group()).size() > 1:
+        torch_dcp.nest(state, group.rank())
+
+
+@contextmanager
+def as_it_is_saved(wanted: dict[str, Any], folder: Path, args: Namespace) -> Iterator[None]:
+    """Go around Megatron's loading of `wanted`, which gets the checkpoint's form for that time."""
+    saved = set(read_metadata(folder).state_dict_metadata)
+    group = parallel_state.get_tensor_model_parallel_group()
+    if (ranks := torch_dcp.tensor_ranks(saved)) != group.size():
+        raise CheckpointError(
+            f"FSDP saved {folder} with --tensor-model-parallel-size {ranks}, and resumes only with "
+            "that. For another size, get its weights with `megatron-npu convert`."
+        )
+    _fit(wanted, saved, args, folder)
+    keep_tensor_ranks_apart(wanted)
+    # The batches kept for a rerun are each rank's own, and the checkpoint has one rank's.
+    rerun = wanted.get("rerun_state_machine", {}).get("sharded", {})
+    rerun.pop("data_iterator_checkpoints", None)
+    yield
+    if rerun:
+        wanted["rerun_state_machine"]["sharded"]["data_iterator_checkpoints"] = None
+    if group.size() > 1:
+        torch_dcp.unnest(wanted, group.rank())
 
 
 def _fit(wanted: dict[str, Any], saved: set[str], args: Namespace, folder: Path) -> None:

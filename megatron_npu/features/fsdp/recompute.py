@@ -10,6 +10,8 @@ from megatron.core.tensor_parallel import get_cuda_rng_tracker
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from megatron_npu.features import micro_batch
+
 
 def recompute(module: nn.Module) -> None:
     """Have a module recompute its activations. Unlike a wrapper, this keeps its place and name."""
@@ -18,7 +20,7 @@ def recompute(module: nn.Module) -> None:
 
 def _checkpointed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return checkpoint(
-        lambda args, kwargs: forward(*args, **kwargs),
+        micro_batch.remembering(lambda args, kwargs: forward(*args, **kwargs)),
         args,
         kwargs,
         use_reentrant=False,

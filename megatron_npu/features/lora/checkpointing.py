@@ -11,23 +11,26 @@ import torch.distributed as dist
 from torch import nn
 
 from megatron_npu.checkpoints.formats.adapter import Adapter, read_adapter
-from megatron_npu.checkpoints.formats.torch_dist import is_checkpoint
+from megatron_npu.checkpoints.formats.detection import format_of
+from megatron_npu.checkpoints.formats.torch_dist import Reader, is_checkpoint
+from megatron_npu.checkpoints.formats.torch_file import Files
 from megatron_npu.checkpoints.source import Lora, Source
 from megatron_npu.checkpoints.weights import load_any_format
 from megatron_npu.errors import CheckpointError, OptionError
 from megatron_npu.features.lora.models import is_adapter
+from megatron_npu.log import notice
 from megatron_npu.patching import shadowing
 from megatron_npu.settings import options
 
 
-def candidate(args: Namespace) -> Lora | None:
+def candidate(args: Namespace, load: str | None) -> Lora | None:
     """Say whether the run trains adapters. One that it resumes brings its own settings."""
     named = options.value(args, "lora_load")
-    adapter = read_adapter(named or args.load)
+    adapter = read_adapter(named or load)
     if named and not adapter:
         raise OptionError(f"--lora-load {named} has no adapter.json. Name a LoRA run's --save.")
-    if adapter and (named or is_checkpoint(Path(args.load))):
-        _adopt_settings(args, adapter, named or args.load)
+    if adapter and (named or is_checkpoint(Path(str(load)))):
+        _adopt_settings(args, adapter, str(named or load))
     if args.lora_target_modules:
         return Lora(adapter, named)
     if saved := read_adapter(args.save):
@@ -56,9 +59,27 @@ def load_base(chunks: Sequence[nn.Module], source: Source, args: Namespace) -> N
     """
     assert source.folder is not None
     load_any_format(chunks, source.folder, lambda key: not is_adapter(key))
+    notice(
+        f"Loaded the base model from {source.folder}. What Megatron says about checkpoints from "
+        "here on, such as that it starts from random weights, concerns only the adapters."
+    )
+    digest = _digest(source.folder)
+    resumed = read_adapter(args.load) if args.load and is_checkpoint(Path(args.load)) else None
+    if resumed and resumed.base_digest not in ("", digest):
+        raise resumed.other_base(source.folder)
     if args.save and dist.get_rank() == 0:
         settings = args.lora_target_modules, args.lora_r, args.lora_alpha
-        Adapter(str(source.folder), source.base_fingerprint, *settings).write(Path(args.save))
+        adapter = Adapter(str(source.folder), source.base_fingerprint, *settings, digest)
+        adapter.write(Path(args.save))
+
+
+def _digest(base: Path) -> str:
+    """Have the first rank hash the base for all, since that reads gigabytes."""
+    shared = [""]
+    if dist.get_rank() == 0:
+        shared = [(Files(base) if format_of(base) == "torch" else Reader(base)).digest()]
+    dist.broadcast_object_list(shared)
+    return shared[0]
 
 
 @contextmanager

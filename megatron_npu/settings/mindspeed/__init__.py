@@ -40,4 +40,4 @@ def add_mindspeed_flags(parser: argparse.ArgumentParser) -> None:
 def take_given(args: argparse.Namespace) -> Given:
     """Remove the flags that were given from `args`, and return their values by name."""
     names = dict.fromkeys([*(flag.name for flag in FLAGS), *rope.WATCHED])
-    return {name: vars(args).pop(_PREFIX + name) for name in names if _PREFIX + name in args}
+    return {name: vars(args).pop(_PREFIX + name) for name in names if _PREFIX + name in vars(args)}

@@ -14,7 +14,7 @@ BLENDS = ("data_path", "train_data_path", "valid_data_path", "test_data_path")
 
 
 class RawCorpus(TypedDict):
-    """The value of the argument `raw_corpus`."""
+    """The value of the argument `megatron_npu_raw_corpus`."""
 
     json_key: str
     append_eod: bool
@@ -46,14 +46,16 @@ def accept(args: Namespace, given: Given) -> None:
     if (workers := given.get("workers", 1)) < 1:
         raise Refusal("It needs --workers of at least 1.")
     key = given.get("json_keys", "text")
-    args.raw_corpus = RawCorpus(json_key=key, append_eod="append_eod" in given, workers=workers)
+    args.megatron_npu_raw_corpus = RawCorpus(
+        json_key=key, append_eod="append_eod" in given, workers=workers
+    )
 
 
 def passed_on(name: str) -> Callable[[Namespace, Given], None]:
     """The translation of a flag that `accept` has read, if it was needed."""
 
     def warn_if_idle(args: Namespace, given: Given) -> None:
-        if not get(args, "raw_corpus"):
+        if not get(args, "megatron_npu_raw_corpus"):
             notice(f"{flag_of(name)} has no effect without --handler-name and a raw corpus.")
 
     return warn_if_idle

@@ -12,6 +12,7 @@ from megatron_npu.errors import OptionError
 from megatron_npu.log import notice
 from megatron_npu.settings import options
 from megatron_npu.settings.options.parsers import LAYOUT_KEYS
+from megatron_npu.settings.options.sections import shown
 
 MAX_BYTES = 1 << 20
 _MODEL_SECTIONS = {"model_id", "predictor", "ae", "text_encoder", "image_encoder", "text_decoder"}
@@ -39,9 +40,24 @@ def read_options(source: str | os.PathLike[str] | Mapping[str, Any] | None) -> M
             f'{origin} has no "patch" object. Write, say, {{"patch": {{"optimization_level": 1}}}}.'
         )
     try:
-        return options.checked(_in_the_light_of(document, dict(patch)))
+        stray = _stray_options(document, patch, origin)
+        return options.checked(_in_the_light_of(document, stray | dict(patch)))
     except OptionError as error:
         raise OptionError(f"{origin}: {error}") from None
+
+
+def _stray_options(
+    document: Mapping[str, Any], patch: Mapping[str, Any], origin: str
+) -> dict[str, Any]:
+    """Return the options that stand beside the `patch` object, as a lost indentation puts them."""
+    stray = {key: value for key, value in document.items() if key in options.OPTIONS}
+    for key in stray:
+        outcome = "The value inside wins" if key in patch else "It applies all the same"
+        notice(f'{origin} has the option {key} outside its "patch" object. {outcome}.')
+    others = document.keys() - stray.keys() - {"patch"}
+    if others and not _MODEL_SECTIONS & others:
+        notice(f"{origin} has keys that we do not read: {shown(sorted(map(str, others)))}.")
+    return stray
 
 
 def _in_the_light_of(model: Mapping[str, Any], patch: dict[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,9 @@ from megatron.core.datasets.megatron_dataset import MegatronDataset
 from torch.utils.data import DataLoader
 
 from megatron_npu import compat
+from megatron_npu.data import provenance
 from megatron_npu.data.collation import InstructionCollator, within_vocabulary
+from megatron_npu.features import micro_batch
 from megatron_npu.patching import Patcher
 from megatron_npu.settings import options
 from megatron_npu.settings.resolve import pads_on_the_left
@@ -41,8 +43,17 @@ def build_pretraining_data_loader(
     if is_text and (
         size := options.value(args, "valid_vocab_size") or compat.padded_vocab_size(args)
     ):
-        loader.collate_fn = functools.partial(within_vocabulary, size, loader.collate_fn)
+        tokens = _tokenizer_size(args)
+        loader.collate_fn = functools.partial(within_vocabulary, size, tokens, loader.collate_fn)
     return loader
+
+
+def _tokenizer_size(args: Namespace) -> int | None:
+    """The larger vocabulary of the run's tokenizer, and of the one that preprocessed its data."""
+    sizes = [token + 1 for token in provenance.read_argument(vars(args)).added_tokens.values()]
+    if options.value(args, "tokenizer_name_or_path"):
+        sizes.append(importlib.import_module("megatron.training").get_tokenizer().vocab_size)
+    return max(sizes, default=None)
 
 
 def _instruction_collator(args: Namespace) -> InstructionCollator:
@@ -53,7 +64,13 @@ def _instruction_collator(args: Namespace) -> InstructionCollator:
     tokenizer = importlib.import_module("megatron.training").get_tokenizer()
     pad_token = getattr(getattr(tokenizer, "tokenizer", None), "pad_token_id", None)
     pad_token = tokenizer.eod if pad_token is None else pad_token
-    return InstructionCollator(pad_token, multiple, args.seq_length, pads_on_the_left(args))
+    return InstructionCollator(
+        pad_token,
+        multiple,
+        args.seq_length,
+        on_the_left=pads_on_the_left(args),
+        marks_padding=micro_batch.is_read_by_all_ranks(),
+    )
 
 
 def patch_data_loaders(patcher: Patcher) -> None:

@@ -87,7 +87,7 @@ def suffer(layout, faults, steps, folder, flags=HA, forks=True, **variables):
 
 @functools.cache
 def unbroken(layout, steps, flags=""):
-    """On Megatron's own replicas, with none of our machinery."""
+    """On Megatron's own replicas, with none of our machinery, so that the bits can be the same."""
     with tempfile.TemporaryDirectory() as folder:
         return suffer(layout, [], steps, folder, f"{REPLICAS} {flags} --save-interval 999").results
 

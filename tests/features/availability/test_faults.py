@@ -99,3 +99,13 @@ def test_the_emulator_injects_one_at_a_collective(tmp_path):
         assert set(outcome.results) == set(unbroken("dp", 8))
         outputs += outcome.output
     assert "rank 1 had a memory error" in outputs
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("layout", ["dp", "ep"])
+@pytest.mark.variations("ep")
+def test_the_replicas_train_as_a_plain_run(tmp_path, layout):
+    (tmp_path / "plain").mkdir()
+    plain = suffer(layout, [], 2, tmp_path / "plain", "--use-distributed-optimizer").results
+    replicated = suffer(layout, [], 2, tmp_path).results
+    assert replicated == [pytest.approx(step, rel=2e-3) for step in plain]

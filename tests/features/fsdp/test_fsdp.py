@@ -1,5 +1,6 @@
 """FSDP2 and FSDP1 through megatron.core, against one unsharded rank of stock Megatron."""
 
+import os
 from unittest import mock
 
 import pytest
@@ -40,6 +41,7 @@ CASES = {
     "no file": Job(fsdp=True),
     "tied": Job(fsdp=True, style="gpt2", impl="local"),
     "context": Job(fsdp=True, cp=2),
+    "tensor": Job(fsdp=True, tp=2, style="gpt2"),
     "experts": Job(fsdp=True, moe={"num_moe_experts": 4}, config={"moe_grouped_gemm": True}),
     "bf16": Job(fsdp=True, dtype="bfloat16"),
     "frozen": Job(fsdp=True, frozen="mlp", config={"gradient_accumulation_fusion": True}),
@@ -149,6 +151,67 @@ def test_prefetching_and_the_output_dtype(ranks, tmp_path):
     assert seen(param_dtype="bf16") == [torch.bfloat16, 3]  # the root, the embedding, the layer
     dtypes = {"param_dtype": "bf16", "output_dtype": "fp32"}
     assert seen(num_to_forward_prefetch=1, **dtypes) == [torch.float32, 4]
+
+
+def collectives_and_inputs(job):
+    """The dtypes of the gradients and of a layer's input, and the all-gathers before backward."""
+    reduced, seen = set(), {}
+
+    class Reductions(Calls):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op._schema.name == "c10d::_reduce_scatter_base_":
+                reduced.add(args[1].dtype)
+            return super().__torch_dispatch__(op, types, args, kwargs)
+
+    with workload.layout(job), Reductions() as calls:
+        trainer = workload.Trainer(job)
+        layers = trainer.models[0].decoder.layers
+
+        def note_gathers(*call):
+            seen["gathers"] = calls.counts["c10d::_allgather_base_"]
+
+        def note_input(module, args):  # and cast it, as the layer's weights are in bf16
+            seen["input"] = args[0].dtype
+            return args[0].bfloat16(), *args[1:]
+
+        layers[0].self_attention.linear_qkv.register_forward_pre_hook(note_input)
+        layers[-1].mlp.linear_fc2.register_full_backward_pre_hook(note_gathers)
+        trainer.step(0)
+    return seen | {"reduced": reduced}
+
+
+def test_the_reduce_dtype_the_casting_of_inputs_and_backward_prefetch(ranks, tmp_path):
+    def seen(**keys):
+        job = Job(layers=3, global_batch=4)
+        keys |= {"param_dtype": "bf16", "ignored_modules": ["embedding"]}
+        return ranks(2).call(collectives_and_inputs, with_yaml(job, tmp_path, **keys))
+
+    plain = seen()
+    assert (plain["reduced"], plain["input"]) == ({torch.float32}, torch.bfloat16)
+    other = seen(reduce_dtype="bf16", cast_forward_inputs=False, num_to_backward_prefetch=2)
+    assert (other["reduced"], other["input"]) == ({torch.bfloat16}, torch.float32)
+    assert other["gathers"] == plain["gathers"] + 1
+
+
+def on_nodes_of_two(function, job):
+    with mock.patch.dict(os.environ, LOCAL_WORLD_SIZE="2"):
+        return function(job)
+
+
+def test_fsdp1s_hybrid_sharding_over_two_replicas(ranks, oracle):
+    job, expected = oracle(
+        Job(fsdp=True, config={"use_fsdp1": FP32 | {"sharding_strategy": "hybrid"}})
+    )
+    assert_trains_like(ranks(4).call(on_nodes_of_two, workload.train, job), expected)
+    whole = observe(job.but(fsdp=False, config={}))["elements"]
+    halves = ranks(4).call(on_nodes_of_two, observe, job)["elements"]
+    assert halves == pytest.approx([count / 2 for count in whole], rel=0.01)
+
+
+def test_tensor_and_sequence_parallelism_on_two_shards(ranks, oracle):
+    job, expected = oracle(Job(fsdp=True, tp=2, config={"sequence_parallel": True}))
+    assert_trains_like(ranks(4).call(workload.train, job), expected)
+    assert ranks(4).call(observe, job)["shapes"]["output_layer.weight"] == (64, 64)
 
 
 def test_recomputed_modules_draw_the_same_dropout(ranks, tmp_path):

@@ -14,7 +14,7 @@ from megatron_npu.features.fsdp import units
 from tests.checkpoints.families import convert
 from tests.harness.pretraining import printed_and_weights, run_pretrain
 from tests.skips import needs_training
-from tests.training.scripts import data_flags
+from tests.training.scripts import data_flags, logged, pretrain_forked
 from tests.training.test_checkpointing import LLAMA, rewind
 
 pytestmark = needs_training
@@ -117,7 +117,8 @@ def test_a_checkpoint_without_optimizer_and_its_conversion(pretrainers, tmp_path
     steps_of(pretrainers, f"{FSDP2} {saving}")
     flags = f"{data_flags()} {LLAMA} {FSDP2} --load {tmp_path}/dcp"
     assert "megatron-npu convert" in pretrainers.call(refusal, f"--load {tmp_path}/dcp")
-    assert "Pass --no-load-optim" in pretrainers.call(run_pretrain, flags)
+    longer = pretrainers.call_all(run_pretrain, f"{flags} --train-iters 5")[-1][0]
+    assert list(longer) == [5]
     assert not steps_of(
         pretrainers, f"{FSDP2} --load {tmp_path}/dcp --skip-train --no-load-rng --no-load-optim"
     )
@@ -155,10 +156,99 @@ def refusal(flags):
         (f"{FSDP1} --use-distributed-optimizer --fp16", "the distributed optimizer or fp16"),
         (f"{FSDP2} --lora-target-modules linear_qkv", "does not combine with LoRA"),
         (f"{FSDP2} --load {{}}/torch_dist", "Pass --finetune"),
-        (f"{FSDP2} --load {{0}}/torch --finetune --save {{0}}/torch", "would write into"),
+        (
+            f"{FSDP2} --load {{0}}/torch --finetune --save {{0}}/torch --save-interval 4",
+            "would write into",
+        ),
         (f"{FSDP2} --load {{}}/torch --finetune --ffn-hidden-size 64", "do not fit this model"),
         ("--get-dist-model-load-from-pt --load {}/torch --lora-target-modules linear_qkv", "LoRA"),
     ],
 )
 def test_refusals(pretrainers, unsharded, flags, message):
     assert message in pretrainers.call(refusal, flags.format(unsharded[0]))
+
+
+def test_with_tensor_parallelism_it_starts_from_other_weights_resumes_and_converts(
+    unsharded, tmp_path
+):
+    folder, expected = unsharded
+
+    def steps(flags):
+        return logged(
+            pretrain_forked(
+                f"{LLAMA} {NO_DROPOUT} {flags}", ranks=4 if "--tensor-model" in flags else 2
+            )
+        )
+
+    layout = f"{FSDP2} --tensor-model-parallel-size 2 --sequence-parallel"
+    layout += " --init-model-with-meta-device --padded-vocab-size 256"
+    whole = steps(
+        f"{layout} --pretrained-checkpoint {folder}/torch_dist "
+        f"--save {tmp_path}/a --save-interval 2"
+    )
+    assert_same_steps(whole, expected)
+    resumed = steps(f"{layout} --load {tmp_path}/a --ckpt-step 2")
+    assert [norm for _, norm in resumed.values()] == [whole[3][1], whole[4][1]]
+    convert(tmp_path / "a", tmp_path / "b")
+    assert_same_steps(
+        steps(f"--load {tmp_path}/b"), steps(f"{layout} --load {tmp_path}/a --finetune")
+    )
+    other = pretrain_forked(f"{LLAMA} {FSDP2} --load {tmp_path}/a --ckpt-step 2", check=False)
+    assert "--tensor-model-parallel-size 2, and resumes only with that" in other.stderr
+
+
+@pytest.mark.host
+def test_tied_embeddings_and_a_single_connection_are_no_obstacle():
+    assert len(logged(pretrain_forked(FSDP2, ranks=2, CUDA_DEVICE_MAX_CONNECTIONS="1"))) == 4
+
+
+NAN_AT_STEP_2 = """
+import itertools, os
+from megatron.core.models.gpt import GPTModel
+from megatron_npu.pretrain_gpt import main
+forward, calls = GPTModel.forward, itertools.count(1)
+def poisoned(*args, **kwargs):
+    losses = forward(*args, **kwargs)
+    if next(calls) == 2 and os.environ["RANK"] == "1":
+        losses.register_hook(lambda grad: grad * float("nan"))
+    return losses
+GPTModel.forward = poisoned
+main()
+"""
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("fsdp", [FSDP2, FSDP1])
+@pytest.mark.variations(FSDP1)
+def test_a_nan_gradient_ends_the_run_before_it_is_stepped_or_saved(tmp_path, fsdp):
+    flags = f"{LLAMA} {fsdp} --save {tmp_path} --save-interval 1 --rerun-mode disabled"
+    result = pretrain_forked(flags, ("-c", NAN_AT_STEP_2), ranks=2, check=False)
+    assert "a gradient under FSDP is NaN" in result.stderr
+    assert [path.name for path in tmp_path.glob("iter_*")] == ["iter_0000001"]
+
+
+def rerun_iteration_at_the_end(flags):
+    from megatron.core.rerun_state_machine import get_rerun_state_machine
+    from megatron.training import training
+
+    seen, step = [], training.train_step
+
+    def spy(*args, **kwargs):
+        result = step(*args, **kwargs)
+        seen.append(get_rerun_state_machine().current_iteration)
+        return result
+
+    with mock.patch.object(training, "train_step", spy):
+        run_pretrain(f"{LLAMA} {FSDP2} --rerun-mode validate_results {flags}")
+    return seen[-1]
+
+
+@pytest.mark.releases(before="0.14", reason="later ones save no rerun state in torch_dcp")
+def test_the_rerun_state_is_resumed(pretrainers, tmp_path):
+    whole = pretrainers.call(
+        rerun_iteration_at_the_end, f"{data_flags()} --save {tmp_path} --save-interval 2"
+    )
+    resumed = pretrainers.call(
+        rerun_iteration_at_the_end, f"{data_flags()} --load {tmp_path} --ckpt-step 2"
+    )
+    assert resumed == whole > 2

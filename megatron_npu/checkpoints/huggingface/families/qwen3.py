@@ -1,5 +1,6 @@
 """The dense models of Qwen3."""
 
+from collections.abc import Mapping
 from typing import ClassVar
 
 from megatron_npu.checkpoints.huggingface.families._llama_like import (
@@ -17,7 +18,7 @@ class Qwen3(LlamaLike):
     class_name = "Qwen3ForCausalLM"
     fixed_arguments = FIXED_ARGUMENTS | {"qk_layernorm": True}
     fields = FIELDS | ATTENTION_BIAS
-    required_values: ClassVar = {"use_sliding_window": False}
+    required_values: ClassVar[Mapping[str, object]] = {"use_sliding_window": False}
 
 
 FAMILY = Qwen3(order=3)

@@ -1,0 +1,173 @@
+"""What shaped the data or the model reaches the export, and every adapter can be used."""
+
+import json
+import shutil
+
+import pytest
+from transformers import AutoTokenizer, GenerationConfig
+
+from megatron_npu.checkpoints.model import StoredModel
+from megatron_npu.data.tokenizer import TokenizerChoice
+from tests.checkpoints.families import (
+    assert_logits,
+    command,
+    convert,
+    converted,
+    our_logits,
+    published,
+)
+from tests.data import corpus
+from tests.skips import needs_training, release_in
+from tests.support import forked
+from tests.training.runs import RUN, observe, under_each_script
+from tests.training.scripts import data_flags, logged
+from tests.training.test_converted_models import with_peft
+from tests.training.test_model_settings import QWEN3
+
+pytestmark = [needs_training, pytest.mark.host]
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def train(pool, flags, save, script=None):
+    outcome = observe(pool, f"{flags} --save {save} --save-interval 99", script=script)
+    assert outcome.logged()
+    return save
+
+
+@under_each_script
+def test_a_chat_template_and_its_end_travel_through_two_stages(pretrainers, tmp_path, script):
+    (tmp_path / "chatml.jinja").write_text(CHATML)
+    how = f"--chat-template {tmp_path}/chatml.jinja --tokenizer-kwargs eos_token <|im_end|>"
+    corpus.preprocess(
+        tmp_path, corpus.json_lines(corpus.conversations(4)), f"--is-instruction-dataset {how}"
+    )
+    chats = f"--data-path {tmp_path}/out/p --is-instruction-dataset --seq-length 96"
+    first = train(
+        pretrainers,
+        f"{chats} --load {converted('qwen3')} --use-checkpoint-args",
+        tmp_path / "a",
+        script,
+    )
+    shutil.rmtree(tmp_path / "out")
+    flags = f"{data_flags()} --load {first} --finetune --use-checkpoint-args"
+    second = train(pretrainers, flags, tmp_path / "b", script)
+
+    exported, end = convert(second, tmp_path / "exported"), len(corpus.tokenizer())
+    tokenizer = AutoTokenizer.from_pretrained(exported)
+    assert (tokenizer.chat_template, tokenizer.eos_token_id) == (CHATML, end)
+    assert GenerationConfig.from_pretrained(exported).eos_token_id == [2, end]
+    stored = StoredModel(second)  # as `generate` asks
+    assert stored.eos_token_ids(stored.load_tokenizer(TokenizerChoice())) == [2, end]
+
+
+def test_an_end_of_text_that_only_training_names_travels_too(pretrainers, tmp_path):
+    flags = f"{data_flags()} --load {converted('qwen3')} --use-checkpoint-args"
+    flags += " --tokenizer-kwargs eos_token <user>"
+    exported = convert(train(pretrainers, flags, tmp_path / "a"), tmp_path / "b")
+    assert GenerationConfig.from_pretrained(exported).eos_token_id == [2, 3]
+
+
+def test_the_published_context_and_configs_survive_a_run_with_its_own_flags(pretrainers, tmp_path):
+    assert "--max-position-embeddings 32" in QWEN3
+    saved = train(
+        pretrainers, f"{data_flags()} --load {converted('qwen3')} {QWEN3}", tmp_path / "a"
+    )
+    exported = convert(saved, tmp_path / "b")
+    for name in ("config.json", "generation_config.json"):
+        assert json.loads((exported / name).read_text()) == json.loads(
+            (published("qwen3") / name).read_text()
+        )
+
+
+def test_data_of_another_vocabulary_is_told(pretrainers, tmp_path):
+    corpus.preprocess(tmp_path, corpus.json_lines({"text": x} for x in corpus.sentences(20)))
+    beside = tmp_path / "out/p_text_document.provenance.json"
+    beside.write_text(json.dumps(json.loads(beside.read_text()) | {"vocabulary": "other"}))
+    flags = f"--data-path {tmp_path}/out/p_text_document --load {converted('qwen3')}"
+    flags += " --use-checkpoint-args"
+    assert "preprocessed with another vocabulary" in observe(pretrainers, flags).notices
+    beside.write_text("[1")
+    assert f"{beside} is damaged" in observe(pretrainers, flags).error
+
+
+def lora(family, targets):
+    base = f"--load {converted(family)} --use-checkpoint-args"
+    return f"{data_flags()} {base} --lora-target-modules {targets} --lora-r 4 --train-iters 2"
+
+
+def test_an_adapter_is_not_applied_to_the_base_that_it_was_merged_into(pretrainers, tmp_path):
+    adapter = train(pretrainers, lora("qwen3", "linear_fc1"), tmp_path / "adapter")
+    merged = convert(convert(adapter, tmp_path / "hf", "--merge"), tmp_path / "merged")
+    flags = f"{data_flags()} --load {merged} --use-checkpoint-args --lora-load {adapter}"
+    assert (
+        "trained on other weights"
+        in observe(pretrainers, f"{flags} --train-iters 3 --no-load-optim").error
+    )
+    settings = json.loads((adapter / "adapter.json").read_text())
+    (adapter / "adapter.json").write_text(json.dumps(settings | {"base": str(merged)}))
+    assert "trained on other weights" in command("convert", adapter, tmp_path / "twice", "--merge")
+
+
+GROUPED = "--moe-grouped-gemm" if release_in(since="0.16") else ""  # which earlier demands bf16
+ADAPTERS = {
+    "only experts": ("mixtral", "linear_fc1 linear_fc2", "--expert-model-parallel-size 2"),
+    "only experts, distributed": (
+        "mixtral",
+        "linear_fc1 linear_fc2",
+        f"--expert-model-parallel-size 2 --use-distributed-optimizer {GROUPED}",
+    ),
+    "torch, tensor": (
+        "llama",
+        "linear_qkv linear_proj linear_fc1",
+        "--ckpt-format torch --tensor-model-parallel-size 2",
+    ),
+    "torch, pipeline": (
+        "llama",
+        "linear_qkv linear_fc2",
+        "--ckpt-format torch --pipeline-model-parallel-size 2",
+    ),
+    "torch, experts": (
+        "mixtral",
+        "linear_qkv linear_fc1 linear_fc2",
+        f"--ckpt-format torch --expert-model-parallel-size 2 {GROUPED}",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", ADAPTERS)
+@pytest.mark.variations("only experts", "torch, pipeline")
+def test_the_adapter_is_saved_resumed_and_exported(pretrainers, tmp_path, case):
+    family, targets, layout = ADAPTERS[case]
+    flags, saved = f"{lora(family, targets)} {layout}", tmp_path / "adapter"
+    whole = observe(pretrainers, f"{flags} --train-iters 3 --save {saved} --save-interval 2")
+    resumed = observe(pretrainers, f"{flags} --train-iters 3 --lora-load {saved} --ckpt-step 2")
+    assert resumed.grad_norms == pytest.approx(whole.grad_norms[2:], rel=1e-5)
+    logits = our_logits(saved)
+    assert abs(logits - our_logits(converted(family))).max() > 0.1
+    assert_logits(logits, with_peft(published(family), convert(saved, tmp_path / "peft")))
+    # The next step's loss, from the merged model and from the adapter as Megatron loads it.
+    merged = convert(convert(saved, tmp_path / "hf", "--merge"), tmp_path / "merged")
+    start = f"{data_flags()} --use-checkpoint-args --load {merged}"
+    again = observe(pretrainers, f"{flags} --lora-load {saved} --finetune --train-iters 1")
+    assert observe(pretrainers, start).logged() == pytest.approx(again.logged(), abs=1e-4)
+
+
+def test_an_adapter_restarts_under_high_availability(tmp_path):
+    flags = lora("qwen3", "linear_qkv").replace("--load", "--pretrained-checkpoint")
+    flags += f" --enable-high-availability --load {tmp_path} --save {tmp_path} --save-interval 1"
+
+    def steps(more):
+        return list(
+            logged(
+                forked("-m", "megatron_npu.pretrain_gpt", *f"{RUN} {flags} {more}".split(), ranks=2)
+            )
+        )
+
+    assert steps("--exit-interval 1") == [1]
+    if release_in(since="0.17"):  # where --use-checkpoint-args needs no --load
+        flags = flags.replace(f"--load {tmp_path}", "")
+    assert steps("") == [2]

@@ -44,7 +44,7 @@ def main():
     draw(
         {
             "Operations (emulator)": {name: row[0] for name, row in counts.items()},
-            "Host waits (emulator)": {name: row[1] for name, row in counts.items()},
+            "Host syncs (emulator)": {name: row[1] for name, row in counts.items()},
             "Loss, MiB (CPU)": head,
             "Step, seconds (CPU)": {name: row.seconds for name, row in times.items()},
             "Peak memory, MB (CPU)": {name: row.megabytes for name, row in times.items()},

@@ -21,7 +21,7 @@ COUNT = (
     "--eval-iters 0 --eval-interval 1000 --num-workers 0"
 )
 # Counted once, on Megatron 0.12.1: neither runs on the emulator without changes.
-RECORDED = {"Stock": (2945, 53), "MindSpeed": (1425, 44)}
+RECORDED = {"Upstream": (2945, 53), "MindSpeed": (1425, 44)}
 
 
 def count(flags=""):
@@ -37,7 +37,7 @@ def count(flags=""):
         capture_output=True,
         text=True,
     )
-    found = re.search(r"step 3 to step 4: (\d+) operations, (\d+) host waits", result.stderr)
+    found = re.search(r"step 3 to step 4: (\d+) operations, (\d+) host syncs", result.stderr)
     if result.returncode or not found:
         raise RuntimeError(result.stderr[-6000:])
     return int(found[1]), int(found[2])
@@ -48,7 +48,7 @@ def measure():
     counts = {f"{name} (recorded)": row for name, row in RECORDED.items()}
     counts["megatron_npu"] = count()
     more = {"megatron_npu, 40 micro-batches": count("--global-batch-size 40")}
-    print(f"Count workload, one iteration on the emulator\n{'':34}{'operations':>11}{'waits':>7}")
+    print(f"Count workload, one iteration on the emulator\n{'':34}{'operations':>11}{'syncs':>7}")
     for name, (operations, waits) in (counts | more).items():
         print(f"{name:34}{operations:11}{waits:7}")
     return counts

@@ -59,9 +59,7 @@ def totals(job):
 
 def print_counts():
     """Print one layer's counts for each dispatcher, expert-parallel size and number of experts."""
-    print(
-        "One sparse layer, forward and backward, in bf16 on the emulator: operations (host waits)"
-    )
+    print("One MoE layer, forward and backward, in bf16 on the emulator: operations (host syncs)")
     print(f"{'':24}{'8 experts':>14}{'64 experts':>14}")
     for size in (1, 2):
         ranks = adapted_ranks(size)

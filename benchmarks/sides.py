@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from tests.harness.ranks import Ranks, adapted_ranks, stock_ranks
 
-STOCK, TRANSFORMERS, OURS = "Stock Megatron", "Transformers", "megatron_npu"
+STOCK, TRANSFORMERS, OURS = "Upstream Megatron", "Transformers", "megatron_npu"
 TRAIN = "tests.harness.workload:train"
 CPU = {"OMP_NUM_THREADS": "2", "MEGATRON_NPU_BACKEND": "cpu"}
 WARM_UP_STEPS = 2

@@ -32,7 +32,7 @@ def measure(runs=5):
     """Print the median time to import Megatron, without the adaptation and with it."""
     pairs = [(seconds(STOCK), seconds(ADAPTED)) for _ in range(runs)]
     stock, adapted = map(statistics.median, zip(*pairs, strict=True))
-    print(f"\nImporting Megatron: {stock:.2f} s stock, {adapted:.2f} s adapted", flush=True)
+    print(f"\nImporting Megatron: {stock:.2f} s upstream, {adapted:.2f} s adapted", flush=True)
 
 
 if __name__ == "__main__":

@@ -36,7 +36,7 @@ def convert(
         inputs.append(Path(adapter.base))
     destinations.check(destination, inputs, overwrite)
     if merge and not adapter:
-        raise OptionError(f"{Path(source)} is no adapter, so there is nothing to --merge.")
+        raise OptionError(f"{Path(source)} is not a LoRA adapter, so there is nothing to --merge.")
     try:
         with explaining_a_full_disk(destination), destinations.writing(destination) as folder:
             if adapter or is_checkpoint(Path(source)):

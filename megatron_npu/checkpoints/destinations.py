@@ -51,7 +51,7 @@ def writing(path: Path) -> Iterator[Path]:
         yield folder
     if others:
         more = f" and {len(others) - 5} more" if len(others) > 5 else ""
-        notice(f"{path} keeps the files that are no conversion's: {', '.join(others[:5])}{more}.")
+        notice(f"{path} keeps these files of yours: {', '.join(others[:5])}{more}.")
 
 
 def _is_ours(name: Path) -> bool:

@@ -94,8 +94,8 @@ def refuse_what_upstream_ignored(saved_args: Namespace | None, args: Namespace) 
         given = getattr(args, name, value)
         if given != value and given != [value]:
             raise CheckpointError(
-                f"Stock Megatron trained this legacy checkpoint with {name}={value}, whatever its "
-                f"flags said, and this run has {given}. Set it to {value}."
+                f"Upstream Megatron trained this legacy checkpoint with {name}={value}, whatever "
+                f"its flags said, and this run has {given}. Set it to {value}."
             )
 
 

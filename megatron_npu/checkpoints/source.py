@@ -127,7 +127,7 @@ def _refuse_what_cannot_load(args: Namespace, candidates: Candidates) -> None:
     has_fsdp = is_sharded(args) or uses_megatrons_fsdp(args)
     if args.load and not has_fsdp and format_of(tracked(Path(args.load))) == "torch_dcp":
         raise CheckpointError(
-            f"{args.load} is FSDP's. Add --use-torch-fsdp2, or get torch_dist weights with "
+            f"{args.load} was saved by FSDP. Add --use-torch-fsdp2, or get torch_dist weights with "
             "`megatron-npu convert`."
         )
 
@@ -221,7 +221,10 @@ def _base_and_adapter(args: Namespace, lora: Lora) -> Source:
 
 def _base(path: Path, args: Namespace, adapter: Adapter | None) -> Source:
     if read_adapter(path):
-        raise OptionError(f"{path} is an adapter, and no base. Merge it: convert --merge.")
+        raise OptionError(
+            f"{path} is a LoRA adapter, and cannot be a base model. Merge it first with "
+            "`megatron-npu convert --merge`."
+        )
     step = None
     if args.load is None:  # with no adapter to resume, --ckpt-step is for the base
         step, args.ckpt_step = args.ckpt_step, None

@@ -22,8 +22,8 @@ def tolerance(text: str) -> float:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("a", type=Path, metavar="A.log", help="the reference, say from a GPU")
-    parser.add_argument("b", type=Path, metavar="B.log")
+    parser.add_argument("a", type=Path, metavar="A.log", help="the reference run, say on a GPU")
+    parser.add_argument("b", type=Path, metavar="B.log", help="the run to check")
     parser.add_argument(
         "--tolerance",
         type=tolerance,
@@ -34,14 +34,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--grad-norm-tolerance",
         type=tolerance,
         default=0.05,
-        help="the same for the gradient norm (default: 0.05)",
+        help="the largest difference of the gradient norm, relative to A's (default: 0.05)",
     )
     parser.add_argument(
         "--allow-unfinished",
         action="store_true",
         help="accept a run that stops before the other and before its own last iteration",
     )
-    parser.add_argument("--plot", type=Path, metavar="FILE.png", help="draw both runs")
+    parser.add_argument(
+        "--plot",
+        type=Path,
+        metavar="FILE.png",
+        help="draw both runs into a .png, .pdf or .svg file",
+    )
 
 
 def run(args: argparse.Namespace) -> int:

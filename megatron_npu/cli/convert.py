@@ -1,4 +1,4 @@
-"""Convert a torch_dist checkpoint to a Hugging Face model, and anything else to torch_dist."""
+"""Convert a Hugging Face model to a Megatron checkpoint or back, or repack one as torch_dist."""
 
 import argparse
 import signal
@@ -10,10 +10,10 @@ from megatron_npu.backends import hide_torch_npu
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", help="a checkpoint, a Hugging Face folder, or a name on the Hub")
-    add("destination", type=Path, help="a new folder")
-    add("--merge", action="store_true", help="add an adapter to its base, and write a whole model")
+    add("destination", type=Path, help="the folder to write")
+    add("--merge", action="store_true", help="merge a LoRA adapter into its base model")
     add("--overwrite", action="store_true", help="replace the model that the destination holds")
-    add("--tokenizer-name-or-path", help="in place of the source's own")
+    add("--tokenizer-name-or-path", help="a tokenizer to use in place of the source's")
     add("--trust-remote-code", action="store_true", help="run the code that a tokenizer ships")
 
 
@@ -33,8 +33,8 @@ def run(args: argparse.Namespace) -> int:
     )
     advice = {
         "megatron": f"Train with --load {args.destination} --use-checkpoint-args",
-        "transformers": "Transformers loads it.",
-        "peft": "PEFT loads it.",
+        "transformers": "Load it with AutoModelForCausalLM.from_pretrained.",
+        "peft": "Load it with PeftModel.from_pretrained.",
     }
     print(f"Wrote {args.destination}. {advice[target]}")
     return 0

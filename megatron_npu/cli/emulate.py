@@ -1,4 +1,4 @@
-"""Run a command on the real torch_npu, over host memory in the place of an NPU."""
+"""Run a command on emulated NPUs: the real torch_npu package, computing in host memory."""
 
 import argparse
 import re
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--report",
         action="store_true",
-        help="have each process end with its device operations, host waits and peak memory",
+        help="have each process print its device operations, host syncs and peak memory at exit",
     )
     parser.add_argument(
         "--memory-error",
@@ -35,7 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="RANK:N",
         help="inject an uncorrectable memory error at that rank's Nth collective",
     )
-    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND")
+    parser.add_argument(
+        "command", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="the command to run"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -44,8 +46,8 @@ def run(args: argparse.Namespace) -> int:
         raise OptionError("Name a command: megatron-npu emulate -- python train.py")
     environment = emulator_environment(args.memory, args.report, args.memory_error)
     print(
-        "megatron-npu: emulating Ascend NPUs on host memory. This is not an NPU: neither its "
-        "speed nor its rounding is one's.",
+        "megatron-npu: emulating Ascend NPUs on host memory. This is not an NPU: real hardware "
+        "differs in speed and in rounding.",
         file=sys.stderr,
         flush=True,
     )

@@ -1,4 +1,4 @@
-"""List what adaptation does to the installed Megatron."""
+"""List the patches that megatron_npu applies to the installed Megatron, and their reasons."""
 
 import argparse
 import contextlib

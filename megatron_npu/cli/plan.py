@@ -18,19 +18,30 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("profile", type=Path, metavar="DIR", help="the profiler's --prof-path")
-    add("--devices", type=positive, required=True)
-    add("--memory", type=memory_size, required=True, metavar="SIZE", help="of a device, as 64GiB")
-    add("--global-batch-size", type=positive, required=True)
-    add("--devices-per-node", type=positive, help="default: as many as the profiler had")
+    add("profile", type=Path, metavar="DIR", help="the --prof-path of `megatron-npu profile`")
+    add("--devices", type=positive, required=True, metavar="N", help="the job's number of devices")
+    add(
+        "--memory",
+        type=memory_size,
+        required=True,
+        metavar="SIZE",
+        help="the memory that tensors may take on each device, such as 58GiB",
+    )
+    add("--global-batch-size", type=positive, required=True, metavar="N", help="samples in a step")
+    add(
+        "--devices-per-node",
+        type=positive,
+        metavar="N",
+        help="the devices in each node (default: as many as the profiler had)",
+    )
     for link, where in (("intra", "within"), ("inter", "between")):
         add(
             f"--{link}-node-bandwidth",
             type=flag_type(parsers.positive_number),
             metavar="GB/S",
-            help=f"what a device sends {where} nodes, in the place of the measurement",
+            help=f"the bandwidth of a device {where} nodes (default: the measured one)",
         )
-    add("--top", type=positive, default=5, help="the plans to show (default: 5)")
+    add("--top", type=positive, default=5, help="the number of plans to show (default: 5)")
     add("--json", action="store_true", help="print a list of objects with flags and step_seconds")
     add("--plot", type=Path, metavar="FILE.png", help="draw the best plan's timeline and memory")
     _add_choices(parser)
@@ -39,28 +50,43 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _add_choices(parser: argparse.ArgumentParser) -> None:
     """Add --exactly, and a flag for each field of the planner's `Choices`."""
     group = parser.add_argument_group(
-        "to hold a choice fixed, or with --exactly to cost one layout"
+        "fixed choices", "These are Megatron's flags. The search keeps to any that you give."
     )
     add = group.add_argument
-    add("--exactly", action="store_true", help="what is not given has Megatron's default")
-    add("--tensor-model-parallel-size", type=positive, metavar="N")
-    add("--pipeline-model-parallel-size", type=positive, metavar="N")
-    add("--expert-model-parallel-size", type=positive, metavar="N")
-    add("--micro-batch-size", type=positive, metavar="N")
     add(
-        "--expert-tensor-parallel-size", type=positive, metavar="N", help="that of the other layers"
+        "--exactly",
+        action="store_true",
+        help="estimate one layout without a search, with Megatron's defaults for what is not given",
     )
-    add("--sequence-parallel", action=argparse.BooleanOptionalAction)
-    add("--use-distributed-optimizer", action=argparse.BooleanOptionalAction)
-    add("--num-layer-list", type=flag_type(parsers.layer_counts), metavar="A,B,...")
-    add("--num-layers-per-virtual-pipeline-stage", type=positive, metavar="N")
-    add("--recompute-granularity", choices=("full",))
-    add("--recompute-method", choices=("uniform", "block"))
+    for name, what in (
+        ("tensor-model-parallel-size", "the number of tensor-parallel ranks"),
+        ("pipeline-model-parallel-size", "the number of pipeline stages"),
+        ("expert-model-parallel-size", "the number of expert-parallel ranks"),
+        ("expert-tensor-parallel-size", "must equal --tensor-model-parallel-size"),
+        ("micro-batch-size", "samples in a micro-batch"),
+        ("num-layers-per-virtual-pipeline-stage", "layers in each interleaved stage"),
+    ):
+        add(f"--{name}", type=positive, metavar="N", help=what)
+    switch = argparse.BooleanOptionalAction
+    add("--sequence-parallel", action=switch, help="split the norms' activations over the TP ranks")
+    add("--use-distributed-optimizer", action=switch, help="shard the optimizer's state")
+    add(
+        "--num-layer-list",
+        type=flag_type(parsers.layer_counts),
+        metavar="A,B,...",
+        help="the number of layers of each pipeline stage",
+    )
+    add("--recompute-granularity", choices=("full",), help="recompute whole layers in backward")
+    add(
+        "--recompute-method",
+        choices=("uniform", "block"),
+        help="recompute all layers (uniform), or the first few of each stage (block)",
+    )
     add(
         "--recompute-num-layers",
         type=whole,
         metavar="N",
-        help="of each stage, with block; 0 for none",
+        help="with --recompute-method block, the layers to recompute in each stage; 0 for none",
     )
 
 

@@ -16,15 +16,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         required=True,
         metavar="FILE",
-        help=".jsonl, .json, .parquet or .txt, also as .gz, .bz2, .xz or .zst",
+        help="the corpus: .jsonl, .json, .parquet or .txt files, also as .gz, .bz2, .xz or .zst",
     )
-    add("--output-prefix", required=True, help="the output's path, up to _text_document.bin")
-    add("--tokenizer-name-or-path", required=True, help="a folder, or a name on the Hub")
+    add("--output-prefix", required=True, help="the start of the output files' paths")
+    add(
+        "--tokenizer-name-or-path",
+        required=True,
+        help="the tokenizer: a folder, or a name on the Hugging Face Hub",
+    )
     add("--json-keys", nargs="+", metavar="KEY", help="the fields to tokenize (default: text)")
     add("--append-eod", action="store_true", help="end each document with the tokenizer's EOS")
     add("--workers", type=positive, default=1, help="processes that tokenize (default: 1)")
     add("--is-instruction-dataset", action="store_true", help="the records are conversations")
-    add("--chat-template", type=Path, metavar="FILE", help="in place of the tokenizer's own")
+    add(
+        "--chat-template",
+        type=Path,
+        metavar="FILE",
+        help="a Jinja chat template to use in place of the tokenizer's",
+    )
     add("--trust-remote-code", action="store_true", help="run the code that a tokenizer ships")
     for name in ("tokenizer_kwargs", "tokenizer_not_use_fast"):
         options.OPTIONS[name].add_flag(parser, options.default(name))

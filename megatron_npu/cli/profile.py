@@ -15,16 +15,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.allow_abbrev = False
     add = parser.add_argument
     add("--prof-path", type=Path, required=True, metavar="DIR", help="the folder for the profile")
-    add("--prof-model-name", default="model", metavar="NAME", help="a label")
-    add("--prof-model-size", default="all", metavar="SIZE", help="a second label, such as 8b")
-    add("--prof-warmup-times", type=whole, default=20, metavar="N", help="default: 20")
+    add(
+        "--prof-model-name",
+        default="model",
+        metavar="NAME",
+        help="the model's name, as a label in the profile",
+    )
+    add(
+        "--prof-model-size",
+        default="all",
+        metavar="SIZE",
+        help="the model's size, such as 8b, as a label in the profile",
+    )
+    add(
+        "--prof-warmup-times",
+        type=whole,
+        default=20,
+        metavar="N",
+        help="untimed passes before each measurement (default: 20)",
+    )
     add(
         "--prof-repeat-times",
         type=positive,
         nargs="+",
         default=[50],
         metavar="N",
-        help="for each micro-batch size, the last for all that remain (default: 50)",
+        help="timed passes: one number for each micro-batch size, of which the last also holds for "
+        "any further sizes (default: 50)",
     )
     add(
         "--prof-mbs-list",
@@ -32,9 +49,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         default=[1, 2, 4, 8],
         metavar="N",
-        help="default: 1 2 4 8",
+        help="the micro-batch sizes to measure (default: 1 2 4 8)",
     )
-    add("--prof-mbs-limit", type=positive, metavar="N", help="leave out this size and larger ones")
+    add(
+        "--prof-mbs-limit",
+        type=positive,
+        metavar="N",
+        help="measure only micro-batch sizes below this",
+    )
 
 
 def run(args: argparse.Namespace) -> int:

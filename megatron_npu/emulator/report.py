@@ -65,13 +65,13 @@ class _Report:
             lines.append(f"One iteration, from step {steps - 1} to step {steps}: {_totals(shown)}")
         lines.append("Commonest operations:")
         lines += [f"{n:8}  {name}" for name, n in shown.operations.most_common(_OPERATORS_SHOWN)]
-        lines.append("Host waits:" if shown.waits else "Host waits: none")
+        lines.append("Host syncs:" if shown.waits else "Host syncs: none")
         lines += [f"{n:8}  {cause}  {line}" for (cause, line), n in shown.waits.most_common()]
         sys.stderr.write("\n".join(lines) + "\n")  # in one piece, since ranks end together
 
 
 def _totals(counts: Counts) -> str:
-    return f"{counts.operations.total()} operations, {counts.waits.total()} host waits"
+    return f"{counts.operations.total()} operations, {counts.waits.total()} host syncs"
 
 
 def _peak_memory() -> str:

@@ -87,7 +87,7 @@ _BESIDE_FSDP = Exclusion(
             "tensor_model_parallel_size",
             "use_fsdp1",
             when=lambda ranks, settings: ranks > 1,
-            called="tensor parallelism (FSDP2 does)",
+            called="tensor parallelism under FSDP1 (FSDP2 allows it)",
         ),
         Setting(
             "expert_tensor_parallel_size",
@@ -261,7 +261,7 @@ FOR_RUNS = (
         error=OptionError,
     ),
     _BESIDE_FSDP,
-    Exclusion(_FSDP, _flags("async_save"), "FSDP's checkpoints are saved in step. Drop {}."),
+    Exclusion(_FSDP, _flags("async_save"), "FSDP saves only synchronously. Drop {}."),
     Exclusion(
         _flags("is_instruction_dataset"),
         _flags("mock_data", "eod_mask_loss", "reset_attention_mask", "reset_position_ids", "sft"),

@@ -1,4 +1,4 @@
-"""Device memory, operations and host waits."""
+"""Device memory, operations and host syncs."""
 
 import re
 import sys
@@ -109,7 +109,7 @@ def test_memory_runs_out_at_the_limit_and_the_report_names_each_wait(tmp_path, a
     assert result.stdout.splitlines() == ["110", "out of memory", "fits"]
     assert "Peak device memory: 80.0 MiB allocated" in result.stderr
     # The sum, its seed and its gradient's copy, two updates, and the item.
-    assert "One iteration, from step 3 to step 4: 6 operations, 1 host waits" in result.stderr
+    assert "One iteration, from step 3 to step 4: 6 operations, 1 host syncs" in result.stderr
     assert re.search(rf"1  item  {script}:9\n", result.stderr)
 
 

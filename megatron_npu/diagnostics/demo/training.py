@@ -53,7 +53,9 @@ def _random_batches(data: Tensor) -> Iterator[Tensor]:
 
 def _fit(model: DistributedDataParallel, batches: Iterator[Tensor], steps: int) -> Iterator[float]:
     losses = small_gpt.fit(model, batches, steps, WARMUP_STEPS)
-    progress = tqdm(losses, total=steps, bar_format="{l_bar}{bar}| {n_fmt}/{total_fmt}{postfix}")
+    yield next(losses)  # the first step logs the start-up summary, which would break into the bar
+    bar_format = "{l_bar}{bar}| {n_fmt}/{total_fmt}{postfix}"
+    progress = tqdm(losses, initial=1, total=steps, bar_format=bar_format)
     for loss in progress:
         progress.set_postfix_str(f"loss {loss:.2f}", refresh=False)
         yield loss

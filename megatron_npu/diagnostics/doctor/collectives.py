@@ -99,8 +99,8 @@ def _mc2() -> str:
         own = x[rank].cuda(), weight[rank].cuda(), pair
         x, weight = x.double(), weight.double()
         results[dtype] = {
-            "gather and product": (all_gather_matmul(*own)[0], x.flatten(0, 1) @ weight[rank]),
-            "product and scatter": (
+            "all-gather and GEMM": (all_gather_matmul(*own)[0], x.flatten(0, 1) @ weight[rank]),
+            "GEMM and reduce-scatter": (
                 matmul_reduce_scatter(*own),
                 (x @ weight).sum(0).chunk(2)[rank],
             ),

@@ -21,9 +21,10 @@ from megatron_npu.errors import SetupError
 REINSTALL = "Install the versions that the lines above ask for, in a new virtual environment."
 _ASCEND_TABLE = "https://github.com/Ascend/pytorch"
 OLDEST_RELEASE = "7.2.0"
+OLDEST_WHEEL = Version("2.6.0.post3")
 
 # Ascend's releases, the CANN that each was built for, and their torch_npu wheels.
-_RELEASES = {
+ASCEND_RELEASES = {
     ("26.2.0", None): ("2.13.0",),
     ("26.1.0", "9.1.0"): ("2.12.0", "2.11.0", "2.10.0.post4", "2.9.0.post6", "2.7.1.post8"),
     ("26.0.0", "9.0.0"): ("2.9.0.post2", "2.8.0.post4", "2.7.1.post4"),
@@ -76,7 +77,7 @@ def _is_cuda_build(torch: str) -> bool:
 def _release_of(wheel: str) -> tuple[str | None, str | None]:
     """Return Ascend's release of a torch_npu wheel and its CANN version, where we know them."""
     public = Version(wheel).public
-    for release_and_cann, wheels in _RELEASES.items():
+    for release_and_cann, wheels in ASCEND_RELEASES.items():
         if public in wheels:
             return release_and_cann
     return None, None
@@ -92,7 +93,7 @@ def _torch_npu() -> Finding:
     if torch and (Version(torch).base_version != base or _is_cuda_build(torch)):
         remedy = f"Install the CPU build of torch {base}."
         return Finding("torch_npu", "fail", f"{detail}, does not fit torch {torch}", remedy)
-    if Version(wheel) < Version("2.6.0.post3"):
+    if Version(wheel) < OLDEST_WHEEL:
         remedy = f"Install a wheel of release {OLDEST_RELEASE} or later; see {_ASCEND_TABLE}."
         return Finding("torch_npu", "fail", f"{detail}, is too old", remedy)
     return Finding("torch_npu", "ok", detail)

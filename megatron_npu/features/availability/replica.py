@@ -90,7 +90,7 @@ def _twin() -> int:
     twin = across(parallel_state.get_data_parallel_group(with_context_parallel=True))
     if twin != across(parallel_state.get_expert_data_parallel_group()):
         raise UnsupportedError(
-            "In this order of ranks the dense and the expert shards have different twins, so high "
-            "availability cannot pair them. Use Megatron's default order."
+            "In this order of ranks the dense and the expert shards have different replicas, so "
+            "high availability cannot pair them. Use Megatron's default order."
         )
     return twin

@@ -49,8 +49,8 @@ class Dump:
                 self._write(state)
         except Exception as error:  # the fault itself is what the run must report
             from_this_rank(
-                f"rank {self._rank} could not write its state: {error}. Unless its twin can, the "
-                "next run resumes the last regular checkpoint."
+                f"rank {self._rank} could not write its state: {error}. Unless its replica can, "
+                "the next run resumes the last regular checkpoint."
             )
         finally:
             if is_locked:

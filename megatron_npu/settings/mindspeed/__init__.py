@@ -31,7 +31,7 @@ def add_mindspeed_flags(parser: argparse.ArgumentParser) -> None:
         if flag.spelling not in taken:
             parsing: Any = {"type": flag.type} if flag.type else {"action": "store_true"}
             where: Any = {"dest": _PREFIX + flag.name, "default": argparse.SUPPRESS}
-            group.add_argument(flag.spelling, help=flag.meaning, **where, **parsing)
+            group.add_argument(flag.spelling, help=flag.help, **where, **parsing)
     for spelling, values in REFUSED_VALUES.items():
         if choices := taken[spelling].choices:
             taken[spelling].choices = list(dict.fromkeys([*choices, *values]))

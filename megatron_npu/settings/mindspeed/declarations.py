@@ -22,137 +22,178 @@ class Flag:
     def spelling(self) -> str:
         return flag_of(self.name)
 
+    @property
+    def status(self) -> str:
+        return "Translated" if self.translate else "Refused" if self.is_refused else "No effect"
+
+    @property
+    def help(self) -> str:
+        return f"{self.meaning} {self.status} here. {self.here}"
+
 
 def _refused(name: str, meaning: str, here: str, type: Any = None) -> Flag:
     return Flag(name, meaning, here, type, is_refused=True)
 
 
 def _of_yarn(name: str, meaning: str, field: str, type: Any = float) -> Flag:
-    return Flag(name, meaning, f"The config's `{field}`.", type, rope.needs_a_type)
+    return Flag(name, meaning, f"It sets the config's `{field}`.", type, rope.needs_a_type)
 
 
 def _of_corpus(name: str, meaning: str, type: Any = None) -> Flag:
-    return Flag(name, meaning, "Passed on to `preprocess`.", type, corpus.passed_on(name))
+    here = "It is passed on to `megatron-npu preprocess`."
+    return Flag(name, meaning, here, type, corpus.passed_on(name))
 
 
-_SAME = "Results are the same."
+_SAME = "Results are the same without it."
+_TRY_MC2 = f"{_SAME} The nearest feature is --use-mc2."
 _CONVERT = "Run `megatron-npu convert` once, and name its output with --load."
-_NO_DSA = "Nothing here has sparse attention. Leave its flags out to train with dense MLA."
+_NO_DSA = "megatron_npu has no sparse attention. Leave its flags out to train with dense MLA."
 
 FLAGS = (
     Flag(
         "first_k_dense_replace",
-        "Keeps the first layers dense, or none for -1.",
-        "A --moe-layer-freq with zeros for them.",
+        "Makes this many first layers of an MoE model dense, or none for -1.",
+        "It becomes a --moe-layer-freq with zeros for those layers.",
         int,
         spellings.first_layers_dense,
     ),
     Flag(
         "noop_layers",
-        "Names empty layers that pad the pipeline's stages.",
-        "A smaller --num-layers, and a --num-layer-list. With virtual stages, from Megatron 0.13, "
-        "a --pipeline-model-parallel-layout.",
+        "Lists the empty layers that even out the pipeline stages.",
+        "It becomes a smaller --num-layers and a --num-layer-list or, with virtual stages and "
+        "from Megatron 0.13, a --pipeline-model-parallel-layout.",
         spellings.indices,
         spellings.without_empty_layers,
     ),
     Flag(
         "n_shared_experts",
-        "Counts the experts that every token takes.",
-        "That many experts' width as --moe-shared-expert-intermediate-size.",
+        "Sets the number of shared experts, through which every token passes.",
+        "It becomes their total width, as --moe-shared-expert-intermediate-size.",
         int,
         spellings.shared_experts,
     ),
     Flag(
         "norm_topk_prob",
-        "Makes the chosen experts' weights sum to one.",
-        "Megatron's default. It turns --moe-router-pre-softmax off.",
+        "Makes the weights of a token's chosen experts sum to one.",
+        "That is Megatron's default, so it only turns --moe-router-pre-softmax off.",
         translate=spellings.normalized_weights,
     ),
     Flag(
         "seq_aux",
-        "Computes the balancing loss for each sequence.",
-        "--moe-router-load-balancing-type seq_aux_loss.",
+        "Computes the load-balancing loss for each sequence.",
+        "It becomes --moe-router-load-balancing-type seq_aux_loss.",
         translate=spellings.loss_per_sequence,
     ),
     Flag(
         "router_gating_in_fp32",
         "Computes the router's logits in fp32.",
-        "--moe-router-dtype fp32.",
+        "It becomes --moe-router-dtype fp32.",
         translate=lambda args, given: setattr(args, "moe_router_dtype", "fp32"),
     ),
     Flag(
         "rope_scaling_type",
-        "Says what --rope-scaling-factor means.",
-        "`llama3` is --use-rope-scaling. `yarn`, for MLA, makes it --rotary-scaling-factor, and "
-        "before Megatron 0.14 needs equal mscales. Others are refused.",
+        "Chooses the kind of RoPE scaling to which --rope-scaling-factor applies.",
+        "`llama3` becomes --use-rope-scaling. `yarn` is for MLA: the factor becomes "
+        "--rotary-scaling-factor, and before Megatron 0.14 the two mscales must be equal. Other "
+        "kinds are refused.",
         str,
         rope.scaling,
     ),
     _of_yarn(
         "rope_scaling_original_max_position_embeddings",
-        "Gives the context before its extension.",
+        "Gives the context length that the model had before RoPE scaling extended it.",
         "original_max_position_embeddings",
         int,
     ),
     _of_yarn("beta_fast", "Bounds YaRN's ramp at high frequencies.", "beta_fast"),
     _of_yarn("beta_slow", "Bounds YaRN's ramp at low frequencies.", "beta_slow"),
-    _of_yarn("rope_scaling_mscale", "Corrects YaRN's magnitude.", "mscale"),
-    _of_yarn("rope_scaling_mscale_all_dim", "Corrects it in all dimensions.", "mscale_all_dim"),
+    _of_yarn("rope_scaling_mscale", "Sets YaRN's correction of RoPE's magnitude.", "mscale"),
+    _of_yarn(
+        "rope_scaling_mscale_all_dim",
+        "Sets YaRN's correction of the attention scores' magnitude.",
+        "mscale_all_dim",
+    ),
     Flag(
         "handler_name",
         "Tokenizes a raw corpus at start-up.",
-        "GeneralPretrainHandler runs `megatron-npu preprocess` once. Others are refused.",
+        "GeneralPretrainHandler runs `megatron-npu preprocess` once. Other handlers are refused.",
         str,
         corpus.accept,
     ),
-    _of_corpus("workers", "Counts the processes that do so.", int),
-    _of_corpus("json_keys", "Names the one field that they read.", str),
-    _of_corpus("append_eod", "Has them end each document with the EOS."),
+    _of_corpus("workers", "Sets the number of processes that tokenize a raw corpus.", int),
+    _of_corpus("json_keys", "Names the one field of a raw corpus that is tokenized.", str),
+    _of_corpus("append_eod", "Ends each document of a raw corpus with the EOS token."),
     Flag(
         "swap_optimizer",
-        "Parks the optimizer's state on the host.",
-        f"{_SAME} It stays on the device, at 12 bytes a parameter over the data-parallel ranks.",
+        "Keeps the optimizer's state in host memory between steps.",
+        f"{_SAME} The state stays on the device, and takes 12 bytes a parameter over the "
+        "data-parallel ranks.",
     ),
     Flag(
         "reuse_fp32_param",
-        "Lets bf16 weights share storage with their main copies.",
-        f"{_SAME} It takes 2 more bytes a parameter, over the data-parallel ranks.",
+        "Lets bf16 weights share storage with their fp32 main weights.",
+        f"{_SAME} The weights take 2 more bytes a parameter, over the data-parallel ranks.",
     ),
     Flag(
         "gemm_gradient_accumulation_fusion",
-        "Adds the experts' gradients straight to the buffer.",
-        "That is on unless --no-gradient-accumulation-fusion turns it off.",
+        "Adds the experts' weight gradients straight to the gradient buffer.",
+        "That always happens, unless --no-gradient-accumulation-fusion turns it off.",
     ),
-    Flag("moe_alltoall_overlap_comm", "Hides the experts' exchange behind their work.", _SAME),
-    Flag("moe_fb_overlap", "Hides it behind another micro-batch's pass.", _SAME),
-    Flag("use_ascend_coc", "Overlaps products with their collectives.", f"{_SAME} See --use-mc2."),
-    Flag("coc_fused_kernel", "Does that in one kernel.", f"{_SAME} See --use-mc2."),
-    Flag("mla_fa_without_pad", "Leaves MLA's values unpadded.", "Attention decides that itself."),
+    Flag(
+        "moe_alltoall_overlap_comm",
+        "Overlaps an MoE layer's all-to-all with the experts' GEMMs.",
+        _SAME,
+    ),
+    Flag(
+        "moe_fb_overlap",
+        "Overlaps an MoE layer's all-to-all with another micro-batch's forward or backward pass.",
+        _SAME,
+    ),
+    Flag("use_ascend_coc", "Overlaps tensor-parallel GEMMs with their collectives.", _TRY_MC2),
+    Flag(
+        "coc_fused_kernel",
+        "Runs a tensor-parallel GEMM and its collective as one kernel.",
+        _TRY_MC2,
+    ),
+    Flag(
+        "mla_fa_without_pad",
+        "Passes MLA's values to the attention kernel without padding them to the keys' width.",
+        _SAME,
+    ),
     Flag("mtp_mem_efficient_logits", "Saves memory in multi-token prediction.", _SAME),
     _refused("enable_hf2mg_convert", "Converts Hugging Face weights at start-up.", _CONVERT),
-    _refused("model_type_hf", "Names their family.", "`convert` reads it from config.json.", str),
+    _refused(
+        "model_type_hf",
+        "Names the family of the Hugging Face weights to convert.",
+        "Leave it out: `megatron-npu convert` reads the family from config.json.",
+        str,
+    ),
     _refused("enable_dsa_indexer", "Adds the indexer of DeepSeek's sparse attention.", _NO_DSA),
-    _refused("index_topk", "Counts the keys that the indexer keeps.", _NO_DSA, int),
-    _refused("indexer_loss_coeff", "Weighs the indexer's loss.", _NO_DSA, float),
-    _refused("use_sparse_flash_attn", "Runs the sparse attention's kernel.", _NO_DSA),
+    _refused("index_topk", "Sets how many keys sparse attention keeps for a query.", _NO_DSA, int),
+    _refused(
+        "indexer_loss_coeff", "Weights the loss of sparse attention's indexer.", _NO_DSA, float
+    ),
+    _refused("use_sparse_flash_attn", "Runs sparse attention on its fused kernel.", _NO_DSA),
 )
 
 # Values of Megatron's own flags. A module's name counts by its package.
 REFUSED_VALUES = {
     "--spec": {
-        "mindspeed_llm": "Names a layer of MindSpeed's. Leave it out: flags such as --qk-layernorm "
-        "and --multi-latent-attention define the layer."
+        "mindspeed_llm": "Names one of MindSpeed's layer specs. Leave it out: flags such as "
+        "--qk-layernorm and --multi-latent-attention define the layer."
     },
     "--moe-router-load-balancing-type": {
         "pai_megatron_aux_loss": "Routes by a softmax over all experts, with a balancing loss. The "
         "nearest is aux_loss with --moe-router-pre-softmax.",
-        "sparsemixer_topk": "Is Phi-MoE's router. The nearest is aux_loss.",
+        "sparsemixer_topk": "Chooses Phi-MoE's router. The nearest is aux_loss.",
     },
     "--moe-router-score-function": {
-        "sqrtsoftplus": "Came to Megatron in 0.18. Before that, the nearest is sigmoid."
+        "sqrtsoftplus": "Needs Megatron 0.18 or later. Before that, the nearest is sigmoid."
     },
-    "--position-embedding-type": {"deepseek4": "Is DeepSeek-V4's RoPE. The nearest is rope."},
-    "--tokenizer-type": {"MagistralTokenizer": "Is Mistral's own. Use PretrainedFromHF."},
+    "--position-embedding-type": {"deepseek4": "Chooses DeepSeek-V4's RoPE. The nearest is rope."},
+    "--tokenizer-type": {
+        "MagistralTokenizer": "Chooses Mistral's own tokenizer. Use PretrainedFromHF."
+    },
 }
 NATIVE_VALUES = {"sqrtsoftplus": compat.HAS_SQRTSOFTPLUS}
 

@@ -59,8 +59,8 @@ OPTIONS = {
             int,
             default=2,
             choices=(0, 1, 2),
-            help="0 runs Megatron in plain PyTorch operators; 1 adds fused operators; "
-            "2 also allows the features that have their own flags.",
+            help="0 runs Megatron in plain PyTorch operators, 1 adds the fused operators, and 2 "
+            "also allows --use-mc2.",
         ),
         Option("use_fused_rmsnorm", bool, default=True, help="Use the fused RMSNorm."),
         Option(
@@ -79,7 +79,8 @@ OPTIONS = {
             "use_fused_cross_entropy",
             bool,
             default=True,
-            help="Run a GPT's output layer and loss as one, without holding all the logits.",
+            help="Fuse a GPT's output layer with its loss, so that the logits are never held "
+            "whole.",
         ),
         Option(
             "disable_ops",
@@ -87,14 +88,15 @@ OPTIONS = {
             default=None,
             parse=operator_names,
             variable="MEGATRON_NPU_DISABLE_OPS",
-            help="Fused operators to run in plain PyTorch operators, "
-            f"among {', '.join(OPERATORS)}.",
+            help="Switch these fused operators off, and run plain PyTorch in their place. Separate "
+            f"the names by commas: {', '.join(OPERATORS)}.",
         ),
         Option(
             "use_mc2",
             bool,
             default=False,
-            help="Fuse the products of the sequence-parallel linear layers with their collectives.",
+            help="Fuse the GEMM of each sequence-parallel linear layer with its all-gather "
+            "or reduce-scatter, which Ascend calls MC2.",
         ),
         Option(
             "context_parallel_algo",
@@ -119,7 +121,8 @@ OPTIONS = {
             default=None,
             parse=whole_number,
             in_config=False,
-            help="Accepted if it spans the sequence or the --sliding-window.",
+            help="MindSpeed's limit on how far back attention looks. It has no effect, and "
+            "is refused unless it covers the sequence or the --sliding-window.",
         ),
         Option(
             "next_tockens",
@@ -127,7 +130,8 @@ OPTIONS = {
             default=None,
             parse=whole_number,
             in_config=False,
-            help="Accepted. Causal attention sees no later key, whatever this is.",
+            help="MindSpeed's limit on how far ahead attention looks. It has no effect, as "
+            "causal attention sees no later key.",
         ),
         Option(
             "shape_order",
@@ -135,34 +139,37 @@ OPTIONS = {
             default="SBH",
             choices=("SBH", "BSH", "BSND", "BNSD"),
             in_config=False,
-            help="Accepted. Attention chooses its kernel's layout itself.",
+            help="MindSpeed's tensor layout for the attention kernel. It has no effect, as "
+            "attention chooses the layout itself.",
         ),
         Option(
             "square_alibi_mask",
             bool,
             default=False,
             in_config=False,
-            help="Accepted with --fill-neg-inf, where it is the same ALiBi as without.",
+            help="MindSpeed's square form of ALiBi. It needs --fill-neg-inf, and then "
+            "computes the same as plain ALiBi.",
         ),
         Option(
             "fill_neg_inf",
             bool,
             default=False,
             in_config=False,
-            help="Accepted. Masks always apply on top of ALiBi.",
+            help="MindSpeed's causal mask inside ALiBi's bias. It has no effect, as masks "
+            "always apply on top of ALiBi.",
         ),
         Option(
             "use_partial_rope",
             bool,
             default=False,
             in_config=False,
-            help="ChatGLM's RoPE: --rotary-percent 0.5 --rotary-interleaved.",
+            help="Use ChatGLM's RoPE, which is --rotary-percent 0.5 --rotary-interleaved.",
         ),
         Option(
             "moe_permutation_async_comm",
             bool,
             default=False,
-            help="Overlap the token dispatcher's gathers with its sorting.",
+            help="Overlap an MoE layer's all-gathers with the sorting of its tokens.",
         ),
         Option(
             "input_jitter",
@@ -177,23 +184,29 @@ OPTIONS = {
             float,
             default=None,
             parse=positive_number,
-            help="Legacy experts take this many times their even share of tokens; 1 if unset.",
+            help="In a legacy MoE model, an expert takes up to this many times its even "
+            "share of the tokens; 1 if unset.",
         ),
         Option(
             "expert_interval",
             int,
             default=None,
             parse=positive_whole_number,
-            help="A legacy model has experts in every layer whose number this divides.",
+            help="In a legacy model, make every Nth layer an MoE layer.",
         ),
         Option(
             "noisy_gate_policy",
             str,
             default=None,
             parse=one_of("RSample"),
-            help="RSample draws a legacy top-1 router's choice from its softmax, in training.",
+            help="With RSample, a legacy model's top-1 router draws each token's expert from "
+            "its softmax during training.",
         ),
-        _run_switch("enable_token_rearrange_opt", "Accepted. Tokens always move by index."),
+        _run_switch(
+            "enable_token_rearrange_opt",
+            "ModelLink's faster way to send tokens to experts. It has no effect, as "
+            "tokens are always moved by index.",
+        ),
         Option(
             "num_layer_list",
             list,
@@ -208,27 +221,35 @@ OPTIONS = {
             help="Use deterministic algorithms and collectives, so that runs repeat bit for bit.",
         ),
         _model_switch(
-            "post_norm", "Normalize each sublayer's output too, before the residual sum."
+            "post_norm",
+            "Also normalize the outputs of attention and of the MLP, before they are "
+            "added to the residual.",
         ),
         _model_switch(
             "embed_layernorm", "Put a LayerNorm after the word embedding, as BLOOM does."
         ),
         _model_switch(
-            "input_embeds_norm", "Multiply the embedding by the root of the hidden size."
+            "input_embeds_norm", "Multiply the embedding by the square root of the hidden size."
         ),
         _multiplier("embedding_multiplier_scale", "the word embedding"),
         _multiplier("output_multiplier_scale", "the logits"),
-        _model_switch("add_rmsnorm_offset", "RMSNorm's gain is 1 + w: --apply-layernorm-1p."),
+        _model_switch(
+            "add_rmsnorm_offset", "Make RMSNorm's gain 1 + w, as --apply-layernorm-1p does."
+        ),
         _model_switch("geglu", "Gate the MLP with GELU, which is exact without --gelu-tanh."),
         _model_switch("gelu_tanh", "Use the tanh form of GELU, as Gemma and GPT-2 do."),
-        _model_switch("add_dense_bias", "Give attention's output a bias, with no others."),
+        _model_switch(
+            "add_dense_bias",
+            "Give attention's output projection a bias, even with --disable-bias-linear.",
+        ),
         Option(
             "skip_bias_add",
             bool,
             default=True,
             flag_turns_off=True,
             defines_model=True,
-            help="Add that bias after a post-norm. As in ModelLink, the bare flag turns this off.",
+            help="With --post-norm, add the bias of --add-dense-bias after the norm, and not "
+            "before it. As in ModelLink, passing --skip-bias-add turns this off.",
         ),
         Option(
             "valid_vocab_size",
@@ -236,7 +257,8 @@ OPTIONS = {
             default=None,
             parse=positive_whole_number,
             defines_model=True,
-            help="Tokens from this one on only pad the vocabulary, and get no probability.",
+            help="The number of real tokens. The ids above them only pad the vocabulary, and "
+            "are left out of the softmax.",
         ),
         Option(
             "lora_target_modules",
@@ -244,15 +266,22 @@ OPTIONS = {
             default=None,
             parse=module_names,
             takes_words=True,
-            help="Freeze the model, and train adapters on the layers whose names end in these.",
+            help="Freeze the model, and train LoRA adapters on the layers whose names end in "
+            "these words, such as linear_qkv.",
         ),
-        Option("lora_r", int, default=16, parse=positive_whole_number, help="The adapters' rank."),
+        Option(
+            "lora_r",
+            int,
+            default=16,
+            parse=positive_whole_number,
+            help="The rank of the LoRA adapters.",
+        ),
         Option(
             "lora_alpha",
             float,
             default=32.0,
             parse=positive_number,
-            help="An adapter's output is multiplied by this over its rank.",
+            help="A LoRA adapter's output is multiplied by this number over --lora-r.",
         ),
         Option(
             "lora_load",
@@ -260,7 +289,7 @@ OPTIONS = {
             default=None,
             parse=folder_path,
             in_config=False,
-            help="The adapter to resume, where --load names its base.",
+            help="The folder of the LoRA adapter to resume, if --load names its base model.",
         ),
         Option(
             "lora_modules_to_save",
@@ -269,7 +298,8 @@ OPTIONS = {
             parse=module_names,
             takes_words=True,
             in_config=False,
-            help="Refused: only the adapters are trained.",
+            help="MindSpeed's list of modules to train in full beside LoRA. It is refused: "
+            "only the adapters are trained.",
         ),
         Option(
             "lora_register_forward_hook",
@@ -278,7 +308,8 @@ OPTIONS = {
             parse=module_names,
             takes_words=True,
             in_config=False,
-            help="Accepted. LoRA works with recomputation as it is.",
+            help="MindSpeed's hooks that let LoRA work with recomputation. It has no effect, "
+            "as LoRA needs none here.",
         ),
         Option(
             "fsdp2_config_path",
@@ -299,11 +330,13 @@ OPTIONS = {
             "scale_grad",
             bool,
             default=True,
-            help="Under FSDP, divide gradients by the tokens, as --calculate-per-token-loss asks.",
+            help="Under FSDP with --calculate-per-token-loss, divide the gradients by the "
+            "number of tokens.",
         ),
         _run_switch(
             "get_dist_model_load_from_pt",
-            "Start from the weights of the torch-format checkpoint in --load, whatever we save.",
+            "Start from the weights of the torch-format checkpoint in --load, even if "
+            "this run saves another format.",
         ),
         Option(
             "adaptive_clip_grad_norm",
@@ -311,21 +344,43 @@ OPTIONS = {
             default=None,
             parse=clipping_decay,
             word_is_optional=True,
-            help="Clip gradients by running statistics of their norm. Takes the decay, 0.99.",
+            help="Clip gradients at a threshold that follows the running mean and variance "
+            "of their norm. The optional value is the decay, 0.99 by default.",
         ),
         _run_switch(
             "enable_high_availability",
-            "Keep each optimizer shard on two ranks, and save the last step when one is lost.",
+            "Keep each optimizer shard on two ranks, so that a job which loses a rank "
+            "can restart from its last finished step.",
         ),
         _run_switch(
             "enable_optimizer_state_local_copy",
-            "With that, also keep the optimizer's state of the step before.",
+            "With --enable-high-availability, also keep the previous step's optimizer "
+            "state, to repair a memory error during the update.",
         ),
-        _config_switch("clip_grad_async", "Clip gradients without waiting for their norm."),
-        _config_switch("ae_float32", "Keep a 16-bit model's child `ae`, and its inputs, in fp32."),
-        Option("infer_fa", bool, default=True, help="Use the fused attention for decoding."),
-        _config_switch("hetero_parallel", "Give each encoder its layout from module_layouts."),
-        _config_switch("hetero_parallel_cp", "The same, with an encoder's CP by all-to-all."),
+        _config_switch(
+            "clip_grad_async", "Clip gradients on the device, without a host sync for their norm."
+        ),
+        _config_switch(
+            "ae_float32",
+            "In a 16-bit model, keep the autoencoder (the child module `ae`) and its "
+            "inputs in fp32.",
+        ),
+        Option(
+            "infer_fa",
+            bool,
+            default=True,
+            help="Use the fused attention kernel over the KV cache when generating.",
+        ),
+        _config_switch(
+            "hetero_parallel",
+            "Give each megatron_npu.mixed_layout.Encoder its own parallel layout, from "
+            "--module-layouts.",
+        ),
+        _config_switch(
+            "hetero_parallel_cp",
+            "Like --hetero-parallel, and the encoders' context parallelism uses "
+            "all-to-all (Ulysses).",
+        ),
         Option(
             "module_layouts",
             dict,
@@ -339,7 +394,8 @@ OPTIONS = {
             default=None,
             parse=name_or_path,
             in_config=False,
-            help="For --tokenizer-type PretrainedFromHF: a folder, or a name on the Hub.",
+            help="The tokenizer of --tokenizer-type PretrainedFromHF: a folder, or a name on "
+            "the Hugging Face Hub.",
         ),
         Option(
             "tokenizer_kwargs",
@@ -348,9 +404,9 @@ OPTIONS = {
             parse=pairs_of_words,
             in_config=False,
             takes_words=True,
-            help="Keys and values in turn, for AutoTokenizer.from_pretrained.",
+            help="Keyword arguments for AutoTokenizer.from_pretrained, as KEY VALUE KEY VALUE ...",
         ),
-        _run_switch("tokenizer_not_use_fast", "Ask Transformers for the tokenizer in Python."),
+        _run_switch("tokenizer_not_use_fast", "Load the tokenizer with use_fast=False."),
         Option(
             "tokenizer_padding_side",
             str,
@@ -359,12 +415,19 @@ OPTIONS = {
             in_config=False,
             help="The side on which instruction data is padded.",
         ),
-        _run_switch("is_instruction_dataset", "Train on conversations, and not on their prompts."),
+        _run_switch(
+            "is_instruction_dataset",
+            "The data is conversations, and the loss covers only the assistant's turns.",
+        ),
         _run_switch(
             "variable_seq_lengths",
-            "Pad instruction data to a multiple of 32, and have pipeline stages exchange shapes.",
+            "Pad each micro-batch of instruction data only to a multiple of 32, and not "
+            "to --seq-length.",
         ),
-        _run_switch("no_shared_storage", "Build the datasets' indices on each node."),
+        _run_switch(
+            "no_shared_storage",
+            "Build the datasets' indices on each node, for nodes that share no file system.",
+        ),
         Option(
             "peak_tflops",
             float,

@@ -28,6 +28,6 @@ def family_of(config: Config) -> Family:
     families, model_type = all_families(), config.get("model_type")
     if not isinstance(model_type, str) or model_type not in families:
         raise UnsupportedError(
-            f"The architecture {model_type!r} is not supported. There are: {', '.join(families)}."
+            f"The architecture {model_type!r} is not supported. These are: {', '.join(families)}."
         )
     return families[model_type]

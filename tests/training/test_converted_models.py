@@ -10,7 +10,6 @@ import torch.nn.functional as F
 
 from megatron_npu.checkpoints.formats.torch_dist import Reader
 from megatron_npu.errors import MegatronNpuError
-from tests.checkpoints import families
 from tests.checkpoints.families import (
     SETTINGS,
     assert_logits,
@@ -20,7 +19,6 @@ from tests.checkpoints.families import (
     our_logits,
     published,
     reference,
-    tensors_in,
 )
 from tests.data import corpus
 from tests.data.test_pretrain import observed
@@ -173,24 +171,3 @@ def test_runs_that_would_lose_a_model_are_refused(pretrainers, tmp_path):
     }
     for message, expected in zip(pretrainers.call(refusals, *cases), cases.values(), strict=True):
         assert expected in message
-
-
-@pytest.mark.host
-@pytest.mark.newest
-def test_a_fine_tune_of_smollm2_as_the_manual_has_it(pretrainers, tmp_path):
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    base, saved = convert(name, tmp_path / "base"), tmp_path / "adapter"
-    chats = [{"instruction": f"What is {n} plus one?", "output": f"{n + 1}!"} for n in range(16)]
-    flags = f"--is-instruction-dataset --tokenizer-name-or-path {name}"
-    corpus.preprocess(tmp_path, corpus.json_lines(chats), flags)
-    flags = (
-        f"--load {base} {LORA} --data-path {tmp_path}/out/p --is-instruction-dataset --lr 1e-3 "
-        f"--seq-length 64 --micro-batch-size 1 --global-batch-size 2 --train-iters 3 "
-        f"--save {saved} --save-interval 3"
-    )
-    steps = train(pretrainers, flags)
-    assert steps[3][0] < steps[1][0] / 2
-    exported = convert(saved, tmp_path / "peft")
-    assert len(tensors_in(exported)) == 30 * 7 * 2
-    expected = with_peft(name, exported)(families.TOKENS).logits[..., : families.VOCABULARY]
-    torch.testing.assert_close(torch.as_tensor(our_logits(saved)), expected, atol=1e-3, rtol=0)

@@ -19,7 +19,7 @@ def _execute(script: str, namespace: dict[str, Any]) -> None:
 
 def main() -> None:
     if len(sys.argv) < 2 or sys.argv[1] in ("-h", "--help"):
-        print(_USAGE)
+        print(f"{_USAGE}\n\nAdapt Megatron, and then run SCRIPT with ARGS as `python` would.")
         sys.exit(0 if sys.argv[1:] else 2)
     script = os.path.abspath(sys.argv[1])
     if not os.path.isfile(script):

@@ -32,7 +32,8 @@ def run(args: argparse.Namespace) -> int:
         tokenizer=TokenizerChoice(args.tokenizer_name_or_path, args.trust_remote_code),
     )
     advice = {
-        "megatron": f"Train with --load {args.destination} --use-checkpoint-args",
+        "megatron": f"Train with --pretrained-checkpoint {args.destination} --use-checkpoint-args "
+        "--load RUN --save RUN",
         "transformers": "Load it with AutoModelForCausalLM.from_pretrained.",
         "peft": "Load it with PeftModel.from_pretrained.",
     }

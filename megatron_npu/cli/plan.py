@@ -42,7 +42,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             help=f"the bandwidth of a device {where} nodes (default: the measured one)",
         )
     add("--top", type=positive, default=5, help="the number of plans to show (default: 5)")
-    add("--json", action="store_true", help="print a list of objects with flags and step_seconds")
+    add(
+        "--json",
+        action="store_true",
+        help="print a JSON list, with each plan's flags, step_seconds and memory_bytes",
+    )
     add("--plot", type=Path, metavar="FILE.png", help="draw the best plan's timeline and memory")
     _add_choices(parser)
 

@@ -20,6 +20,7 @@ from torch.distributed import ProcessGroup
 
 from megatron_npu import compat
 from megatron_npu.features.logits import mask_padding
+from megatron_npu.ops import usage
 from megatron_npu.ops.linear_cross_entropy import linear_cross_entropy
 from megatron_npu.ops.main_grad import main_grad_of
 from megatron_npu.patching import shadowing
@@ -56,6 +57,7 @@ def run_model(forward: Callable[..., Any], model: GPTModel, *args: Any, **kwargs
     """Call Megatron's `forward` on a model, with the fused loss if this call allows it."""
     if not _only_the_loss_reads_logits(model, _signature(forward).bind(model, *args, **kwargs)):
         return forward(model, *args, **kwargs)
+    usage.ran("cross_entropy", usage.PYTORCH_FORM)  # the summary comes before the loss
     layer = model.output_layer
     with (
         shadowing(layer, forward=functools.partial(_defer, layer)),

@@ -19,7 +19,7 @@ pytestmark = [pytest.mark.npu, needs_emulator]
 ROOT = Path(__file__).parents[2]
 LIBRARY = "torch_npu/lib/libtorch_npu.so"
 # The wheel's own derivatives call these, each wheel in its own way.
-CALLED_BY_AUTOGRAD = re.compile("npu_(?!swiglu).*_(grad|backward)")
+DERIVATIVE = re.compile("npu_.*_(grad|backward)")
 
 
 class _Spy:
@@ -135,7 +135,8 @@ def test_our_calls_fit_the_schemas_and_derivatives_of_each_wheel(recorded, versi
         used = 3 if name == "npu_fusion_attention_grad" else None  # it has gained results
         results = ([str(r.type) for r in schema.returns[:used]] for schema in (theirs, newest))
         assert next(results) == next(results)
-    for name in {name for name, *_ in recorded.run if CALLED_BY_AUTOGRAD.fullmatch(name)}:
+    called_by_autograd = {name for name, *_ in recorded.run} - {name for name, *_ in recorded.ours}
+    for name in filter(DERIVATIVE.fullmatch, called_by_autograd):
         forward = name.rpartition("_")[0].title().replace("_", "")
         assert f"{forward}Backward0".encode() in library
 

@@ -46,7 +46,7 @@ def _of_corpus(name: str, meaning: str, type: Any = None) -> Flag:
 
 _SAME = "Results are the same without it."
 _TRY_MC2 = f"{_SAME} The nearest feature is --use-mc2."
-_CONVERT = "Run `megatron-npu convert` once, and name its output with --load."
+_CONVERT = "Run `megatron-npu convert` once, and name its output with --pretrained-checkpoint."
 _NO_DSA = "megatron_npu has no sparse attention. Leave its flags out to train with dense MLA."
 
 FLAGS = (

@@ -238,4 +238,5 @@ def _redirect_process_groups() -> None:
         new_group=over_gloo(dist.new_group, backend_position=2),
     )
     if torch.__version__ < "2.8":
+        assign(torch.cpu.Stream, record_event=lambda self: torch.cpu.Event())  # for hybrid FSDP2
         add_averages()

@@ -4,13 +4,15 @@ A torch_dist checkpoint becomes a Hugging Face model, or a PEFT adapter if it ho
 Anything else becomes a torch_dist checkpoint, which Megatron loads under any parallel layout.
 """
 
+import shutil
 from pathlib import Path
 from typing import Literal
 
 from megatron_npu.checkpoints import destinations
 from megatron_npu.checkpoints.failures import explaining_a_full_disk
-from megatron_npu.checkpoints.formats.adapter import Adapter, read_adapter
+from megatron_npu.checkpoints.formats.adapter import Adapter, read_adapter, root_of
 from megatron_npu.checkpoints.formats.detection import format_of
+from megatron_npu.checkpoints.formats.origin import TOKENIZER
 from megatron_npu.checkpoints.formats.torch_dist import Reader, is_checkpoint, tracked
 from megatron_npu.checkpoints.huggingface.exporting import export_model
 from megatron_npu.checkpoints.huggingface.importing import import_model
@@ -56,9 +58,11 @@ def _convert_checkpoint(
         if adapter and not merge:
             raise OptionError("An adapter in the torch format converts only with --merge.")
         repack_files(iteration, adapter, folder)
-        return "megatron"
-    if not adapter and (reader := Reader(source)).is_torch_dcp:
+    elif not adapter and (reader := Reader(source)).is_torch_dcp:
         repack_torch_dcp(reader, folder)
-        return "megatron"
-    export_model(source, folder, merge, tokenizer)
-    return "peft" if adapter and not merge else "transformers"
+    else:
+        export_model(source, folder, merge, tokenizer)
+        return "peft" if adapter and not merge else "transformers"
+    if (own_tokenizer := root_of(source) / TOKENIZER).is_dir():
+        shutil.copytree(own_tokenizer, folder / TOKENIZER)
+    return "megatron"

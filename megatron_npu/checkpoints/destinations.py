@@ -33,7 +33,7 @@ def check(path: Path, inputs: list[Path], overwrite: bool) -> None:
         raise OptionError(f"{path} exists. Choose another destination, or pass --overwrite.")
     if any(source.resolve().is_relative_to(path.resolve()) for source in inputs):
         raise OptionError(f"{path} holds the source. Choose another destination.")
-    if not any((path / name).is_file() for name in _MARKS_OF_A_MODEL):
+    if not _holds_a_model(path):
         raise OptionError(f"{path} holds no model, so --overwrite leaves it. Remove it yourself.")
     in_release = [Path("release", name) for name in files_in(path / "release")]
     if iterations_in(path) or not all(map(_is_ours, in_release)):
@@ -43,15 +43,27 @@ def check(path: Path, inputs: list[Path], overwrite: bool) -> None:
         )
 
 
+def _holds_a_model(path: Path) -> bool:
+    """Any project may have a config.json, so there must be weights too."""
+    has_weights = any(path.glob("*.safetensors")) or (path / "release").is_dir()
+    return has_weights and any((path / name).is_file() for name in _MARKS_OF_A_MODEL)
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[Path]:
     """Yield an empty folder, whose files replace those of the model in `path` once complete."""
-    others = [str(name) for name in files_in(path) if not _is_ours(name)]
+    before = files_in(path)
     with atomic_folder(path, _is_ours, _MARKS_OF_A_MODEL) as folder:
         yield folder
-    if others:
-        more = f" and {len(others) - 5} more" if len(others) > 5 else ""
-        notice(f"{path} keeps these files of yours: {', '.join(others[:5])}{more}.")
+    if kept := [name for name in before if not _is_ours(name)]:
+        notice(f"{path} keeps these files of yours: {_listing(kept)}.")
+    if deleted := [name for name in before if not (path / name).exists()]:
+        notice(f"These files of the earlier model in {path} are deleted: {_listing(deleted)}.")
+
+
+def _listing(names: list[Path]) -> str:
+    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+    return ", ".join(map(str, names[:5])) + more
 
 
 def _is_ours(name: Path) -> bool:

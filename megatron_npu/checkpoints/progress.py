@@ -1,10 +1,12 @@
 """Refuse a run that would train nothing, or that would write over another run's iterations."""
 
+import zipfile
 from argparse import Namespace
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from megatron_npu.checkpoints.formats.detection import RANK_FILE, format_of
 from megatron_npu.checkpoints.formats.torch_dist import (
     TRACKER,
     how_to_track,
@@ -19,11 +21,16 @@ from megatron_npu.settings.options import get
 
 def check(args: Namespace, saved: Mapping[str, Any], has_weights: bool) -> None:
     """Check a run whose `args.load` is settled. `saved` are its source's arguments."""
-    if get(args, "skip_train") or get(args, "ckpt_convert_format"):
-        return
     if not get(args, "enable_high_availability"):  # which may have been killed in its first save
         for folder in filter(None, {args.load, args.save}):
             _refuse_a_lost_tracker(Path(folder))
+    if get(args, "skip_train") and args.load and not has_weights:
+        raise CheckpointError(
+            f"--load {args.load} holds no checkpoint, so --skip-train would evaluate random "
+            "weights. Correct the path."
+        )
+    if get(args, "skip_train") or get(args, "ckpt_convert_format"):
+        return
     is_in_place = args.load and args.save and Path(args.load).resolve() == Path(args.save).resolve()
     start = 0 if args.finetune else _latest(args.load, args.ckpt_step)
     if start and not is_in_place:
@@ -49,12 +56,21 @@ def _latest(folder: str | None, step: int | None = None) -> int:
 def _refuse_a_lost_tracker(folder: Path) -> None:
     """A run that was killed in its first save leaves one incomplete iteration, and no tracker."""
     iterations = iterations_in(folder)
-    is_complete = any(folder.glob("iter_*/metadata.json")) or len(iterations) > 1
-    if iterations and is_complete and not (folder / TRACKER).exists():
+    if not iterations or (folder / TRACKER).exists():
+        return
+    if len(iterations) > 1 or _is_complete(folder / f"iter_{iterations[0]:07}"):
         raise CheckpointError(
             f"{folder} holds iterations but no tracker, so Megatron would take it for empty. "
             + how_to_track(folder)
         )
+
+
+def _is_complete(iteration: Path) -> bool:
+    """PyTorch writes a distributed checkpoint's metadata last, and a file's directory last."""
+    if format_of(iteration) != "torch":
+        return format_of(iteration) is not None
+    files = [folder / RANK_FILE for folder in iteration.glob("mp_rank_*")]
+    return all(map(zipfile.is_zipfile, files))
 
 
 def _refuse_an_idle_run(args: Namespace, start: int, saved: Mapping[str, Any]) -> None:

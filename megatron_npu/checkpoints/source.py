@@ -65,7 +65,8 @@ class Candidates:
 def settle(args: Namespace, candidates: Candidates) -> Source:
     """Choose the source, and leave in `args` only what Megatron is to load."""
     args.load = candidates.resume_from or args.load
-    locate(args)
+    if not candidates.lora:  # a base needs no tracker, and its adapter is located later
+        locate(args)
     _refuse_what_cannot_load(args, candidates)
     source = _megatrons_choice(args, candidates)
     if _is_foreign(source, args, candidates):
@@ -83,8 +84,6 @@ def locate(args: Namespace) -> None:
     Megatron looks for a tracker in the folder that it is given, and without one it starts from
     random weights. This also refuses a tracker that makes no sense.
     """
-    if get(args, "lora_load"):  # --ckpt-step is then the adapter's, and the base needs no tracker
-        return
     name = (
         "load" if _is_tracked(args.load) or _is_an_iteration(args.load) else "pretrained_checkpoint"
     )
@@ -110,13 +109,8 @@ def _is_an_iteration(folder: str | None) -> bool:
 
 
 def _refuse_what_cannot_load(args: Namespace, candidates: Candidates) -> None:
-    is_a_base = candidates.lora and not read_adapter(args.load)
-    if _is_an_iteration(args.load) and not _is_tracked(args.load) and not is_a_base:
-        raise CheckpointError(
-            f"--load {args.load} is one iteration's folder, and no tracker beside it leads there. "
-            f"Put it in a folder as iter_NNNNNNN, write that number into {TRACKER} next to it, and "
-            "load that folder."
-        )
+    if not candidates.lora:
+        _refuse_a_lone_iteration(args.load)
     for folder in (args.load, args.pretrained_checkpoint):
         if folder and _holds_hugging_face_model(Path(folder)):
             # Megatron would find no checkpoint there, and start from random weights.
@@ -129,6 +123,15 @@ def _refuse_what_cannot_load(args: Namespace, candidates: Candidates) -> None:
         raise CheckpointError(
             f"{args.load} was saved by FSDP. Add --use-torch-fsdp2, or get torch_dist weights with "
             "`megatron-npu convert`."
+        )
+
+
+def _refuse_a_lone_iteration(folder: str | None) -> None:
+    if _is_an_iteration(folder) and not _is_tracked(folder):
+        raise CheckpointError(
+            f"{folder} is one iteration's folder, and no tracker beside it leads there. Put it in "
+            f"a folder as iter_NNNNNNN, write that number into {TRACKER} next to it, and load that "
+            "folder."
         )
 
 
@@ -206,15 +209,21 @@ def _base_and_adapter(args: Namespace, lora: Lora) -> Source:
         base = args.pretrained_checkpoint or (lora.adapter.base if lora.adapter else None)
         args.load = lora.folder or given
     args.pretrained_checkpoint = None
+    locate(args)
+    _refuse_a_lone_iteration(args.load)
+    if lora.folder and not _is_tracked(args.load):
+        remedy = how_to_track(Path(lora.folder))
+        raise CheckpointError(f"--lora-load {lora.folder} has no tracker. {remedy}")
     if not base and (args.save or given):
-        raise OptionError("LoRA needs a base model: name its checkpoint with --load.")
+        raise OptionError("LoRA needs a base model: name it with --pretrained-checkpoint.")
     source = _base(Path(base), args, lora.adapter) if base else Source()
     resumes_its_save = (
         lora.adapter and args.save and Path(args.save).resolve() == Path(args.load).resolve()
     )
     if _is_tracked(args.save) and not resumes_its_save:
         raise OptionError(
-            f"--save {args.save} holds another model. Name a new folder, or resume it with --load."
+            f"--save {args.save} already holds checkpoints. To resume them, pass --load "
+            f"{args.save} --pretrained-checkpoint {base}. Otherwise name a new folder."
         )
     return source
 
@@ -226,7 +235,7 @@ def _base(path: Path, args: Namespace, adapter: Adapter | None) -> Source:
             "`megatron-npu convert --merge`."
         )
     step = None
-    if args.load is None:  # with no adapter to resume, --ckpt-step is for the base
+    if not _is_tracked(args.load):  # with no adapter to resume, --ckpt-step is for the base
         step, args.ckpt_step = args.ckpt_step, None
     folder = tracked(path, step)
     is_legacy = get(args, "use_legacy_models") and format_of(folder) == "torch"

@@ -72,7 +72,7 @@ def read_argument(args: Mapping[str, Any]) -> Provenance:
 
 def of_run(args: Namespace, saved: Mapping[str, Any]) -> str | None:
     """Return the argument for a run: what its checkpoint knows, and then what its data says."""
-    words = [word for name in BLENDS[:2] for word in get(args, name) or () if not is_weight(word)]
+    words = [word for word in _training_blend(args) if not is_weight(word)]
     found = [_read(path) for path in map(path_of, words) if path.is_file()]
     if len({json.dumps(each.chat_template) for each in found if each.chat_template}) > 1:
         notice("The datasets were made with different chat templates. An export gets the last one.")
@@ -80,6 +80,16 @@ def of_run(args: Namespace, saved: Mapping[str, Any]) -> str | None:
     for each in found:
         whole = whole.then(each)
     return None if whole == Provenance() else whole.to_json()
+
+
+def _training_blend(args: Namespace) -> list[str]:
+    """Return the weights and prefixes of the training data, from the flags or from their file."""
+    if path := get(args, "data_args_path"):
+        return Path(path).read_text().split()
+    if path := get(args, "per_split_data_args_path"):
+        blend = json.loads(Path(path).read_text())["train"]
+        return blend.split() if isinstance(blend, str) else list(map(str, blend or ()))
+    return [word for name in BLENDS[:2] for word in get(args, name) or ()]
 
 
 def warn_of_another_vocabulary(args: Mapping[str, Any], tokenizer: Any) -> None:

@@ -51,7 +51,7 @@ def route(
         shadowing(router, enable_expert_bias=False),  # which only stops it from counting
     ):
         choose = functools.partial(routing, router, **kwargs)
-        probs, routing_map = _choose(choose, config, logits, tokens.is_padding)
+        probs, routing_map = _choose(choose, router, logits, tokens.is_padding)
     if not torch.is_grad_enabled():
         return probs, routing_map
     own_map = _own_rows(router, routing_map, logits)
@@ -107,12 +107,12 @@ def _left_to_megatron(config: "TransformerConfig") -> float | list[float]:
 
 def _choose(
     choose: Callable[..., Routes],
-    config: "TransformerConfig",
+    router: "TopKRouter",
     logits: Tensor,
     is_padding: Tensor | None,
 ) -> Routes:
     """Have Megatron choose the experts, so that padding takes no real token's place if it can."""
-    kinds = balancing(config)
+    config, kinds = router.config, balancing(router.config)
     if is_padding is None:
         return choose(logits)
     tokens_compete = config.moe_expert_capacity_factor is not None or "sinkhorn" in kinds
@@ -130,6 +130,12 @@ def _choose(
         return choose(logits)
     if not tokens_compete:
         return choose(logits)
+    if compat.router_group(router).size() > 1:
+        notice(
+            "Tokens compete for experts within each context- or sequence-parallel rank, and the "
+            "padded length decides which rank holds them. So with a capacity factor or sinkhorn, "
+            "the routing still depends on how far a batch is padded."
+        )
     rows = (~is_padding).flatten().nonzero().flatten()  # a host sync
     if not len(rows):
         return choose(logits)

@@ -27,7 +27,7 @@ from megatron_npu.features.optimizer_state import (
     refuse_other_order,
 )
 from megatron_npu.files import atomic_write
-from megatron_npu.patching import Patcher
+from megatron_npu.patching import Patcher, shadowing
 from megatron_npu.settings.options import get, parsed_arguments
 
 _step_being_loaded: ContextVar[int | None] = ContextVar("step_being_loaded", default=None)
@@ -36,7 +36,18 @@ _step_being_loaded: ContextVar[int | None] = ContextVar("step_being_loaded", def
 def load_args_from_checkpoint(
     original: Callable[..., Any], args: Namespace, load_arg: str = "load", *rest: Any, **kwargs: Any
 ) -> Any:
-    source.locate(args)
+    # The flags stay as they were given, until the source of the weights is settled.
+    where = {name: getattr(args, name) for name in ("load", "pretrained_checkpoint", "ckpt_step")}
+    with shadowing(args, **where):
+        if get(args, "lora_load"):  # --ckpt-step is the adapter's, and this is its base
+            args.ckpt_step = None
+        source.locate(args)
+        return _restore_arguments(original, args, load_arg, *rest, **kwargs)
+
+
+def _restore_arguments(
+    original: Callable[..., Any], args: Namespace, load_arg: str, *rest: Any, **kwargs: Any
+) -> Any:
     has_run = args.load and Path(args.load, TRACKER).exists()
     if load_arg == "load" and not has_run and get(args, "pretrained_checkpoint"):
         load_arg = "pretrained_checkpoint"  # which older releases never ask for

@@ -133,6 +133,7 @@ def test_a_destination_is_replaced_only_when_asked(tmp_path):
     out = convert(published("gpt2"), tmp_path / "out")
     assert "pass --overwrite" in command("convert", published("llama"), out)
     assert "holds the source" in command("convert", out, out, "--overwrite")
+    (tmp_path / "config.json").write_text('{"lr": 3}')
     assert "holds no model" in command("convert", published("llama"), tmp_path, "--overwrite")
     assert "no config.json" in command("convert", "/no/such", out, "--overwrite")
     assert_same_bits(convert(out, tmp_path / "kept"), published("gpt2"))
@@ -167,7 +168,7 @@ def test_overwriting_replaces_the_model_and_keeps_the_users_files(tmp_path, noti
     convert(published("llama"), out, "--overwrite")
     assert {name: (out / name).read_text() for name in mine} == mine
     assert not [*out.glob("*.safetensors"), *out.glob("config.json")]
-    assert "notes.md" in notices()[-1]
+    assert "notes.md" in notices()[-2]
     assert_same_bits(convert(out, tmp_path / "back"), published("llama"))
 
     write_files(out, {"iter_0000003/common.pt": "trained"})

@@ -144,7 +144,7 @@ def refusals(*runs):
     messages = []
     for flags in runs:
         with pytest.raises(MegatronNpuError) as caught:
-            printed_and_weights(flags)
+            printed_and_weights(f"{flags} --save-interval 9")
         messages.append(str(caught.value))
     return messages
 
@@ -161,8 +161,9 @@ def test_runs_that_would_lose_a_model_are_refused(pretrainers, tmp_path):
     }
     (tmp_path / "adapter.json").write_text(json.dumps({"version": 1, **settings}))
     (tmp_path / "latest_checkpointed_iteration.txt").write_text("2")
+    (tmp_path / "iter_0000002").mkdir()
     cases = {
-        f"{LORA} --load {base} --save {base}": "holds another model",
+        f"{LORA} --load {base} --save {base}": "already holds checkpoints",
         f"{LORA} --save {tmp_path}/new": "needs a base model",
         f"--lora-load {tmp_path} --lora-r 2": "has lora_r=4, and not 2",
         f"--lora-load {tmp_path} --load {base}": "trained on other weights",

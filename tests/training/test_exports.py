@@ -2,11 +2,16 @@
 
 import json
 import shutil
+from argparse import Namespace
 
 import pytest
+import torch
 from transformers import AutoTokenizer, GenerationConfig
 
+from megatron_npu.checkpoints.formats import digest
+from megatron_npu.checkpoints.formats.torch_dist import TRACKER
 from megatron_npu.checkpoints.model import StoredModel
+from megatron_npu.data import provenance
 from megatron_npu.data.tokenizer import TokenizerChoice
 from tests.checkpoints.families import (
     assert_logits,
@@ -45,6 +50,14 @@ def test_a_chat_template_and_its_end_travel_through_two_stages(pretrainers, tmp_
     corpus.preprocess(
         tmp_path, corpus.json_lines(corpus.conversations(4)), f"--is-instruction-dataset {how}"
     )
+    (tmp_path / "blend.txt").write_text(f"{tmp_path}/out/p")
+    (tmp_path / "splits.json").write_text(json.dumps({"train": f"{tmp_path}/out/p"}))
+    named = [
+        Namespace(data_path=[f"{tmp_path}/out/p"]),
+        Namespace(data_args_path=tmp_path / "blend.txt"),
+        Namespace(per_split_data_args_path=tmp_path / "splits.json"),
+    ]
+    assert {json.loads(provenance.of_run(args, {}))["chat_template"] for args in named} == {CHATML}
     chats = f"--data-path {tmp_path}/out/p --is-instruction-dataset --seq-length 96"
     first = train(
         pretrainers,
@@ -171,3 +184,55 @@ def test_an_adapter_restarts_under_high_availability(tmp_path):
     if release_in(since="0.17"):  # where --use-checkpoint-args needs no --load
         flags = flags.replace(f"--load {tmp_path}", "")
     assert steps("") == [2]
+
+
+def test_an_adapter_and_its_base_may_each_be_named_by_one_iteration(pretrainers, tmp_path):
+    common, base, adapter = f"{data_flags()} --use-checkpoint-args", tmp_path / "b", tmp_path / "a"
+    every_step = "--save-interval 1 --train-iters 2"
+    observe(pretrainers, f"{common} --load {converted('qwen3')} --save {base} {every_step}")
+    lora = f"{common} --lora-target-modules linear_qkv {every_step}"
+    first_iteration = f"--pretrained-checkpoint {base}/iter_0000001"
+    whole = observe(pretrainers, f"{lora} {first_iteration} --load {adapter} --save {adapter}")
+    assert json.loads((adapter / "adapter.json").read_text())["base"].endswith("iter_0000001")
+    resume = f"{lora} --load {base}/iter_0000001 --lora-load {adapter}"
+    assert observe(pretrainers, f"{resume}/iter_0000001").grad_norms == whole.grad_norms[1:]
+    (adapter / TRACKER).unlink()
+    assert "has no tracker" in observe(pretrainers, resume).error
+
+
+@pytest.mark.parametrize("flags", ["--use-torch-fsdp2", "--ckpt-format torch"])
+@pytest.mark.variations("--ckpt-format torch")
+def test_other_formats_keep_their_tokenizer_and_miss_their_tracker(pretrainers, tmp_path, flags):
+    base = shutil.copytree(converted("qwen3"), tmp_path / "base")
+    flags = f"{data_flags()} --pretrained-checkpoint {base} --use-checkpoint-args {flags}"
+    run = train(pretrainers, f"{flags} --load {tmp_path}/run", tmp_path / "run")
+    repacked = convert(run, tmp_path / "repacked")
+    (run / TRACKER).unlink()
+    again = observe(pretrainers, f"{flags} --load {run} --save {run} --save-interval 1")
+    assert "holds iterations but no tracker" in again.error
+    shutil.rmtree(base)
+    assert (convert(repacked, tmp_path / "exported") / "tokenizer.json").exists()
+
+
+def test_evaluating_a_checkpoint_that_is_not_there_is_refused(pretrainers, tmp_path):
+    flags = f"{data_flags()} {QWEN3} --load {tmp_path}/typo --skip-train"
+    assert "would evaluate random weights" in observe(pretrainers, flags).error
+
+
+def test_a_diverged_adapter_is_named_at_its_export(pretrainers, tmp_path, notices):
+    flags = f"{data_flags()} --load {converted('qwen3')} --use-checkpoint-args --lr inf"
+    adapter = train(pretrainers, f"{flags} --lora-target-modules linear_qkv", tmp_path / "a")
+    convert(adapter, tmp_path / "peft")
+    assert "NaN or infinite" in "".join(notices())
+
+
+def test_the_digest_of_a_large_model_samples_every_kind_of_weight(monkeypatch):
+    monkeypatch.setattr(digest, "_BUDGET", 16 * 4)
+
+    def digest_with(changed):
+        keys = [f"layers.{n}.{kind}.weight" for n in range(8) for kind in ("qkv", "fc1")]
+        values = {key: torch.full((4,), n + 0.5 * (changed in key)) for n, key in enumerate(keys)}
+        return digest.digest_of([digest.Part(key, 16, x.clone) for key, x in values.items()])
+
+    assert len({digest_with("nothing"), digest_with("qkv"), digest_with("layers.4.")}) == 3
+    assert digest_with("fc1") != digest_with("nothing") == digest_with("layers.1.")

@@ -169,3 +169,9 @@ def test_mtp_on_conversations_trains_under_context_parallelism_as_without(
     )
     assert split.grad_norms == pytest.approx(whole.grad_norms, rel=1e-4)
     assert len(whole.grad_norms) == 1
+
+
+def test_where_padding_still_decides_a_route_that_is_said(pretrainers, chats):
+    flags = f"{chats} {SMALL_MOE} --tokenizer-name-or-path {corpus.tokenizer_path()}"
+    flags += " --moe-expert-capacity-factor 0.7 --context-parallel-size 2"
+    assert "still depends on how far a batch is padded" in observe(pretrainers, flags).notices

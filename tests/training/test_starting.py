@@ -150,7 +150,7 @@ runpy.run_module("{}", run_name="__main__")
 def test_a_full_disk_is_named(tmp_path, flags):
     words = f"{MODEL} {data_flags()} {flags} --save {tmp_path} --save-interval 1".split()
     result = forked("-c", FULL_DISK.format("megatron_npu.pretrain_gpt"), *words, check=False)
-    assert "the disk is full" in result.stderr.splitlines()[-1]
+    assert "the disk is full" in result.stderr.strip().splitlines()[-1]
     assert not (tmp_path / TRACKER).exists()
 
 

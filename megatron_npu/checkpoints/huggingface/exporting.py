@@ -121,8 +121,4 @@ def _tensors(stored: StoredModel, links: list[Link]) -> Iterator[tuple[str, Tens
     """Read the weights as they are needed, under Hugging Face's names and without padding."""
     for link in tqdm(links, unit="tensor", disable=None):
         tensor = stored.base.read(link.ours, link.index)[: link.shape[0]]
-        if not tensor.isfinite().all():
-            notice(
-                "Some weights are NaN or infinite: the run diverged. Export an earlier iteration."
-            )
         yield from zip(link.theirs, link.split(merged(stored, link, tensor)), strict=True)

@@ -103,6 +103,8 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    if not all(tensor.isfinite().all() for tensor in tensors.values()):
+        notice("Some weights are NaN or infinite: the run diverged. Export an earlier iteration.")
     require("safetensors.torch").save_file(tensors, path, {"format": "pt"})
 
 

@@ -5,8 +5,8 @@ import re
 import sys
 
 from megatron_npu.cli.values import memory_size
-from megatron_npu.emulator.environment import emulator_environment
-from megatron_npu.emulator.launch import replace_process
+from megatron_npu.emulator.environment import CANN_VERSIONS, emulator_environment
+from megatron_npu.emulator.launch import replace_process, run_for_races
 from megatron_npu.errors import OptionError
 
 
@@ -30,6 +30,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="have each process print its device operations, host syncs and peak memory at exit",
     )
     parser.add_argument(
+        "--races",
+        action="store_true",
+        help="report memory accesses that nothing orders, and ranks that would hang; the exit "
+        "status is then not 0",
+    )
+    parser.add_argument(
+        "--cann",
+        choices=tuple(CANN_VERSIONS),
+        default="9",
+        help="the major version of CANN that torch_npu is told of (default: 9)",
+    )
+    parser.add_argument(
         "--memory-error",
         type=rank_and_count,
         metavar="RANK:N",
@@ -44,11 +56,19 @@ def run(args: argparse.Namespace) -> int:
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not command:
         raise OptionError("Name a command: megatron-npu emulate -- python train.py")
-    environment = emulator_environment(args.memory, args.report, args.memory_error)
+    environment = emulator_environment(args.memory, args.report, args.memory_error, args.cann)
     print(
         "megatron-npu: emulating Ascend NPUs on host memory. This is not an NPU: real hardware "
         "differs in speed and in rounding.",
         file=sys.stderr,
         flush=True,
     )
-    replace_process(command, environment)
+    if not args.races:
+        replace_process(command, environment)
+    status, findings = run_for_races(command, environment)
+    if findings:  # again, since they are lost among the command's own output
+        print(f"\nmegatron-npu: races and hangs found: {len(findings)}", file=sys.stderr)
+        print(*findings, sep="\n", file=sys.stderr)
+        return status or 1
+    print("megatron-npu: no race or hang was found.", file=sys.stderr)
+    return status

@@ -59,6 +59,7 @@ def _build(home: Path, torch: Path, torch_npu: Path) -> None:
         *(f"-isystem{folder}" for folder in includes),
         *(SOURCES / "aten_kernels.cpp", "-o", partial / KERNELS),
         *(f"-L{torch / 'lib'}", "-lc10", "-ltorch_cpu"),
+        *(f"-L{torch_npu / 'lib'}", "-ltorch_npu", f"-L{partial / 'cann/lib64'}", "-lascendcl"),
     )
     partial.rename(home)
 

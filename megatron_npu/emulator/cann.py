@@ -7,6 +7,8 @@ from megatron_npu.emulator.toolchain import SOURCES, run_tool
 
 _OTHER_LIBRARIES = (
     "hccl",
+    "hcomm",
+    "opapi",
     "acl_op_compiler",
     "acl_tdt_channel",
     "ge_runner",
@@ -24,8 +26,6 @@ _LOOKED_UP = (
     "aclrtSetOpWaitTimeout",
     "aclrtSetStreamFailureMode",
     "aclrtSetSysParamOpt",
-    "aclrtSynchronizeDevice",
-    "aclrtSynchronizeStreamWithTimeout",
     # With these the Ascend profiler runs, and records the host's side only.
     "aclprofCreateConfig",
     "aclprofDestroyConfig",

@@ -8,10 +8,14 @@ from megatron_npu.emulator.build import built_emulator
 
 REPORT_VARIABLE = "MEGATRON_NPU_EMULATOR_REPORT"
 MEMORY_ERROR_VARIABLE = "MEGATRON_NPU_EMULATOR_MEMORY_ERROR"
+# Names the folder in which the processes leave what they find, in the file below.
+RACES_VARIABLE, FINDINGS_FILE = "MEGATRON_NPU_EMULATOR_RACES", "findings"
+CANN_VARIABLE = "MEGATRON_NPU_EMULATOR_CANN"
+CANN_VERSIONS = {"8": "8.5.0", "9": "9.0.0"}
 
 
 def emulator_environment(
-    memory: int, report: bool, memory_error: str | None = None
+    memory: int, report: bool, memory_error: str | None = None, cann_release: str = "9"
 ) -> dict[str, str]:
     """Return this process's environment with the emulator in it. Build the emulator if need be.
 
@@ -19,6 +23,7 @@ def emulator_environment(
         memory: the bytes of each device.
         report: have each process end by printing its operations, host syncs and peak memory.
         memory_error: "RANK:N" injects an uncorrectable memory error at that rank's Nth collective.
+        cann_release: a key of CANN_VERSIONS. torch_npu batches sends differently under each.
     """
     home = built_emulator()
     cann = home / "cann"
@@ -28,6 +33,7 @@ def emulator_environment(
         BACKEND_VARIABLE: "npu",
         REPORT_VARIABLE: "1" if report else "",
         MEMORY_ERROR_VARIABLE: memory_error or "",
+        CANN_VARIABLE: CANN_VERSIONS[cann_release],
         "MEGATRON_NPU_EMULATOR_MEMORY": str(memory),
         "ASCEND_HOME_PATH": str(cann),
         "ASCEND_OPP_PATH": str(cann / "opp"),

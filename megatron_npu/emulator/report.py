@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from megatron_npu.emulator.hccl.communicator import COMMUNICATORS
 from megatron_npu.emulator.tally import Counts, Tally
 from megatron_npu.patching.import_hook import ImportHook
 from megatron_npu.patching.patcher import wrapped
@@ -67,11 +68,25 @@ class _Report:
         lines += [f"{n:8}  {name}" for name, n in shown.operations.most_common(_OPERATORS_SHOWN)]
         lines.append("Host syncs:" if shown.waits else "Host syncs: none")
         lines += [f"{n:8}  {cause}  {line}" for (cause, line), n in shown.waits.most_common()]
+        lines.append("On the AI CPU:" if shown.on_ai_cpu else "On the AI CPU: none")
+        lines += [f"{n:8}  {what}  {line}" for (what, line), n in shown.on_ai_cpu.most_common()]
+        lines += _communicators()
         sys.stderr.write("\n".join(lines) + "\n")  # in one piece, since ranks end together
 
 
 def _totals(counts: Counts) -> str:
     return f"{counts.operations.total()} operations, {counts.waits.total()} host syncs"
+
+
+def _communicators() -> list[str]:
+    """HCCL holds a communicator's buffer twice. One of a single rank has nothing to send."""
+    made = list(COMMUNICATORS.values())
+    sizes = [2 * each.buffer_megabytes if each.size > 1 else 0 for each in made]
+    lines = [f"HCCL communicators: {len(made)}, with {sum(sizes)} MB beside the peak device memory"]
+    for each, size in zip(made, sizes, strict=True):
+        group = f"{each.label or 'ranks'} {each.global_ranks}"
+        lines.append(f"{size:5} MB  {group}  first used at {each.first_use}")
+    return lines if made else []
 
 
 def _peak_memory() -> str:

@@ -49,7 +49,13 @@ COUNTS = {
     "torch.ops.npu.npu_swiglu(x)": (1, 0),
     "torch._foreach_mul_(many, 2.)": (2, 0),
     ADAMW: (25, 0),
-    "torch.ones(2).npu()": (1, 0),
+    "torch.ones(2).npu()": (1, 1),
+    "torch.ones(2).npu(non_blocking=True)": (1, 1),
+    "torch.ones(2).pin_memory().npu()": (1, 1),
+    "torch.ones(2).pin_memory().npu(non_blocking=True)": (1, 0),
+    "torch.tensor([1.], device='npu')": (0, 1),
+    "x[torch.zeros(1, dtype=torch.long)]": (1, 1),
+    "x.index_fill_(0, index, 2)": (1, 1),
     "x[index]": (1, 0),
     "x.repeat_interleave(2)": (1, 0),
     "x[0].item()": (1, 1),
@@ -73,6 +79,23 @@ COUNTS = {
 @pytest.mark.parametrize("action", COUNTS)
 def test_operations_and_waits_are_counted_by_the_rule(action):
     assert count(action) == COUNTS[action]
+
+
+def test_the_operators_that_run_on_the_ai_cpu_are_listed():
+    from megatron_npu.emulator.tally import Tally
+
+    index = torch.zeros(4, dtype=torch.long, device="npu")
+    with Tally() as tally:
+        for data in (index.clone(), index.int(), index.float()):
+            data.scatter_(0, index, 1).index_add_(0, index, data.clone())
+            data.cumsum(0, dtype=data.dtype).argsort()
+    assert sorted(what for what, _ in tally.counts.on_ai_cpu.elements()) == [
+        "cumsum in torch.int64",
+        "index_add_ in torch.int64",
+        "scatter_ in torch.int64",
+        "sort in torch.int32",
+        "sort in torch.int64",
+    ]
 
 
 SCRIPT = """\

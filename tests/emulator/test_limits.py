@@ -1,12 +1,15 @@
 """The emulator refuses what Ascend rules out, naming the operator, the argument and the limit."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch.distributed import distributed_c10d as c10d  # past our redirect
 
 from tests.skips import needs_emulator
-from tests.support import python
+from tests.support import check_against_fp64, python
 
 pytestmark = [pytest.mark.npu, needs_emulator]
 npu = torch.ops.npu
@@ -54,10 +57,10 @@ def mc2(a=None, hcom="", **keywords):
     return npu.npu_all_gather_base_mm(a, x(a.shape[1], 4, dtype=a.dtype), hcom, 2, **keywords)
 
 
-def grouped(a=None, w=None, ends=(1, 4), group_type=0):
+def grouped(a=None, w=None, ends=(1, 4), group_type=0, **keywords):
     a, ends = x(4, 4) if a is None else a, torch.tensor(ends, device="npu")
     how = {"group_list": ends, "split_item": 3, "group_type": group_type}
-    return npu.npu_grouped_matmul([a], w or [x(2, 4, 3)], **how)[0]
+    return npu.npu_grouped_matmul([a], w or [x(2, 4, 3)], **how, **keywords)[0]
 
 
 HALF, DOUBLE = torch.float16, torch.float64
@@ -102,7 +105,7 @@ REFUSALS = {
         x(1, 1, 32, 32), mask(1, 1, 32, 32), 1.0, True
     ),
     "attention: 'key' must have the query's dtype": lambda: attend(k=x(4, 1, 16, dtype=HALF)),
-    "attention: 'value' must be torch.float32 of shape": lambda: attend(v=(4, 1, 8)),
+    "attention: 'value' must have the key's dtype and shape": lambda: attend(v=(4, 1, 32)),
     "attention: 'query' must have a head size up to 768": lambda: attend(
         *[(1, 1, 769)] * 2, heads=1
     ),
@@ -128,7 +131,7 @@ REFUSALS = {
     "attention: 'inner_precise' must be 2": lambda: attend(atten_mask=~mask(4, 4)),
     "attention: 'keep_prob' must be in": lambda: attend(keep_prob=0.0),
     "attention: 'actual_seq_qlen' must rise to 4": lambda: packed((1, 3)),
-    "attention: 'actual_seq_qlen' must have 1 to 1024": lambda: packed([4] * 1025),
+    "attention: 'actual_seq_qlen' must have 1 to 2048": lambda: packed([4] * 2049),
     "attention: 'actual_seq_qlen' must be left out unless": lambda: attend(actual_seq_qlen=[4]),
     "attention: 'actual_seq_kvlen' must be as long as": lambda: packed(key_ends=[4]),
     "attention: 'actual_seq_kvlen' must give every query": lambda: packed(key_ends=[0, 4]),
@@ -153,8 +156,11 @@ REFUSALS = {
     "grouped_matmul: 'weight' must be a list of at most 128": lambda: grouped(w=[x(4, 3)] * 129),
     "grouped_matmul: 'weight' must be one tensor in fp32": lambda: grouped(w=[x(4, 3)] * 2),
     "grouped_matmul: 'weight' must have x's dtype": lambda: grouped(x(4, 4, dtype=HALF)),
-    "token_permute: 'tokens' must be bf16": lambda: npu.npu_moe_token_permute(
-        x(2, 4), x(2, dtype=torch.int32)
+    "grouped_matmul: 'group_list' must have more than one count": lambda: grouped(
+        w=[x(1, 4, 3)], ends=(4,), group_list_type=1
+    ),
+    "token_permute: 'tokens' must be fp16, bf16 or fp32": lambda: npu.npu_moe_token_permute(
+        x(2, 4, dtype=torch.int32), x(2, dtype=torch.int32)
     ),
     "token_permute: 'padded_mode' must be False": lambda: npu.npu_moe_token_permute(
         x(2, 4, dtype=torch.bfloat16), x(2, dtype=torch.int32), None, True
@@ -178,22 +184,20 @@ REFUSALS = {
     "Only contiguous_format or preserve_format": lambda: x(1, 2, 2, 2).to(
         memory_format=torch.channels_last
     ),
-    "no reference kernel for npu::npu_fast_gelu": lambda: npu.npu_fast_gelu(x(4)),
-    "HCCL allreduce: 'tensors' must not be torch.float64": lambda: c10d.all_reduce(
-        x(1, dtype=DOUBLE)
-    ),
-    "HCCL allreduce: 'tensors' must be contiguous": lambda: c10d.all_reduce(x(2, 3).t()),
-    "HCCL allreduce: 'op' must not be a bitwise": lambda: c10d.all_reduce(
+    "no reference kernel for npu::npu_geglu": lambda: npu.npu_geglu(x(4)),
+    "HCCL allreduce: Unsupported data type": lambda: c10d.all_reduce(x(1, dtype=DOUBLE)),
+    "Tensors must be contiguous": lambda: c10d.all_reduce(x(2, 3).t()),
+    "Cannot use ReduceOp.BOR with HCCL": lambda: c10d.all_reduce(
         x(1, dtype=torch.int32), dist.ReduceOp.BOR
     ),
-    "HCCL reduce_scatter_base: .* must not be torch.uint8": lambda: c10d.reduce_scatter_tensor(
+    "HCCL _reduce_scatter_base: Unsupported data type": lambda: c10d.reduce_scatter_tensor(
         x(1, dtype=torch.uint8), x(1, dtype=torch.uint8)
     ),
-    "HCCL allgather.* must not be torch.float64": lambda: dist.all_gather(
+    "HCCL all_gather: .* must not be torch.float64": lambda: dist.all_gather(
         [x(1, dtype=DOUBLE)], x(1, dtype=DOUBLE)
     ),
-    "HCCL alltoall_base: .* must have a dimension": lambda: dist.all_to_all_single(x(), x()),
-    "HCCL cannot receive from any source": lambda: dist.recv(x(1)),
+    "Scalar tensors .* are not supported in alltoall": lambda: dist.all_to_all_single(x(), x()),
+    "ProcessGroupHCCL does not support recv": lambda: dist.recv(x(1)),
     "No backend type associated with device type cpu": lambda: c10d.all_reduce(torch.ones(2)),
 }
 
@@ -210,6 +214,35 @@ def test_the_same_calls_pass_within_the_limits():
     assert rotate((2, 40, 40, 2), (2, 1, 1, 2)).sum() == 2 * 40 * 40 * 2
     assert x(2, dtype=DOUBLE).sum().item() == 2
     assert (x(2) * torch.tensor(3.0)).tolist() == [3, 3]
+
+
+@pytest.mark.parametrize("layout", ["SBH", "BNSD"])
+def test_values_may_be_narrower_than_keys(layout):
+    shapes = [(2, 4, 5, 12), (2, 2, 5, 12), (2, 2, 5, 8)]
+
+    def kernel(*operands):
+        if layout == "SBH":
+            operands = [operand.permute(2, 0, 1, 3).flatten(2) for operand in operands]
+        out = npu.npu_fusion_attention(*operands, 4, layout, scale=12**-0.5)[0]
+        return out.unflatten(2, (4, 8)).permute(1, 2, 0, 3) if layout == "SBH" else out
+
+    formula = functools.partial(F.scaled_dot_product_attention, enable_gqa=True)
+    kernels = ["npu_fusion_attention", "npu_fusion_attention_grad"]
+    check_against_fp64(kernel, formula, *map(torch.randn, shapes), kernels=kernels)
+
+
+def test_it_takes_what_canns_source_takes():
+    assert packed([*[0] * 2046, 1, 4])[0].eq(1).all()
+    weights = torch.arange(24.0, device="npu").view(2, 4, 3)
+    by_counts = grouped(w=[weights], ends=(1, 3), group_list_type=1)
+    assert by_counts.tolist() == [[18, 22, 26], *[[66, 70, 74]] * 3]
+    empty, full = grouped(x(4, 4).t(), [x(4, 3)], ends=(0, 4), group_type=2)
+    assert empty.eq(0).all() and full.eq(4).all()
+    for dtype in (HALF, torch.float32):
+        tokens, experts = torch.tensor([[1], [2]], dtype=dtype).npu(), torch.tensor([1, 0]).npu()
+        assert npu.npu_moe_token_permute(tokens, experts)[0].tolist() == [[2], [1]]
+    a, b = x(1, 257, dtype=torch.bfloat16), x(257, 1, dtype=torch.bfloat16)
+    assert x(1, 1).addmm_(a, b).item() == 258  # in bf16, 257 would round to 256
 
 
 def use_mc2_carelessly():

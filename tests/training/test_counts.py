@@ -14,14 +14,14 @@ pytestmark = [pytest.mark.npu, needs_emulator, needs_training]
 
 
 @pytest.mark.parametrize(
-    "operations",
+    ("operations", "host_syncs"),
     [
-        pytest.param(829, marks=pytest.mark.releases(before="0.13", reason="its target")),
-        pytest.param(805, marks=pytest.mark.releases(since="0.21", reason="its target")),
+        pytest.param(833, 10, marks=pytest.mark.releases(before="0.13", reason="its target")),
+        pytest.param(805, 9, marks=pytest.mark.releases(since="0.21", reason="its target")),
     ],
 )
-def test_the_count_workload(operations):
-    assert count() == (operations, 6)
+def test_the_count_workload(operations, host_syncs):
+    assert count() == (operations, host_syncs)
 
 
 def waits_of_an_iteration(flags):
@@ -38,11 +38,18 @@ def waits_of_an_iteration(flags):
     return marks[3] - marks[2]
 
 
-def test_on_two_replicas_the_waits_do_not_grow_with_the_micro_batches(pretrainers):
+@pytest.mark.parametrize(
+    "host_syncs",
+    [
+        pytest.param(10, marks=pytest.mark.releases(before="0.21", reason="its target")),
+        pytest.param(9, marks=pytest.mark.releases(since="0.21", reason="its target")),
+    ],
+)
+def test_on_two_replicas_the_waits_do_not_grow_with_the_micro_batches(pretrainers, host_syncs):
     flags = f"{STYLES['llama']} {data_flags()} --bf16 --eval-iters 0 --num-layers 1"
     few, many = (
         pretrainers.call_all(waits_of_an_iteration, f"{flags} --global-batch-size {size}")
         for size in (4, 12)
     )
     assert few == many
-    assert max(many) <= 6
+    assert max(many) <= host_syncs

@@ -1,5 +1,7 @@
-/* CANN's devices, streams and events. */
+/* CANN's devices and its version. */
 #include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
 
 #include "acl_runtime.h"
 
@@ -41,30 +43,8 @@ int aclrtGetSysParamOpt(int option, int64_t *value) {
   return SUCCESS;
 }
 
-/* Streams and events: distinct handles to work that is always complete. */
-
-static int new_handle(void **handle) {
-  static intptr_t last = 0x1000;
-  *handle = (void *)__sync_add_and_fetch(&last, 16);
-  return SUCCESS;
-}
-
-int aclrtCreateStream(void **stream) { return new_handle(stream); }
-int aclrtCreateStreamWithConfig(void **stream) { return new_handle(stream); }
-int aclrtCreateEventWithFlag(void **event) { return new_handle(event); }
-int aclrtCreateEventExWithFlag(void **event) { return new_handle(event); }
-
-int aclrtQueryEventStatus(void *event, int *status) {
-  *status = 1; /* recorded and complete */
-  return SUCCESS;
-}
-
-int aclrtStreamQuery(void *stream, int *status) {
-  *status = 0; /* complete */
-  return SUCCESS;
-}
-
-int aclrtEventElapsedTime(float *milliseconds) {
-  *milliseconds = 0;
+/* The version, whose text is the first field of the caller's structure. */
+int aclsysGetCANNVersion(int package, char *version) {
+  strcpy(version, getenv("MEGATRON_NPU_EMULATOR_CANN"));
   return SUCCESS;
 }

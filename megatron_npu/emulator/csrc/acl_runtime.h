@@ -1,4 +1,4 @@
-/* The part of CANN's runtime that must do something. Work is synchronous.
+/* The part of CANN's runtime that must do something.
  * Every other symbol is a generated weak stub (see cann.py). */
 #pragma once
 
@@ -11,3 +11,4 @@ enum {
 };
 
 int aclrtGetDevice(int *device);
+void emulator_set_message(const char *message);

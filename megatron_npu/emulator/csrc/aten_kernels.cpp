@@ -81,7 +81,10 @@ void install() {
   refuse_missing_derivatives();
 }
 
-at::Tensor host(const at::Tensor& tensor) { return tensor_like(tensor, host_alias(tensor.storage())); }
+at::Tensor host(const at::Tensor& tensor) {
+  if (tensor.device().type() == kNPU) wait_for_queued_calls(tensor.device());
+  return tensor_like(tensor, host_alias(tensor.storage()));
+}
 
 }  // namespace
 

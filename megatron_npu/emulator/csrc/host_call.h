@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <torch_npu/csrc/core/npu/NPUStream.h>
 
 #include <set>
 
@@ -9,6 +10,13 @@
 #include "random.h"
 
 namespace emulator {
+
+// A kernel runs at once, so it must first wait for what HCCL has queued on its stream.
+inline void wait_for_queued_calls(c10::Device device) {
+  const auto stream = c10_npu::getCurrentNPUStream(device.index()).stream(/*need_empty=*/false);
+  const auto error = aclrtSynchronizeStream(stream);
+  TORCH_CHECK(!error, error == ACL_ERROR_RT_DEVICE_TASK_ABORT ? "FORCE STOP. " : "", aclGetRecentErrMsg());
+}
 
 inline void call_cpu_kernel(const c10::OperatorHandle& op, c10::Stack* stack) {
   op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
@@ -41,6 +49,8 @@ class HostCall {
       move_to_host(schema_.arguments()[i], stack_[first + i]);
     }
     if (!device_) device_ = with_index(c10::Device(kNPU));
+    wait_for_queued_calls(*device_);
+    widen_mixed_gemm(first);
     {
       std::optional<BorrowedHostGenerator> borrowed;
       if (!pass_generator(first) && op_.hasTag(at::Tag::nondeterministic_seeded)) {
@@ -114,6 +124,18 @@ class HostCall {
     }
     tensors_.push_back({tensor, tensor_like(tensor, shared->host)});
     return tensors_.back().host;
+  }
+
+  // An NPU adds a GEMM of 16-bit matrices to an fp32 one. The CPU's kernel wants one dtype.
+  void widen_mixed_gemm(size_t first) {
+    if (schema_.name() != "aten::addmm_") return;
+    auto &left = stack_[first + 1], &right = stack_[first + 2];
+    const auto dtype = left.toTensor().scalar_type();
+    const bool is_16_bit = dtype == at::kHalf || dtype == at::kBFloat16;
+    if (is_16_bit && right.toTensor().scalar_type() == dtype && stack_[first].toTensor().scalar_type() == at::kFloat) {
+      left = left.toTensor().to(at::kFloat);
+      right = right.toTensor().to(at::kFloat);
+    }
   }
 
   // Returns whether the operator takes a generator.

@@ -30,7 +30,7 @@ def _sequences(operands: Operands, name: str, given: dict[str, Any]) -> list[sli
     if operands.layout != "TND":
         require(not ends, name, "be left out unless the layout is TND")
         return [slice(0, rows)]
-    require(ends and len(ends) <= 1024, name, "have 1 to 1024 entries for TND")
+    require(ends and len(ends) <= 2048, name, "have 1 to 2048 entries for TND")
     assert isinstance(ends, Sequence)
     require(sorted(ends) == ends and ends[-1] == rows, name, f"rise to {rows}, the input's T")
     return list(itertools.starmap(slice, itertools.pairwise([0, *ends])))
@@ -120,7 +120,7 @@ def npu_fusion_attention(
     if keep_prob < 1:
         seed, offset = _draw_from_default_generator()
     kept, numels = _dropout(keep_prob, seed, offset), 0
-    out = torch.zeros_like(operands.q)
+    out = torch.zeros(*operands.q.shape[:3], operands.v.shape[3])
     maximum, total = torch.zeros(2, *operands.q.shape[:3], 1)
     for rows, keys, scores in _blocks(operands, query.dtype, scale, **given):
         weights, maximum[:, :, rows], total[:, :, rows] = softmax(scores)
@@ -150,13 +150,14 @@ def npu_fusion_attention_grad(
 ) -> tuple[Tensor, ...]:
     """Return the gradients. Like the device, trust the given statistics and output."""
     operands = read_operands(query, key, value, head_num, input_layout)
-    require_like("dy", dy, query)
+    like_output = operands.merge(torch.empty(*operands.q.shape[:3], operands.v.shape[3]), query)
+    require_like("dy", dy, like_output)
     are_given = not (softmax_max is None or softmax_sum is None or attention_in is None)
     require(
         are_given, "softmax_max', 'softmax_sum' and 'attention_in", "come from the forward call"
     )
     assert softmax_max is not None and softmax_sum is not None and attention_in is not None
-    require_like("attention_in", attention_in, query)
+    require_like("attention_in", attention_in, like_output)
     order = _memory_order(operands, given)
     maximum, total = torch.zeros(2, *operands.q.shape[:3], 1)
     for name, lanes, read in (

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from megatron_npu.emulator.kernels.registration import require, require_float, require_like
+from megatron_npu.emulator.kernels.registration import require, require_float
 
 UNLIMITED = 2147483647
 _BLOCK = 512
@@ -38,8 +38,9 @@ class Operands:
         return _to_bnsd(x, self.layout, self.q.shape[1])
 
     def merge(self, x: Tensor, like: Tensor) -> Tensor:
-        """Return a [B, N, S, D] tensor in the layout and the dtype of `like`."""
-        return x.permute(*map(AXES[self.layout].index, range(4))).to(like.dtype).reshape(like.shape)
+        """Return a [B, N, S, D] tensor in the layout and the dtype of `like`, with its own D."""
+        arranged = x.permute(*map(AXES[self.layout].index, range(4)))
+        return arranged.to(like.dtype).reshape(*like.shape[:-1], -1)
 
     def sum_groups(self, x: Tensor) -> Tensor:
         """Sum a gradient over the query heads that share a key head."""
@@ -59,7 +60,9 @@ def read_operands(query: Tensor, key: Tensor, value: Tensor, heads: int, layout:
         require(operand.dtype == query.dtype, name, "have the query's dtype")
         require(operand.dim() == len(layout), name, f"have {len(layout)} dimensions for {layout}")
         require(operand.numel(), name, "not be empty")
-    require_like("value", value, key)
+    is_like_the_key = value.dtype == key.dtype and value.shape[:-1] == key.shape[:-1]
+    fits = is_like_the_key and 0 < value.shape[-1] <= key.shape[-1]
+    require(fits, "value", "have the key's dtype and shape, or a smaller head size")
     require(0 < heads <= 256, "head_num", "be from 1 to 256")
     is_split = "N" in layout
     require(is_split or query.shape[2] % heads == 0, "head_num", "divide the query's H")
@@ -69,7 +72,9 @@ def read_operands(query: Tensor, key: Tensor, value: Tensor, heads: int, layout:
     require(width <= 768, "query", "have a head size up to 768")
     has_width = key.shape[-1] == width if is_split else key.shape[-1] % width == 0
     require(has_width, "key", "have the query's head size")
-    k, v = (_to_bnsd(x, layout, key.shape[-1] // width) for x in (key, value))
+    key_heads = key.shape[-1] // width  # which is 1, and unused, if the layout has N
+    require(value.shape[-1] % key_heads == 0, "value", "have the key's number of heads")
+    k, v = (_to_bnsd(x, layout, key_heads) for x in (key, value))
     require(len(k) == len(q), "key", "have the query's batch size")
     require(len(q) <= 2_000_000, "query", "have a batch size up to 2000000")
     for name, operand in (("query", q), ("key", k)):

@@ -11,7 +11,7 @@ from megatron_npu.emulator.kernels.attention_scores import (
     score_blocks,
     softmax,
 )
-from megatron_npu.emulator.kernels.registration import kernel, require
+from megatron_npu.emulator.kernels.registration import kernel, require, require_like
 
 
 @kernel
@@ -39,6 +39,7 @@ def npu_fused_infer_attention_score(
         "atten_mask": atten_mask,
     }.items():
         require(operand is None or operand.is_contiguous(), name, "be contiguous")
+    require_like("value", value, key)
     operands = read_operands(query, key, value, num_heads, input_layout)
     batch, heads, queries, width = operands.q.shape
     keys = operands.k.shape[2]

@@ -18,6 +18,15 @@ def _spans(group_list: Tensor | None, total: int) -> list[slice]:
     return list(itertools.starmap(slice, itertools.pairwise(ends)))
 
 
+def _as_ends(group_list: Tensor | None, group_list_type: int | None) -> Tensor | None:
+    """Type 0 lists where each group ends, and type 1 how many rows it has."""
+    require(group_list_type in (None, 0, 1), "group_list_type", "be 0 or 1 outside int8")
+    if group_list is None or not group_list_type:
+        return group_list
+    require(group_list.numel() > 1, "group_list", "have more than one count for group_list_type 1")
+    return group_list.cumsum(0, dtype=group_list.dtype)
+
+
 @kernel
 def npu_grouped_matmul(
     x: list[Tensor],
@@ -25,6 +34,7 @@ def npu_grouped_matmul(
     group_list: Tensor | None = None,
     split_item: int = 0,
     group_type: int | None = None,
+    group_list_type: int | None = 0,
 ) -> list[Tensor]:
     """Multiply in groups that split the rows (group_type 0) or the inner dimension (2)."""
     require(split_item in (2, 3), "split_item", "be 2 or 3 in the emulator")
@@ -45,7 +55,7 @@ def npu_grouped_matmul(
         max(widths[: 2 if group_type else 3]) < 65536, "x' and 'weight", "be narrower than 65536"
     )
     multiply = _split_inner if group_type == 2 else _split_rows
-    return [multiply(left, weight, group_list).to(left.dtype)]
+    return [multiply(left, weight, _as_ends(group_list, group_list_type)).to(left.dtype)]
 
 
 def _split_rows(x: Tensor, weight: list[Tensor], group_list: Tensor | None) -> Tensor:
@@ -62,16 +72,12 @@ def _split_inner(x: Tensor, weight: list[Tensor], group_list: Tensor | None) -> 
     is_plain = len(weight) == 1 and weight[0].dim() == 2 and weight[0].is_contiguous()
     require(is_plain, "weight", "be one matrix, not transposed, for group_type 2")
     require(len(weight[0]) == x.shape[1], "weight", "have as many rows as x has columns")
-    products = []
-    for span in _spans(group_list, x.shape[1]):
-        product = x[:, span].float() @ weight[0][span].float()
-        # Nothing promises zeros for an empty group.
-        products.append(product if span.stop > span.start else product * torch.nan)
-    return torch.stack(products)
+    spans = _spans(group_list, x.shape[1])
+    return torch.stack([x[:, span].float() @ weight[0][span].float() for span in spans])
 
 
 def _require_rows(name: str, rows: Tensor) -> None:
-    require(rows.dtype == torch.bfloat16, name, "be bf16, on which all of Ascend's sources agree")
+    require_float(name, rows)
     require(rows.dim() == 2 and rows.numel(), name, "be a matrix that is not empty")
 
 
@@ -106,6 +112,10 @@ def _npu_moe_token_unpermute(
     if probs is None:
         return copies, permuted_tokens  # one choice per token, as on the device
     fits = probs.dim() == 2 and probs.numel() == len(copies) and probs.shape[1] <= 512
-    require(fits and probs.dtype == copies.dtype, "probs", "be bf16 [tokens, up to 512 choices]")
+    require(
+        fits and probs.dtype == copies.dtype,
+        "probs",
+        "be [tokens, up to 512 choices], in the tokens' dtype",
+    )
     summed = torch.einsum("tk,tkh->th", probs.float(), copies.float().unflatten(0, probs.shape))
     return summed.to(copies.dtype), permuted_tokens

@@ -1,18 +1,21 @@
-"""GEMMs fused with a collective, over the gloo backend that `hcom` names."""
+"""GEMMs fused with a collective, over the communicator that `hcom` names."""
 
-from typing import Any
+import functools
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from megatron_npu.emulator.hccl.communicator import COMMUNICATORS, Communicator
 from megatron_npu.emulator.kernels.registration import kernel, require
+from megatron_npu.emulator.runtime import DeviceError
 
-# Filled by the backends' `get_hccl_comm_name`.
-COMMUNICATORS: dict[str, Any] = {}
 _first_hcom: str | None = None
 
 
-def _backend(x1: Tensor, x2: Tensor, hcom: str, world_size: int, bias: Tensor | None) -> Any:
+def _communicator(
+    x1: Tensor, x2: Tensor, hcom: str, world_size: int, bias: Tensor | None
+) -> Communicator:
     global _first_hcom
     require(x1.dtype in (torch.float16, torch.bfloat16), "input", "be fp16 or bf16")
     require(x2.dtype == x1.dtype, "x2", "have the input's dtype")
@@ -21,15 +24,26 @@ def _backend(x1: Tensor, x2: Tensor, hcom: str, world_size: int, bias: Tensor | 
     require(x2.is_contiguous() or x2.t().is_contiguous(), "x2", "be contiguous or transposed")
     require(256 <= x1.shape[1] < 65535, "input", "have k from 256 to 65534")
     require(bias is None or not bias.any(), "bias", "be zero")
-    require(hcom in COMMUNICATORS, "hcom", "come from get_hccl_comm_name")
-    require(
-        world_size == COMMUNICATORS[hcom].gloo.size(), "world_size", "be the communicator's size"
-    )
+    group = next((each for each in COMMUNICATORS.values() if each.name == hcom), None)
+    require(group and not group.is_destroyed, "hcom", "come from get_hccl_comm_name")
+    assert group is not None
+    require(world_size == group.size, "world_size", "be the communicator's size")
     require(world_size in (2, 4, 8), "world_size", "be 2, 4 or 8 on Atlas A2")
     if _first_hcom is None:
         _first_hcom = hcom
     require(hcom == _first_hcom, "hcom", "be the same in all of a process's calls on Atlas A2")
-    return COMMUNICATORS[hcom].gloo
+    return group
+
+
+def _exchange(group: Communicator, name: str, parts: Sequence[Tensor]) -> list[Tensor]:
+    """Send each rank its part. That is work of the kernel's own stream, and not of HCCL's."""
+    call = group.begin(f"{name} of {list(parts[0].shape)} {parts[0].dtype}")
+    sent = [part.flatten().view(torch.uint8).numpy().data for part in parts]
+    try:
+        received = group.exchange(call, sent, topic="mc2")
+    except DeviceError as error:
+        raise RuntimeError(str(error)) from None
+    return [torch.frombuffer(data, dtype=parts[0].dtype).view_as(parts[0]) for data in received]
 
 
 @kernel
@@ -42,9 +56,8 @@ def npu_all_gather_base_mm(
     gather_output: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """All-gather the input and multiply it by `x2`. Return the gathered input too, if asked."""
-    parts = [torch.empty_like(input) for _ in range(world_size)]
-    _backend(input, x2, hcom, world_size, bias).allgather([parts], [input]).wait()
-    gathered = torch.cat(parts)
+    group = _communicator(input, x2, hcom, world_size, bias)
+    gathered = torch.cat(_exchange(group, "npu_all_gather_base_mm", [input] * world_size))
     product = (gathered.float() @ x2.float()).to(input.dtype)
     return product, gathered if gather_output else input.new_empty(0)
 
@@ -54,8 +67,8 @@ def npu_mm_reduce_scatter_base(
     input: Tensor, x2: Tensor, hcom: str, world_size: int, bias: Tensor | None = None
 ) -> Tensor:
     """Multiply the input by `x2`, and reduce-scatter the result's rows."""
-    backend = _backend(input, x2, hcom, world_size, bias)
+    group = _communicator(input, x2, hcom, world_size, bias)
     require(len(input) % world_size == 0, "input", "have a multiple of world_size rows")
     product = (input.float() @ x2.float()).to(input.dtype)
-    backend.allreduce([product]).wait()
-    return product.chunk(world_size)[backend.rank()]
+    parts = _exchange(group, "npu_mm_reduce_scatter_base", product.chunk(world_size))
+    return functools.reduce(torch.add, parts)

@@ -1,0 +1,1 @@
+"""`emulate --races`: find accesses that nothing orders, and ranks that would hang."""

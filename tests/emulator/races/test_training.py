@@ -1,0 +1,80 @@
+"""Megatron's `pretrain` has no race and no hang, in each way in which it overlaps its work."""
+
+import pytest
+
+from megatron_npu.emulator.environment import FINDINGS_FILE, RACES_VARIABLE
+from tests.emulator.races.watching import found
+from tests.features.availability import faults
+from tests.harness.pretraining import printed_and_weights
+from tests.skips import needs_emulator, needs_training, release_in
+from tests.training.scripts import STYLES, data_flags
+
+pytestmark = [pytest.mark.npu, needs_emulator, needs_training]
+
+COMMON = f"{STYLES['llama']} --bf16 --train-iters 3 --global-batch-size 8"
+OVERLAP = "--use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather"
+TP = "--tensor-model-parallel-size 2 --sequence-parallel"
+INTERLEAVED = "--pipeline-model-parallel-size 2 --num-layers 4"
+INTERLEAVED += " --num-layers-per-virtual-pipeline-stage 1"
+CP = "--context-parallel-size 2 --cp-comm-type"
+EXPERTS = "--num-experts 4 --expert-model-parallel-size 2 --moe-grouped-gemm"
+EXPERTS += " --moe-permutation-async-comm --moe-aux-loss-coeff 0.01 --moe-token-dispatcher-type"
+ON_TWO_RANKS = {
+    "overlapped DDP": OVERLAP,
+    "overlapped all-reduce": "--overlap-grad-reduce",
+    "MC2": f"{TP} --use-mc2 --hidden-size 512 --ffn-hidden-size 512 --num-layers 1",
+    "pipeline": "--pipeline-model-parallel-size 2",
+    "interleaved": f"{INTERLEAVED} {OVERLAP}",
+    "ring": f"{CP} p2p",
+    "Ulysses": f"{CP} a2a",
+    "gathered keys": f"{CP} all_gather",
+    "all-gather dispatcher": f"{EXPERTS} allgather {OVERLAP}",
+    "all-to-all dispatcher": f"{EXPERTS} alltoall {OVERLAP}",
+    "FSDP2": "--use-torch-fsdp2",
+    "FSDP1": "--use-fsdp1",
+    "high availability": f"{OVERLAP} --enable-high-availability",
+}
+ON_FOUR_RANKS = {
+    "TP and interleaved stages": f"{TP} {INTERLEAVED} {OVERLAP}",
+    "interleaved replicas": f"{INTERLEAVED} {OVERLAP}",
+    "ring of Ulysses": "--context-parallel-size 4 --cp-comm-type a2a+p2p "
+    "--hierarchical-context-parallel-sizes 2 2",
+    "experts with TP": f"{EXPERTS} alltoall {TP} {OVERLAP}",
+}
+
+
+def assert_is_clean(pool, flags, folder):
+    flags = f"{COMMON} {data_flags()} {flags} --save {folder} --save-interval 2"
+    assert found(pool, printed_and_weights, flags) == []
+    assert (folder / "iter_0000003").is_dir()
+
+
+@pytest.mark.parametrize("name", ON_TWO_RANKS)
+@pytest.mark.variations(*(ON_TWO_RANKS.keys() - {"overlapped DDP", "interleaved"}))
+def test_on_two_ranks(watched, tmp_path, name):
+    assert_is_clean(watched(2, "pretrain"), ON_TWO_RANKS[name], tmp_path)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ON_FOUR_RANKS)
+def test_on_four_ranks(watched, tmp_path, name):
+    assert_is_clean(watched(4, "pretrain"), ON_FOUR_RANKS[name], tmp_path)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.releases(before="0.20", reason="needs nvidia-resiliency-ext from 0.20")
+def test_an_asynchronous_save(watched, tmp_path):
+    flags = f"{OVERLAP} --async-save"
+    if release_in(since="0.17"):
+        flags += " --use-persistent-ckpt-worker --async-strategy mcore"
+    assert_is_clean(watched(2, "saving"), flags, tmp_path)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("how", ["kill", "memory"])
+def test_a_fault_under_high_availability(tmp_path, how):
+    (shared := tmp_path / "races").mkdir()
+    fault = {"where": "backward", "step": 2, "ranks": [0], "how": how}
+    outcome = faults.suffer("dp", [fault], 3, tmp_path, forks=False, **{RACES_VARIABLE: shared})
+    assert outcome.results[-1][0] == 3
+    assert not (shared / FINDINGS_FILE).exists(), (shared / FINDINGS_FILE).read_text()

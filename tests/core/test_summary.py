@@ -39,7 +39,7 @@ def test_it_names_the_backend_the_release_and_the_operators_in_use(summarize):
     kernels["attention"] = "npu_fusion_attention"
     used = (f"{name} ({kernel if ON_NPU else 'PyTorch form'})" for name, kernel in kernels.items())
     assert sections == {
-        "in use": ", ".join([*used, "cross_entropy (PyTorch form)"]),
+        "in use": ", ".join(["cross_entropy (PyTorch form)", *used]),
         "fell back": "none",
         "switched off": "swiglu (use_fused_swiglu), adamw (disable_ops)",
     }

@@ -7,9 +7,12 @@ from typing import Any
 import torch.distributed as dist
 from megatron.core import parallel_state
 
+from megatron_npu.backends import cluster
 from megatron_npu.features import optimizer_instances
 from megatron_npu.log import logger, notice
 from megatron_npu.patching import Patcher
+from megatron_npu.settings import options
+from megatron_npu.settings.options.hccl_groups import NEWER_NAMES, ONLY_IN_MINDSPEED
 
 
 def initialize_model_parallel(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -42,12 +45,18 @@ def destroy_model_parallel(original: Callable[..., None], *args: Any, **kwargs: 
 def get_nccl_options(
     backend: str, original: Callable[..., Any], pg_name: str, nccl_comm_cfgs: dict[str, Any]
 ) -> Any:
-    """Return a group's NCCL options on the cuda backend, and None on the others."""
+    """Return a group's options for the backend's own library of collectives."""
     if backend == "cuda":
         return original(pg_name, nccl_comm_cfgs)
     if pg_name in nccl_comm_cfgs:
         notice(f"NCCL's tuning of process groups has no effect on the {backend} backend.")
-    return None
+    if backend != "npu":
+        return None
+    sizes = options.value(options.parsed_arguments(), "hccl_group_buffer") or {}
+    if idle := [name for name in sizes if name in ONLY_IN_MINDSPEED]:
+        notice(f"--hccl-group-buffer names groups that only MindSpeed makes: {', '.join(idle)}.")
+    name = NEWER_NAMES.get(pg_name, pg_name)
+    return cluster.group_options(name, sizes.get(name))
 
 
 def patch_parallel_state(patcher: Patcher) -> None:
@@ -66,7 +75,7 @@ def patch_parallel_state(patcher: Patcher) -> None:
     patcher.wrap(
         f"{module}.get_nccl_options",
         functools.partial(get_nccl_options, patcher.backend.name),
-        why="HCCL's options lack the fields that Megatron sets",
+        why="HCCL has other options than NCCL, among them the size of its buffer",
     )
     patcher.add(
         module,

@@ -34,13 +34,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=("float32", "bfloat16", "float16"),
         help="the precision to compute in (default: the checkpoint's, and float32 on the CPU)",
     )
-    for kind in ("tensor", "pipeline"):
+    for parallelism in ("tensor", "pipeline"):
         add(
-            f"--{kind}-model-parallel-size",
+            f"--{parallelism}-model-parallel-size",
             type=int,
             default=1,
             metavar="N",
-            help=f"under torchrun, the number of {kind}-parallel ranks (default: 1)",
+            help=f"under torchrun, the number of {parallelism}-parallel ranks (default: 1)",
         )
     add("--tokenizer-name-or-path", help="a tokenizer to use in place of the checkpoint's")
     add("--trust-remote-code", action="store_true", help="run the code that a tokenizer ships")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from megatron_npu.cli.values import flag_type, memory_size, positive, whole
 from megatron_npu.figures import check_plot_path, save_figure
 from megatron_npu.settings.options import parsers
+from megatron_npu.settings.options.hccl_groups import buffer_sizes
 
 if TYPE_CHECKING:
     from megatron_npu.planner.cost import Plan
@@ -25,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=memory_size,
         required=True,
         metavar="SIZE",
-        help="the memory that tensors may take on each device, such as 58GiB",
+        help="the memory that tensors and HCCL's buffers may take on each device, such as 60GiB",
     )
     add("--global-batch-size", type=positive, required=True, metavar="N", help="samples in a step")
     add(
@@ -41,6 +42,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             metavar="GB/S",
             help=f"the bandwidth of a device {where} nodes (default: the measured one)",
         )
+    add(
+        "--hccl-buffer-size",
+        type=whole,
+        default=200,
+        metavar="MB",
+        help="the job's HCCL_BUFFSIZE, or 0 to leave HCCL's buffers out (default: 200)",
+    )
+    add(
+        "--hccl-group-buffer",
+        type=flag_type(buffer_sizes),
+        default={},
+        metavar="GROUP:MB;...",
+        help="the job's own sizes for single groups, as its flag of this name gives them",
+    )
     add("--top", type=positive, default=5, help="the number of plans to show (default: 5)")
     add(
         "--json",
@@ -95,6 +110,7 @@ def _add_choices(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from megatron_npu.planner.buffers import Buffers
     from megatron_npu.planner.plot import figure_of
     from megatron_npu.planner.profile import read_profile
     from megatron_npu.planner.request import Choices, Request, find_plans
@@ -109,6 +125,7 @@ def run(args: argparse.Namespace) -> int:
         inter_node_bandwidth=args.inter_node_bandwidth,
         choices=Choices(**choices),
         exactly=args.exactly,
+        buffers=Buffers(args.hccl_buffer_size, args.hccl_group_buffer),
     )
     if args.plot:
         check_plot_path(args.plot)
@@ -124,7 +141,7 @@ def run(args: argparse.Namespace) -> int:
     else:
         print(_as_text(plans, profile))
     if args.plot:
-        save_figure(figure_of(plans[0], args.memory), args.plot)
+        save_figure(figure_of(plans[0], args.memory - plans[0].hccl_bytes), args.plot)
     return 0
 
 
@@ -133,6 +150,7 @@ def _as_json(plan: "Plan") -> dict[str, Any]:
         "flags": " ".join(plan.flags),
         "step_seconds": plan.step_seconds,
         "memory_bytes": plan.memory,
+        "hccl_bytes": plan.hccl_bytes,
         "layers": plan.layers,
         "layout": dataclasses.asdict(plan.layout),
         "basis": plan.basis,
@@ -146,11 +164,12 @@ def _as_text(plans: list["Plan"], profile: "Profile") -> str:
     lines = [f"{profile.model.name}, profiled on {hardware.ranks} x {hardware.device}"]
     for number, plan in enumerate(plans, 1):
         layout = plan.layout
+        buffers = f", and {size_text(plan.hccl_bytes)} for HCCL" if plan.hccl_bytes else ""
         lines += [
             f"\n{number}. {plan.step_seconds:.4g} s a step: TP {layout.tp}, PP {layout.pp}, "
             f"DP {layout.dp}, EP {layout.ep}, {layout.micro_batches} micro-batches",
             f"   {' '.join(plan.flags)}",
-            f"   memory per stage: {', '.join(map(size_text, plan.memory))}",
+            f"   memory per stage: {', '.join(map(size_text, plan.memory))}{buffers}",
             f"   {'; '.join(f'{what}: {how}' for what, how in plan.basis.items())}",
         ]
     return "\n".join(lines)

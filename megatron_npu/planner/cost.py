@@ -34,6 +34,7 @@ class Plan:
     memory: list[int]  # bytes, on each pipeline rank
     basis: dict[str, str]  # what was measured, and what extrapolated
     timeline: list[list[schedule.Pass]]
+    hccl_bytes: int = 0  # on every rank, beside `memory`
 
     @property
     def flags(self) -> list[str]:
@@ -43,7 +44,10 @@ class Plan:
 class Costs:
     """The cost model of one layout, for any split of the layers among its stages."""
 
-    def __init__(self, profile: Profile, network: Network, point: Point, layout: Layout) -> None:
+    def __init__(
+        self, profile: Profile, network: Network, point: Point, layout: Layout, hccl_bytes: int = 0
+    ) -> None:
+        self.hccl_bytes = hccl_bytes
         self.profile = profile
         self.network = network
         self.point = point
@@ -248,7 +252,7 @@ class Costs:
             step += self.network.seconds("all_reduce", size, 2, self._stages)
         step += max(updating for _, updating in afterwards)
         memory = [int(peak) for peak, _, _ in ranks]
-        return Plan(layout, layers, float(step), memory, self._basis(), timeline)
+        return Plan(layout, layers, float(step), memory, self._basis(), timeline, self.hccl_bytes)
 
     def _basis(self) -> dict[str, str]:
         layout, measured = self.layout, self.point.ep

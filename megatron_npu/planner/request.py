@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from megatron_npu.errors import OptionError
 from megatron_npu.planner import search
+from megatron_npu.planner.buffers import Buffers
 from megatron_npu.planner.cost import Plan
 from megatron_npu.planner.network import Network
 from megatron_npu.planner.profile import Profile
@@ -102,6 +103,7 @@ class Request:
         inter_node_bandwidth: the same between nodes.
         choices: what the user holds fixed.
         exactly: give everything else Megatron's default, to cost one layout without a search.
+        buffers: the sizes of HCCL's buffers, which count if the profile is an NPU's.
     """
 
     devices: int
@@ -112,6 +114,7 @@ class Request:
     inter_node_bandwidth: float | None = None
     choices: Choices = field(default_factory=Choices)
     exactly: bool = False
+    buffers: Buffers = field(default_factory=Buffers)
 
     def __post_init__(self) -> None:
         if self.devices > _LARGEST:
@@ -141,4 +144,7 @@ def _job(profile: Profile, request: Request) -> search.Job:
         stages = given["pp"]
         if not split and given["chunks"] == 1 and layers % stages == 0:
             split = [layers // stages] * stages  # Megatron's even split, not the best one
-    return search.Job(request.devices, request.memory, request.global_batch_size, given, split)
+    buffers = request.buffers if profile.hardware.backend == "npu" else None
+    return search.Job(
+        request.devices, request.memory, request.global_batch_size, given, split, buffers
+    )

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy
 
 from megatron_npu.errors import OptionError
+from megatron_npu.planner.buffers import Buffers
 from megatron_npu.planner.cost import Amount, Costs, Index, Plan
 from megatron_npu.planner.layout import Layout
 from megatron_npu.planner.network import Network
@@ -27,6 +28,10 @@ class Job:
     # Fields of Layout that the user has chosen, and perhaps the layers of each stage.
     given: Mapping[str, int] = field(default_factory=dict)
     layers: list[int] | None = None
+    buffers: Buffers | None = None  # on an NPU, where they take a part of `memory`
+
+    def hccl_bytes(self, layout: Layout, profile: Profile) -> int:
+        return self.buffers.bytes_of(layout, profile.model) if self.buffers else 0
 
 
 def _divisors(number: int, most: int) -> list[int]:
@@ -128,25 +133,29 @@ def best_plans(profile: Profile, network: Network, job: Job, count: int) -> list
     that bound is no better than the plans that it has.
     """
     candidates = [
-        Costs(profile, network, point, layout)
+        Costs(profile, network, point, layout, job.hccl_bytes(layout, profile))
         for point in profile.points
         for layout in _layouts(profile, point, job)
     ]
     if not candidates:
         raise OptionError(_why_there_is_no_layout(profile, job))
     plans: list[Plan] = []
-    fitting = [costs for costs in candidates if costs.least_memory() <= job.memory]
+    fitting = [costs for costs in candidates if _least_with_hccl(costs) <= job.memory]
     bounded = [(costs.least_seconds(), costs) for costs in fitting]
     for bound, costs in sorted(bounded, key=lambda pair: pair[0]):
         to_beat = plans[-1].step_seconds if len(plans) == count else math.inf
         if bound >= to_beat:
             break
-        layers = _split(costs, job, job.memory, to_beat)
+        layers = _split(costs, job, job.memory - costs.hccl_bytes, to_beat)
         if layers and costs.least_seconds_of(layers) < to_beat:
             plans = sorted([*plans, costs.plan(layers)], key=lambda plan: plan.step_seconds)[:count]
     if not plans:
         raise OptionError(_how_near(candidates, job))
     return plans
+
+
+def _least_with_hccl(costs: Costs) -> float:
+    return costs.least_memory() + costs.hccl_bytes
 
 
 def _why_there_is_no_layout(profile: Profile, job: Job) -> str:
@@ -165,13 +174,13 @@ def _why_there_is_no_layout(profile: Profile, job: Job) -> str:
 def _how_near(candidates: list[Costs], job: Job) -> str:
     """Say by how much the plan that needs least memory misses the limit."""
     least, flags = math.inf, []
-    for costs in sorted(candidates, key=Costs.least_memory):
-        if costs.least_memory() >= least:
+    for costs in sorted(candidates, key=_least_with_hccl):
+        if _least_with_hccl(costs) >= least:
             break
         layers = _split(costs, job, None)
         if not layers:
             continue
-        needed = max(costs.memories(layers))
+        needed = max(costs.memories(layers)) + costs.hccl_bytes
         if needed < least:
             least, flags = needed, costs.layout.flags(layers)
     return (

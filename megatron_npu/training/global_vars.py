@@ -8,6 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from megatron_npu import backends
+from megatron_npu.backends import cluster
 from megatron_npu.backends.determinism import request_deterministic_algorithms, seed_everything
 from megatron_npu.checkpoints import differences, progress, saved_arguments, source
 from megatron_npu.checkpoints.formats import origin
@@ -57,6 +59,8 @@ def prepare(args: Namespace) -> Source:
     # What an export needs goes from each checkpoint to the next.
     setattr(args, origin.ARGUMENT, get(args, origin.ARGUMENT) or saved.get(origin.ARGUMENT))
     setattr(args, provenance.ARGUMENT, provenance.of_run(args, saved))
+    if backends.activate().name == "npu":
+        cluster.set_defaults(args.distributed_timeout_minutes * 60)
     if get(args, "use_deter_comp"):
         request_deterministic_algorithms()
         seed_everything(args.seed)

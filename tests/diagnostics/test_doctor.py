@@ -16,6 +16,7 @@ from tests.skips import needs_emulator, needs_torch_npu
 from tests.support import ADAPTATION, command_line, forked, write_files
 
 COLLECTIVES = {"all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all", "send_recv"}
+COLLECTIVES |= {"gloo"}
 
 
 @pytest.mark.host
@@ -55,7 +56,7 @@ def test_on_two_ranks_it_names_a_kernel_that_is_wrong_on_one_rank_and_passes_the
     assert wrong["detail"].startswith("on rank 1: npu_swiglu: the gradient of input 1 in fp32")
     assert "MEGATRON_NPU_DISABLE_OPS=swiglu" in wrong["remedy"]
     passed = {name for name, check in checks.items() if check["status"] == "ok"}
-    assert passed >= {*OPERATORS, *COLLECTIVES, "training"} - {"swiglu"}
+    assert passed >= {*OPERATORS, *COLLECTIVES, "device order", "training"} - {"swiglu"}
     for name in OPERATORS.keys() - {"swiglu"}:
         assert checks[name]["detail"].startswith(", ".join(OPERATORS[name].kernels))
     assert "without swiglu" in checks["training"]["detail"]
@@ -257,3 +258,12 @@ def test_without_cann_it_still_reports_the_versions():
     checks = {check["name"]: check for check in json.loads(result.stdout)["checks"]}
     assert (result.returncode, checks["torch_npu"]["detail"][:4]) == (1, "2.13")
     assert "set_env.sh" in checks["start-up"]["detail"]
+
+
+def test_it_warns_of_nodes_whose_devices_are_not_all_used():
+    from megatron_npu.diagnostics.doctor.machine import device_order
+
+    assert device_order(rank=12, local_rank=4, devices=8).status == "ok"
+    second_node_of_four_ranks = device_order(rank=5, local_rank=1, devices=8)
+    assert second_node_of_four_ranks.status == "warn"
+    assert "sends on device 5" in second_node_of_four_ranks.detail

@@ -11,7 +11,7 @@ pytestmark = needs_training
 QUICK = "--prof-warmup-times 0 --prof-repeat-times 1"
 DENSE = f"{runs.model_flags(4, 128, 128, 2048)} --bf16"
 SPARSE = f"{DENSE} --num-experts 4 --moe-layer-freq [0,1,1,1] --moe-token-dispatcher-type alltoall"
-JOB = "--memory 1GiB --global-batch-size 8"
+JOB = "--memory 8GiB --global-batch-size 8"
 
 
 @pytest.fixture(scope="module")
@@ -70,3 +70,12 @@ def test_running_out_of_memory_ends_a_layout_and_not_the_run(tmp_path):
     result = forked(*command, MEGATRON_NPU_EMULATOR_MEMORY=64 << 20)
     assert "micro-batch 256: out of memory" in result.stdout
     assert [point.micro_batch for point in read_profile(tmp_path).points] == [1]
+
+
+@pytest.mark.npu
+def test_hccls_buffers_take_their_part_of_the_memory(dense):
+    job = "--global-batch-size 8 --exactly --memory 512MiB"
+    refusal = runs.command("plan", dense, "--devices", 2, *job.split())
+    assert "Nothing fits in 512.0 MiB. The nearest plan needs 8" in refusal
+    [plan] = runs.plans(dense, f"{job} --hccl-buffer-size 100 --hccl-group-buffer dp_cp:50")
+    assert plan["hccl_bytes"] == 2 * (100 + 50) * 2**20

@@ -75,6 +75,16 @@ def _check(collective: Collective, dtypes: tuple[torch.dtype, ...] = _DTYPES) ->
     return f"exact in {', '.join(names)}"
 
 
+def _gloo() -> str:
+    """Megatron also makes gloo groups, which choose their network interface by themselves."""
+    group = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
+    ranks = torch.ones(1)
+    dist.all_reduce(ranks, group=group)
+    if ranks.item() != dist.get_world_size():
+        raise WrongResultError(f"a sum over the ranks gave {ranks.item()}")
+    return "the ranks' hosts reach each other"
+
+
 CHECKS: dict[str, Callable[[], str]] = {
     "all_reduce": partial(_check, _all_reduce, (*_DTYPES, torch.float64)),
     "broadcast": partial(_check, _broadcast),
@@ -82,6 +92,7 @@ CHECKS: dict[str, Callable[[], str]] = {
     "reduce_scatter": partial(_check, _reduce_scatter),
     "all_to_all": partial(_check, _all_to_all),
     "send_recv": partial(_check, _send_recv),
+    "gloo": _gloo,
 }
 
 

@@ -45,6 +45,9 @@ def examine(adaptation: Adaptation, team: Team, installed: list[Finding]) -> Ite
     if devices.status == "fail":
         return
 
+    if adaptation.backend == "npu" and team.size > 1:
+        local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+        yield team.merge(device_order(team.rank, local_rank, torch.cuda.device_count()))
     broken: list[str] = []
     for name, check in operators.CHECKS.items():
         yield _operator(team, name, check, broken)
@@ -80,6 +83,18 @@ def _devices(adaptation: Adaptation) -> str:
     free, total = (size / 2**30 for size in torch.cuda.mem_get_info())
     count, name = torch.cuda.device_count(), torch.cuda.get_device_name()
     return f"the {adaptation.backend} backend: {count} x {name}, {free:.1f} of {total:.1f} GiB free"
+
+
+def device_order(rank: int, local_rank: int, devices: int) -> Finding:
+    """On CANN 9, torch_npu starts a batch of sends on the device `rank % device_count`."""
+    if rank % devices == local_rank:
+        return Finding("device order", "ok", "each rank's device is its rank modulo the devices")
+    detail = (
+        f"rank {rank} uses device {local_rank} of {devices}, and torch_npu would start its "
+        f"pipeline's sends on device {rank % devices}"
+    )
+    remedy = "List exactly the devices that the job uses in ASCEND_RT_VISIBLE_DEVICES on each node."
+    return Finding("device order", "warn", detail, remedy)
 
 
 def _join(team: Team, stack: contextlib.ExitStack) -> str:

@@ -97,11 +97,17 @@ class Repair:
         replica = self._replica
         if not (self._stopped.wait(2 * _PATIENCE) and self._needs_restart):
             return False
-        self.restart_device()
+        if is_damaged and not recovery.is_damage_in_tensors():
+            from_this_rank(
+                f"rank {dist.get_rank()} had a memory error outside PyTorch's memory. That cannot "
+                "be repaired in place, so the job restarts."
+            )
+            return False
         is_in_step = iteration == int(self._store.get(self._key("error")))
-        if not (is_in_step and self._meet("restarted")):
+        if not (is_in_step and self._meet("stopped")):
             return False
         recovery.resume_collectives()
+        self.restart_device()
         self._round += 1
         self._stopped.clear()
 

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_npu import backends
-from megatron_npu.backends import recovery
+from megatron_npu.backends import cluster, recovery
 from megatron_npu.checkpoints.formats import rescue
 from megatron_npu.features.availability import progress
 from megatron_npu.features.availability.repair import Repair
@@ -46,7 +46,8 @@ class Run:
         on_npu = backends.activate().name == "npu"
         self._repair = Repair(self._replica, self._folder.name) if on_npu else None
         seconds = getattr(flags, "distributed_timeout_seconds_after_init", None)
-        stall = (seconds or flags.distributed_timeout_minutes * 60) / 2
+        timeout = seconds or flags.distributed_timeout_minutes * 60
+        stall = (cluster.longest_wait(timeout) if on_npu else timeout) / 2
         self._watchdog = Watchdog(self._dump, stall)
         stack.push(self._end)
         for owner, name, wrapper in (

@@ -1,6 +1,7 @@
 """Every option of the overlay."""
 
 from megatron_npu.ops.registry import OPERATORS
+from megatron_npu.settings.options.hccl_groups import buffer_sizes
 from megatron_npu.settings.options.option import Option
 from megatron_npu.settings.options.parsers import (
     CONTEXT_PARALLEL_ALGOS,
@@ -213,6 +214,15 @@ OPTIONS = {
             default=None,
             parse=layer_counts,
             help="The number of layers of each pipeline stage, such as 3,4,4,2.",
+        ),
+        Option(
+            "hccl_group_buffer",
+            dict,
+            default=None,
+            parse=buffer_sizes,
+            in_config=False,
+            help="The size of HCCL's buffer for each process group, in MB, such as dp:100;tp:300. "
+            "A communicator holds twice that. Other groups take HCCL_BUFFSIZE, by default 200.",
         ),
         Option(
             "use_deter_comp",

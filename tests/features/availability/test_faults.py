@@ -88,6 +88,16 @@ def test_a_memory_error_is_repaired_in_place(tmp_path, layout, where, flags, att
 
 
 @needs_emulator
+@pytest.mark.exhaustive
+def test_a_memory_error_outside_pytorchs_memory_restarts_the_job(tmp_path):
+    fault = {"where": "backward", "step": 2, "ranks": [0], "how": "memory of CANN"}
+    outcome = suffer("dp", [fault], 4, tmp_path)
+    assert len(outcome.first_steps) == 2
+    assert set(outcome.results) == set(unbroken("dp", 4))
+    assert "a memory error outside PyTorch's memory" in outcome.output
+
+
+@needs_emulator
 def test_the_emulator_injects_one_at_a_collective(tmp_path):
     """Which collective that is depends on the release. One outside a step costs a restart."""
     never = {"where": "forward", "step": 99, "ranks": [0]}  # but it allows that restart

@@ -65,6 +65,10 @@ def arm(fault, rank, held):
                 for t in s.values()
             ]
             memory_error(*held[0][0].parameters(), *held[1].get_parameters(), *moments)
+        if fault.get("how") == "memory of CANN":
+            from megatron_npu.emulator.faults import memory_error
+
+            memory_error(torch.zeros(1))  # the device's allocator does not know this address
         if fault.get("how") == "hang":
             time.sleep(600)
         die()

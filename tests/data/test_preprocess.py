@@ -206,7 +206,8 @@ def test_a_tokenizers_code_runs_only_when_trusted(tmp_path, monkeypatch):
     flags = f"--tokenizer-name-or-path {folder}"
     assert "pass --trust-remote-code" in preprocess(tmp_path, CLEAN, flags)
     assert not mark.exists()
-    assert len(preprocess(tmp_path, CLEAN, f"{flags} --trust-remote-code")) == 2
+    files = preprocess(tmp_path, CLEAN, f"{flags} --trust-remote-code")
+    assert set(files) == {f"p_text_document.{kind}" for kind in ("bin", "idx", "provenance.json")}
     assert mark.exists()
 
 

@@ -7,7 +7,7 @@ from tests.emulator.races.watching import found
 from tests.features.availability import faults
 from tests.harness.pretraining import printed_and_weights
 from tests.skips import needs_emulator, needs_training, release_in
-from tests.training.scripts import STYLES, data_flags
+from tests.training.scripts import STYLES, data_flags, pretrain
 
 pytestmark = [pytest.mark.npu, needs_emulator, needs_training]
 
@@ -63,11 +63,15 @@ def test_on_four_ranks(watched, tmp_path, name):
 
 @pytest.mark.exhaustive
 @pytest.mark.releases(before="0.20", reason="needs nvidia-resiliency-ext from 0.20")
-def test_an_asynchronous_save(watched, tmp_path):
-    flags = f"{OVERLAP} --async-save"
+def test_an_asynchronous_save(tmp_path):
+    """From a cold start, since the process that writes imports the script again."""
+    flags = f"{COMMON} {OVERLAP} --async-save --save {tmp_path} --save-interval 2"
     if release_in(since="0.17"):
         flags += " --use-persistent-ckpt-worker --async-strategy mcore"
-    assert_is_clean(watched(2, "saving"), flags, tmp_path)
+    (shared := tmp_path / "races").mkdir()
+    pretrain(flags, ranks=2, **{RACES_VARIABLE: shared})
+    assert (tmp_path / "iter_0000003" / ".metadata").exists()
+    assert not (shared / FINDINGS_FILE).exists(), (shared / FINDINGS_FILE).read_text()
 
 
 @pytest.mark.exhaustive

@@ -70,5 +70,8 @@ def run(args: argparse.Namespace) -> int:
         print(f"\nmegatron-npu: races and hangs found: {len(findings)}", file=sys.stderr)
         print(*findings, sep="\n", file=sys.stderr)
         return status or 1
-    print("megatron-npu: no race or hang was found.", file=sys.stderr)
+    verdict = "no race or hang was found."
+    if status:
+        verdict = f"the command has failed with status {status}. See its own error above."
+    print(f"megatron-npu: {verdict}", file=sys.stderr)
     return status

@@ -97,6 +97,11 @@ def sync_cause(op: OpOverload, given: dict[str, Any], result: Any) -> str | None
     return None if _runs_on_device(op) else f"{name} on the CPU"
 
 
+def syncs_before_its_kernel(op: OpOverload) -> bool:
+    """Whether a host sync only prepares this operator, which then runs while the host goes on."""
+    return "index" in name_of(op) or name_of(op) in ("bincount", "histc", "repeat_interleave")
+
+
 def _cause_of_a_copy(op: OpOverload, given: dict[str, Any], result: Tensor) -> str | None:
     source = given.get("src", given["self"])
     if result.is_cpu:

@@ -43,7 +43,9 @@ class Buffers:
 
     def bytes_of(self, layout: Layout, model: Model) -> int:
         """Each communicator holds its buffer twice."""
+        if not self.default:
+            return 0
         sizes = [self.by_group.get(name, self.default) for name in used_groups(layout, model)]
-        if layout.chunks > 1 and self.default:  # virtual stages send to each neighbour alone
+        if layout.chunks > 1:  # virtual stages send to each neighbour alone
             sizes += [_PAIR_MEGABYTES] * 2
         return 2 * sum(sizes) * 2**20

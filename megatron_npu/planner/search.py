@@ -173,7 +173,7 @@ def _why_there_is_no_layout(profile: Profile, job: Job) -> str:
 
 def _how_near(candidates: list[Costs], job: Job) -> str:
     """Say by how much the plan that needs least memory misses the limit."""
-    least, flags = math.inf, []
+    least, flags, hccl = math.inf, [], 0
     for costs in sorted(candidates, key=_least_with_hccl):
         if _least_with_hccl(costs) >= least:
             break
@@ -182,11 +182,12 @@ def _how_near(candidates: list[Costs], job: Job) -> str:
             continue
         needed = max(costs.memories(layers)) + costs.hccl_bytes
         if needed < least:
-            least, flags = needed, costs.layout.flags(layers)
+            least, flags, hccl = needed, costs.layout.flags(layers), costs.hccl_bytes
+    buffers = f" Of that, HCCL's buffers take {size_text(hccl)}." if hccl else ""
     return (
         f"Nothing fits in {size_text(job.memory)}. The nearest plan needs {size_text(least)}, "
-        f"which is {size_text(least - job.memory)} too much: {' '.join(flags)}. Add devices, or "
-        "profile more tensor ranks or a shorter sequence."
+        f"which is {size_text(least - job.memory)} too much: {' '.join(flags)}.{buffers} "
+        "Add devices, or profile more tensor ranks or a shorter sequence."
     )
 
 

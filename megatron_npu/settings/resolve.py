@@ -98,6 +98,9 @@ def _warn_of_idle_settings(args: Namespace) -> None:
                 f"{name} applies only to a module that the script wraps in "
                 "megatron_npu.mixed_layout.Encoder. A GPT has none, and keeps the run's layout."
             )
+    buffers = get(args, "hccl_group_buffer") or {}
+    if "dp" in buffers and "dp_cp" not in buffers:
+        notice("Gradients travel on the group dp_cp, which --hccl-group-buffer does not name.")
     is_core = not (get(args, "use_legacy_models") or get(args, "spec"))
     if is_core and get(args, "apply_residual_connection_post_layernorm"):
         notice(

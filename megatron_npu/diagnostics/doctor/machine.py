@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 import torch
 import torch.distributed as dist
 
-from megatron_npu import Adaptation
-from megatron_npu.backends import npu
+from megatron_npu import Adaptation, backends
+from megatron_npu.backends import cluster, npu
 from megatron_npu.backends.groups import process_group
 from megatron_npu.diagnostics.doctor import collectives, installation, operators, training
 from megatron_npu.diagnostics.doctor.findings import Finding, attempt
@@ -98,6 +98,8 @@ def device_order(rank: int, local_rank: int, devices: int) -> Finding:
 
 
 def _join(team: Team, stack: contextlib.ExitStack) -> str:
+    if backends.activate().name == "npu":  # as a job does
+        cluster.set_defaults(int(COLLECTIVE_TIMEOUT.total_seconds()))
     store = dist.PrefixStore("group", team.store)
     stack.enter_context(process_group(store, team.rank, team.size, timeout=COLLECTIVE_TIMEOUT))
     return f"{dist.get_backend()}, of size {team.size}"

@@ -1,9 +1,11 @@
 """End a job in which every rank waits for another, and say where each one is.
 
-A rank that is stuck writes that into the shared folder, again and again. If all ranks' notes are
-fresh, nothing can move any more. A rank that is merely slow, or that sleeps, writes none.
+A rank that is stuck writes that into the shared folder, again and again. If the notes of all ranks
+that have not finished are fresh, nothing can move any more. A rank that is merely slow, or that
+sleeps, writes none.
 """
 
+import atexit
 import contextlib
 import functools
 import os
@@ -26,6 +28,8 @@ _INTERVAL = 0.5  # seconds between two looks
 _LOOKS = 4  # in a row at which all ranks must be stuck
 _IDLE = 0.1  # the share of a core below which a process only waits
 _DISTRIBUTED = ("torch.distributed.distributed_c10d", "torch_npu.distributed.distributed_c10d")
+# In these a thread waits for another thread of its process.
+_JOINING = ("threading", "torch.autograd.graph")
 
 
 def watch() -> None:
@@ -42,6 +46,13 @@ def _watch_once(world: dist.ProcessGroup, pid: int) -> None:
     assert shared is not None
     notes = [shared / f"{job}-{rank}" for rank in range(world.size())]
     runtime.start_thread(_watch, id(world), notes, world.rank())
+    atexit.register(_say_it_has_finished, notes[world.rank()], pid)
+
+
+def _say_it_has_finished(note: Path, pid: int) -> None:
+    if os.getpid() == pid:  # and not a fork of that rank's
+        with contextlib.suppress(OSError):
+            note.with_suffix(".finished").touch()
 
 
 def _watch(world: int, notes: list[Path], rank: int) -> None:
@@ -61,6 +72,7 @@ def _watch(world: int, notes: list[Path], rank: int) -> None:
         if states and looks == _LOOKS:
             findings.report("A hang, since every rank waits for another:\n" + "\n".join(states))
             os._exit(1)  # the main thread may be waiting in C++, which no exception reaches
+    _say_it_has_finished(notes[rank], os.getpid())
 
 
 def _where_it_is_stuck(rank: int) -> str | None:
@@ -73,9 +85,14 @@ def _where_it_is_stuck(rank: int) -> str | None:
         if (frame := frames.get(thread.ident or 0))
         and (thread in waits or _is_in_torch_distributed(frame))
     ]
-    if not (in_a_call or runtime.is_host_waiting()):
-        return None
-    frame = in_a_call[0] if in_a_call else frames[threading.main_thread().ident or 0]
+    main = frames[threading.main_thread().ident or 0]
+    # A thread that listens for a message holds nothing up, unless the main one waits for it.
+    if in_a_call and (main in in_a_call or main.f_globals.get("__name__") in _JOINING):
+        return _described(rank, in_a_call[0], waits)
+    return _described(rank, main, waits) if runtime.is_host_waiting() else None
+
+
+def _described(rank: int, frame: FrameType, waits: dict[threading.Thread, str]) -> str:
     reasons = "".join(f"\n    until {reason}" for reason in sorted(waits.values()))
     return f"  rank {rank} waits at {line_of(frame)}{reasons}"
 
@@ -90,6 +107,7 @@ def _is_in_torch_distributed(frame: FrameType | None) -> bool:
 
 
 def _if_all_are_fresh(notes: list[Path]) -> list[str] | None:
+    notes = [note for note in notes if not note.with_suffix(".finished").exists()]
     try:
         if all(time.time() - note.stat().st_mtime < 3 * _INTERVAL for note in notes):
             return [note.read_text() for note in notes]

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from megatron_npu.emulator import runtime
 from megatron_npu.emulator.hccl.communicator import OBSERVERS
+from megatron_npu.emulator.races import hangs
 from megatron_npu.emulator.races.clocks import Clocks
 from megatron_npu.emulator.races.detector import Detector
 from megatron_npu.emulator.races.operators import Operators
@@ -26,6 +27,7 @@ def install() -> None:
     _follow_queries(detector.history.clocks)
     _follow_host_reads(detector)
     _follow_operators(detector)
+    _follow_default_groups()
 
 
 def _follow_streams_and_memory(detector: Detector) -> None:
@@ -94,6 +96,18 @@ def _follow_host_reads(detector: Detector) -> None:
 
     for method, name in (("tolist", "tolist"), ("numpy", "numpy"), ("__reduce_ex__", "pickling")):
         setattr(Tensor, method, observed(name, getattr(Tensor, method)))
+
+
+def _follow_default_groups() -> None:
+    """A rank that never takes part in a collective must still say when it has finished."""
+    c10d: Any = dist.distributed_c10d
+    update = c10d._update_default_pg
+
+    def update_and_watch(group: dist.ProcessGroup | None) -> None:
+        update(group)
+        hangs.watch()
+
+    c10d._update_default_pg = update_and_watch
 
 
 def _follow_operators(detector: Detector) -> None:

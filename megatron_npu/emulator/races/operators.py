@@ -69,8 +69,11 @@ class Operators(TorchDispatchMode):
         if facts.is_pinned_copy(op, given, result):
             self._detector.kernel(name, stream, uses)
             return
+        syncs = facts.sync_cause(op, given, result) not in (None, facts.ON_SOME_CANN)
+        if syncs and facts.syncs_before_its_kernel(op):
+            self._detector.history.clocks.synchronize_stream(stream)
         self._detector.kernel(name, stream, on_device)
-        if facts.sync_cause(op, given, result) not in (None, facts.ON_SOME_CANN):
+        if syncs and not facts.syncs_before_its_kernel(op):
             self._detector.history.clocks.synchronize_stream(stream)
         self._detector.host(name, on_host)
 

@@ -221,8 +221,9 @@ OPTIONS = {
             default=None,
             parse=buffer_sizes,
             in_config=False,
-            help="The size of HCCL's buffer for each process group, in MB, such as dp:100;tp:300. "
-            "A communicator holds twice that. Other groups take HCCL_BUFFSIZE, by default 200.",
+            help="The size of HCCL's buffer for each process group, in MB, such as "
+            "dp_cp:100;tp:300. A communicator holds twice that. Other groups take HCCL_BUFFSIZE, "
+            "by default 200.",
         ),
         Option(
             "use_deter_comp",

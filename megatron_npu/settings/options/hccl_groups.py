@@ -24,7 +24,7 @@ ONLY_IN_MINDSPEED = (
     *("pp_new_stream", "cp2", "cp_ring_intra", "cp_ring_intra_overlap"),
     *("nd1_dim1", "nd1_dim2", "nd2_dim1", "nd2_dim2", "ag_x_sd_rcv_overlap", "ag_y_sd_rcv_overlap"),
 )
-_FORM = "groups with their sizes in MB, such as dp:100;tp:300"
+_FORM = "groups with their sizes in MB, such as dp_cp:100;tp:300"
 _LARGEST = 2**16
 
 

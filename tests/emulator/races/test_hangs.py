@@ -72,11 +72,11 @@ QUICK = ("their first use in different orders", "different orders without waitin
 QUICK += ("two sends before their receives", "different sizes")
 
 
-def run(folder, program, is_repaired):
+def run(folder, program, is_repaired, ranks=2):
     folder.mkdir()
     script = write_files(folder, {"job.py": START + program + "dist.barrier()\n"}) / "job.py"
     variables = {RACES_VARIABLE: folder, "REPAIRED": is_repaired}
-    result = forked(script, ranks=2, check=False, timeout=60, **variables)
+    result = forked(script, ranks=ranks, check=False, timeout=60, **variables)
     path = folder / FINDINGS_FILE
     return result, path.read_text() if path.exists() else ""
 
@@ -101,6 +101,27 @@ def test_it_is_found_and_its_repair_is_not(tmp_path, name):
 def test_a_slow_rank_is_no_hang(tmp_path):
     result, findings = run(tmp_path / "run", "time.sleep(6 * rank)\n", True)
     assert (result.returncode, findings) == (0, "")
+
+
+@pytest.mark.exhaustive
+def test_a_thread_that_listens_while_the_main_one_sleeps_is_no_hang(tmp_path):
+    program = (
+        'import threading; gloo, z = dist.new_group(backend="gloo"), torch.ones(1)\n'
+        "listener = threading.Thread(target=dist.recv, args=(z, 1, gloo))\n"
+        "if rank == 0: listener.start(); time.sleep(6)\n"
+        "dist.barrier()\n"
+        "listener.join() if rank == 0 else dist.send(z, 0, gloo)\n"
+    )
+    result, findings = run(tmp_path / "run", program, True)
+    assert (result.returncode, findings) == (0, "")
+
+
+@pytest.mark.exhaustive
+def test_two_ranks_hang_after_a_third_has_finished(tmp_path):
+    program = "if rank == 2: raise SystemExit\ndist.send(x, peer)\n"
+    _, findings = run(tmp_path / "run", program, True, ranks=3)
+    assert "every rank waits for another" in findings
+    assert set(re.findall(r"rank (\d) waits", findings)) == {"0", "1"}
 
 
 def test_a_rank_that_has_exited_is_named(tmp_path):

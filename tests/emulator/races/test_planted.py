@@ -188,6 +188,18 @@ def another_thread_skips_the_event(is_repaired):
 
 
 @case
+def a_host_sync_that_comes_before_the_kernel(is_repaired):
+    x = ones()
+    mask, side = x > 0, after_the_default_stream()
+    with torch.npu.stream(side):
+        x.index_put_((mask,), ones())  # races
+    if is_repaired:
+        torch.npu.current_stream().wait_stream(side)
+    x.neg()  # races
+    torch.npu.synchronize()
+
+
+@case
 def work_that_was_never_polled(is_repaired):
     x = ones()
     work = dist.all_reduce(x, async_op=True)  # races

@@ -98,6 +98,8 @@ def check(settings: object) -> Problems:
         limited["cross_entropy_fusion_impl"] = ("native",)
     if backends.activate().name == "npu":  # torch_npu's cast to fp64 gives fp32
         limited["moe_router_dtype"] = ("fp32",)
+        if not getattr(settings, "disable_straggler_on_startup", False):  # it asks NVIDIA's NVML
+            limited["log_straggler"] = (False,)
     if backends.activate().name != "cuda":  # it calls flash-attn
         limited["flash_decode"] = (False,)
     problems += [

@@ -3,22 +3,30 @@
 #   DATA=corpus_text_document TOKENIZER=folder RUN=checkpoints examples/llama3_8b.sh [FLAGS]
 #
 # For several nodes, which share DATA and RUN, run it on each with NNODES, NODE_RANK and MASTER_ADDR.
-# FLAGS win over the recipe's.
+# FLAGS win over the recipe's. With REHEARSE=1 the job is only rehearsed, and needs no files.
 set -euo pipefail
+
+JOB=(
+  --normalization RMSNorm --swiglu --position-embedding-type rope --disable-bias-linear
+  --untie-embeddings-and-output-weights --attention-dropout 0 --hidden-dropout 0
+  --bf16 --use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather
+  --seq-length 4096 --micro-batch-size 1 --global-batch-size $((128 * ${NNODES:-1}))
+  --train-iters 10000 --lr 3e-4 --min-lr 3e-5 --lr-decay-style cosine --lr-warmup-fraction 0.01
+  --adam-beta2 0.95 --weight-decay 0.1
+  --eval-interval 1000 --eval-iters 10 --log-interval 10 --log-throughput
+  "${MODEL[@]}" "${LAYOUT[@]}"
+)
+
+if [[ ${REHEARSE:-} ]]; then
+  exec megatron-npu rehearse --devices $((${DEVICES_PER_NODE:-8} * ${NNODES:-1})) \
+    --devices-per-node "${DEVICES_PER_NODE:-8}" -- "${JOB[@]}" "$@"
+fi
 
 exec ${TORCHRUN:-torchrun} \
   --nproc-per-node "${DEVICES_PER_NODE:-8}" --nnodes "${NNODES:-1}" --node-rank "${NODE_RANK:-0}" \
   --master-addr "${MASTER_ADDR:-127.0.0.1}" --master-port "${MASTER_PORT:-29500}" \
-  -m megatron_npu.pretrain_gpt \
-  --normalization RMSNorm --swiglu --position-embedding-type rope --disable-bias-linear \
-  --untie-embeddings-and-output-weights --attention-dropout 0 --hidden-dropout 0 \
-  "${MODEL[@]}" "${LAYOUT[@]}" \
-  --bf16 --use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather \
-  --seq-length 4096 --micro-batch-size 1 --global-batch-size $((128 * ${NNODES:-1})) \
-  --train-iters 10000 --lr 3e-4 --min-lr 3e-5 --lr-decay-style cosine --lr-warmup-fraction 0.01 \
-  --adam-beta2 0.95 --weight-decay 0.1 \
+  -m megatron_npu.pretrain_gpt "${JOB[@]}" \
   --tokenizer-type PretrainedFromHF --tokenizer-name-or-path "${TOKENIZER:?name a Hugging Face tokenizer}" \
   --data-path "${DATA:?name the output of megatron-npu preprocess}" --split 99,1,0 \
   --load "${RUN:?name a folder for checkpoints}" --save "$RUN" --save-interval 1000 \
-  --eval-interval 1000 --eval-iters 10 --log-interval 10 --log-throughput \
   "$@"

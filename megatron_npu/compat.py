@@ -369,6 +369,15 @@ def padded_vocab_size(args: Namespace) -> int | None:
     return size
 
 
+def flops_of_a_batch(args: Namespace, samples: int) -> float:
+    """Megatron's count for this many samples, from which it logs the throughput."""
+    training = importlib.import_module("megatron.training.training")
+    if Trait(before="0.21"):
+        return training.num_floating_point_operations(args, samples)
+    model = importlib.import_module("megatron.training.global_vars").get_run_config().model
+    return training.num_floating_point_operations(model, samples, sequence_length=args.seq_length)
+
+
 def pretrain(
     datasets: Callable[..., Any],
     build_model: Callable[..., Any],

@@ -25,3 +25,8 @@ def notice(message: str) -> None:
     # A warning, because that is the lowest level that shows when logging is not configured.
     if is_first_rank():
         logger.warning("megatron_npu: %s", message)
+
+
+def size_text(size: float) -> str:
+    """Format a number of bytes in GiB or MiB."""
+    return f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"

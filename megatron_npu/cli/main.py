@@ -17,6 +17,7 @@ from megatron_npu.cli import (
     plan,
     preprocess,
     profile,
+    rehearse,
 )
 from megatron_npu.errors import MegatronNpuError
 
@@ -27,6 +28,7 @@ COMMANDS = {
     "preprocess": preprocess,
     "convert": convert,
     "generate": generate,
+    "rehearse": rehearse,
     "profile": profile,
     "plan": plan,
     "patches": patches,
@@ -45,6 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             subparsers.add_parser(name, help=module.__doc__, description=module.__doc__)
         )
     args, unknown = parser.parse_known_args(argv)
+    args.argv = list(sys.argv[1:] if argv is None else argv)
     command = COMMANDS[args.subcommand]
     if getattr(command, "TAKES_MEGATRONS_FLAGS", False):
         args.megatron_flags = unknown

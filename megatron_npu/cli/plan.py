@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from megatron_npu.cli.values import flag_type, memory_size, positive, whole
 from megatron_npu.figures import check_plot_path, save_figure
+from megatron_npu.log import size_text
 from megatron_npu.settings.options import parsers
 from megatron_npu.settings.options.hccl_groups import buffer_sizes
 
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("profile", type=Path, metavar="DIR", help="the --prof-path of `megatron-npu profile`")
+    add("profile", type=Path, metavar="DIR", help="the --prof-path of `profile` or of `rehearse`")
     add("--devices", type=positive, required=True, metavar="N", help="the job's number of devices")
     add(
         "--memory",
@@ -131,7 +132,11 @@ def run(args: argparse.Namespace) -> int:
         check_plot_path(args.plot)
     profile = read_profile(args.profile)
     plans = find_plans(profile, request, args.top)
-    if profile.hardware.emulated:
+    if profile.hardware.rehearsed:
+        print(
+            "megatron-npu: this profile is a rehearsal's, so times are modelled.", file=sys.stderr
+        )
+    elif profile.hardware.emulated:
         print(
             "megatron-npu: this profile is the emulator's. Its memory counts, its times do not.",
             file=sys.stderr,
@@ -158,10 +163,9 @@ def _as_json(plan: "Plan") -> dict[str, Any]:
 
 
 def _as_text(plans: list["Plan"], profile: "Profile") -> str:
-    from megatron_npu.planner.search import size_text
-
     hardware = profile.hardware
-    lines = [f"{profile.model.name}, profiled on {hardware.ranks} x {hardware.device}"]
+    how = "rehearsed" if hardware.rehearsed else "profiled"
+    lines = [f"{profile.model.name}, {how} on {hardware.ranks} x {hardware.device}"]
     for number, plan in enumerate(plans, 1):
         layout = plan.layout
         buffers = f", and {size_text(plan.hccl_bytes)} for HCCL" if plan.hccl_bytes else ""

@@ -10,8 +10,16 @@ REPORT_VARIABLE = "MEGATRON_NPU_EMULATOR_REPORT"
 MEMORY_ERROR_VARIABLE = "MEGATRON_NPU_EMULATOR_MEMORY_ERROR"
 # Names the folder in which the processes leave what they find, in the file below.
 RACES_VARIABLE, FINDINGS_FILE = "MEGATRON_NPU_EMULATOR_RACES", "findings"
+MEMORY_VARIABLE = "MEGATRON_NPU_EMULATOR_MEMORY"
 CANN_VARIABLE = "MEGATRON_NPU_EMULATOR_CANN"
 CANN_VERSIONS = {"8": "8.5.0", "9": "9.0.0"}
+
+
+def is_plain_emulator() -> bool:
+    """Whether this process runs on the emulator, with none of its options."""
+    options = (REPORT_VARIABLE, MEMORY_ERROR_VARIABLE, RACES_VARIABLE)
+    is_default = os.environ.get(CANN_VARIABLE) == CANN_VERSIONS["9"]
+    return EMULATOR_VARIABLE in os.environ and is_default and not any(map(os.environ.get, options))
 
 
 def emulator_environment(
@@ -33,8 +41,9 @@ def emulator_environment(
         BACKEND_VARIABLE: "npu",
         REPORT_VARIABLE: "1" if report else "",
         MEMORY_ERROR_VARIABLE: memory_error or "",
+        RACES_VARIABLE: "",
         CANN_VARIABLE: CANN_VERSIONS[cann_release],
-        "MEGATRON_NPU_EMULATOR_MEMORY": str(memory),
+        MEMORY_VARIABLE: str(memory),
         "ASCEND_HOME_PATH": str(cann),
         "ASCEND_OPP_PATH": str(cann / "opp"),
         # Our kernels run on the calling thread, and would overtake torch_npu's queue.

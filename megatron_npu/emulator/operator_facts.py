@@ -1,17 +1,27 @@
 """What an operator costs on an NPU beside its kernel: host syncs, and the slow AI CPU."""
 
 import functools
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves
 
 from megatron_npu.emulator.kernels.registration import NEED_NO_CANN
 
 # Where CANN lacks a kernel for it, it reads each index on the host. So no program may rely on that.
 ON_SOME_CANN = "index_fill"
 
+# With this a dispatch mode sees what an operator launches inside.
+ON_THE_DEVICE = torch.DispatchKeySet(torch.DispatchKey.PrivateUse1)
+READS_ONLY_THE_SHAPE = {
+    *("zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "randint_like"),
+    *("new_zeros", "new_ones", "new_full"),
+}
+
+_TENSORS_PER_FOREACH = 24
 _ONLY_MEMORY = {
     *("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize_", "set_"),
     *("_unsafe_view", "is_pinned", "is_set_to", "record_stream", "is_same_size"),
@@ -54,6 +64,21 @@ def decomposes(op: OpOverload) -> bool:
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
     is_aten = op.namespace == "aten" and torch._C._dispatch_has_kernel(op.name())
     return is_aten and has_kernel("CompositeImplicitAutograd") and not has_kernel("PrivateUse1")
+
+
+def is_custom(op: OpOverload, args: Any, kwargs: Any) -> bool:
+    """Whether a call on the device is of a library's own operator, such as one of FSDP's."""
+    is_known = op.namespace in ("aten", "npu", "npu_emulator", "c10d")
+    return not is_known and any(map(is_on_device, tree_leaves((args, kwargs))))
+
+
+def launches(op: OpOverload, args: Any) -> int:
+    """Return how many kernels an NPU launches for one call of an operator."""
+    name = name_of(op)
+    if name == "_fused_adamw_":
+        return len(args[0])
+    is_foreach = name.startswith("_foreach_")
+    return math.ceil(len(args[0]) / _TENSORS_PER_FOREACH) if is_foreach else 1
 
 
 def is_new_from_python(op: OpOverload, result: Any) -> bool:

@@ -79,9 +79,8 @@ def _totals(counts: Counts) -> str:
 
 
 def _communicators() -> list[str]:
-    """HCCL holds a communicator's buffer twice. One of a single rank has nothing to send."""
     made = list(COMMUNICATORS.values())
-    sizes = [2 * each.buffer_megabytes if each.size > 1 else 0 for each in made]
+    sizes = [each.held_megabytes for each in made]
     lines = [f"HCCL communicators: {len(made)}, with {sum(sizes)} MB beside the peak device memory"]
     for each, size in zip(made, sizes, strict=True):
         group = f"{each.label or 'ranks'} {each.global_ranks}"

@@ -11,6 +11,7 @@ _NOT_THE_CALLER = (
     "torch_npu.",
     "megatron_npu.emulator.",
     "megatron_npu.backends.",
+    "megatron_npu.rehearsal.device.",
     "contextlib.",
     "threading.",
     "typing_extensions.",  # whose `deprecated` wraps some collectives, as `warnings` does later

@@ -6,7 +6,6 @@ allocation. Neither count depends on a device's speed, so both hold for an NPU.
 
 import collections
 import functools
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,8 +17,6 @@ from torch.utils._pytree import tree_leaves
 from megatron_npu.emulator import operator_facts as facts
 from megatron_npu.emulator.kernels.registration import named_arguments
 from megatron_npu.emulator.source import source_line
-
-_TENSORS_PER_FOREACH = 24
 
 
 @dataclass
@@ -51,6 +48,9 @@ class Tally(TorchDispatchMode):
         if facts.decomposes(op):
             with self:
                 return op.decompose(*args, **kwargs)
+        if facts.is_custom(op, args, kwargs):  # which counts as its contents
+            with self:
+                return op.redispatch(facts.ON_THE_DEVICE, *args, **kwargs)
         result = op(*args, **kwargs)
         name = facts.name_of(op)
         if name == "barrier" and facts.is_on_device(args[0]):  # HCCL's synchronises the device
@@ -60,20 +60,12 @@ class Tally(TorchDispatchMode):
         is_work = op.namespace in ("aten", "npu") and facts.touches_data(op)
         if is_work and any(map(facts.is_on_device, tree_leaves((args, kwargs, result)))):
             given = named_arguments(op, args, kwargs)
-            self.counts.operations[name] += _launches(name, args)
+            self.counts.operations[name] += facts.launches(op, args)
             if cause := facts.sync_cause(op, given, result):
                 self.counts.waits[cause, source_line()] += 1
             if dtype := facts.ai_cpu_dtype(op, given, result):
                 self.counts.on_ai_cpu[f"{name} in {dtype}", source_line()] += 1
         return result
-
-
-def _launches(name: str, args: Any) -> int:
-    """Return how many kernels an NPU launches for one call of an operator."""
-    if name == "_fused_adamw_":
-        return len(args[0])
-    is_foreach = name.startswith("_foreach_")
-    return math.ceil(len(args[0]) / _TENSORS_PER_FOREACH) if is_foreach else 1
 
 
 @functools.cache

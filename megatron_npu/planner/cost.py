@@ -256,7 +256,9 @@ class Costs:
 
     def _basis(self) -> dict[str, str]:
         layout, measured = self.layout, self.point.ep
-        layers = "measured" if layout.ep == measured else f"extrapolated from EP={measured}"
+        layers = "modelled" if self.profile.hardware.rehearsed else "measured"
+        if layout.ep != measured:
+            layers = f"extrapolated from EP={measured}"
         basis = {"layers": layers, "optimizer": "extrapolated from one layer's parameters"}
         if layout.dp > 1:
             basis["data-parallel traffic"] = self.network.basis(layout.dp, self._replicas)

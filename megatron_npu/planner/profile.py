@@ -71,6 +71,7 @@ class Hardware:
     ranks_per_node: int
     torch: str
     megatron: str
+    rehearsed: bool = False  # its times are modelled for `device`
 
 
 @dataclass(frozen=True)
@@ -133,7 +134,9 @@ def read_profile(folder: Path) -> Profile:
 def _built(kind: Any, value: Any) -> Any:
     """Build a value of the type `kind` from parsed JSON, and raise if the JSON does not fit."""
     if dataclasses.is_dataclass(kind) and isinstance(kind, type):
-        return kind(**{f.name: _built(f.type, value[f.name]) for f in dataclasses.fields(kind)})
+        fields = dataclasses.fields(kind)
+        given = [f for f in fields if f.default is dataclasses.MISSING or f.name in value]
+        return kind(**{f.name: _built(f.type, value[f.name]) for f in given})
     if isinstance(kind, types.GenericAlias) and isinstance(value, typing.get_origin(kind)):
         inner = typing.get_args(kind)[-1]
         if isinstance(value, dict):

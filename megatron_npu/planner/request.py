@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from megatron_npu.backends.chips import OTHER_LINKS, chip_of
 from megatron_npu.errors import OptionError
 from megatron_npu.planner import search
 from megatron_npu.planner.buffers import Buffers
@@ -132,7 +133,11 @@ def _network(profile: Profile, request: Request) -> Network:
     stated = {"within": request.intra_node_bandwidth, "between": request.inter_node_bandwidth}
     bandwidths = {kind: gigabytes * 1e9 for kind, gigabytes in stated.items() if gigabytes}
     per_node = request.devices_per_node or profile.hardware.ranks_per_node
-    return Network(profile.links, bandwidths, per_node, request.devices)
+    chip = chip_of(profile.hardware.device)
+    assumed = chip.links if chip else OTHER_LINKS
+    return Network(
+        profile.links, bandwidths, per_node, request.devices, assumed, profile.hardware.rehearsed
+    )
 
 
 def _job(profile: Profile, request: Request) -> search.Job:

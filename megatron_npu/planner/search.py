@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy
 
 from megatron_npu.errors import OptionError
+from megatron_npu.log import size_text
 from megatron_npu.planner.buffers import Buffers
 from megatron_npu.planner.cost import Amount, Costs, Index, Plan
 from megatron_npu.planner.layout import Layout
@@ -189,8 +190,3 @@ def _how_near(candidates: list[Costs], job: Job) -> str:
         f"which is {size_text(least - job.memory)} too much: {' '.join(flags)}.{buffers} "
         "Add devices, or profile more tensor ranks or a shorter sequence."
     )
-
-
-def size_text(size: float) -> str:
-    """Format a number of bytes in GiB or MiB."""
-    return f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"

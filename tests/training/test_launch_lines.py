@@ -108,6 +108,8 @@ RECIPES = {
     "mixtral_8x7b": "--num-query-groups 2 --pipeline-model-parallel-size 2 "
     "--expert-model-parallel-size 1",
     "deepseek_mla": f"{SPARSE} --moe-ffn-hidden-size 32 --q-lora-rank 32 --kv-lora-rank 32",
+    "deepseek_v3": f"{SPARSE} --moe-ffn-hidden-size 32 --q-lora-rank 32 --kv-lora-rank 32 "
+    "--num-layer-list 2 --first-k-dense-replace 1",
 }
 
 

@@ -1,6 +1,7 @@
 """A group of ranks that exchange bytes, and that notice when their calls do not match."""
 
 import ctypes
+import functools
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +13,7 @@ import torch.distributed as dist
 from megatron_npu.emulator.hccl import order
 from megatron_npu.emulator.hccl.post import FROM_ANYONE, Message, post
 from megatron_npu.emulator.races import findings
-from megatron_npu.emulator.runtime import TASK_ABORT, DeviceError, forget_errors
+from megatron_npu.emulator.runtime import TASK_ABORT, DeviceError, enqueue, forget_errors, is_idle
 from megatron_npu.emulator.source import source_line
 
 _VERBS = {True: "send", False: "receive"}
@@ -75,6 +76,37 @@ class Communicator:
     @property
     def global_ranks(self) -> list[int]:
         return [member.global_rank for member in self.members]
+
+    @property
+    def held_megabytes(self) -> int:
+        """HCCL holds a communicator's buffer twice. One of a single rank has nothing to send."""
+        return 2 * self.buffer_megabytes if self.size > 1 else 0
+
+    @staticmethod
+    def own_address() -> str:
+        """Return where the other ranks find this one."""
+        return post().address
+
+    def launch(
+        self,
+        stream: int,
+        what: str,
+        run: Callable[[Call], None],
+        reads: Sequence[memoryview],
+        writes: Sequence[memoryview],
+    ) -> None:
+        """Queue a collective on a stream."""
+        call = self.begin(what)
+        for observe in OBSERVERS:
+            observe(self, stream, call, reads, writes)
+        if self.size == 1 and is_idle(stream):
+            run(call)
+        else:
+            enqueue(stream, functools.partial(run, call))
+
+    def launch_transfers(self, stream: int, transfers: Sequence[Transfer]) -> None:
+        """Queue a batch of sends and receives on a stream."""
+        enqueue(stream, functools.partial(self.transfer, transfers))
 
     def begin(self, what: str) -> Call:
         """Note, on the host, that this rank enters a collective."""

@@ -1,14 +1,13 @@
 """HCCL's C functions: each reads its arguments, and queues its work on the caller's stream."""
 
 import ctypes
-import functools
 import threading
 import uuid
 from collections.abc import Callable, Sequence
 
 import torch
 
-from megatron_npu.emulator import faults, runtime
+from megatron_npu.emulator import faults
 from megatron_npu.emulator.hccl import collectives
 from megatron_npu.emulator.hccl.collectives import Reduction, split
 from megatron_npu.emulator.hccl.communicator import (
@@ -18,7 +17,6 @@ from megatron_npu.emulator.hccl.communicator import (
     Communicator,
     Transfer,
 )
-from megatron_npu.emulator.hccl.post import post
 from megatron_npu.emulator.runtime import Address, Count, DeviceError, Number, implements, memory_at
 from megatron_npu.emulator.source import source_line
 
@@ -74,6 +72,7 @@ class _Group(threading.local):
 
 
 _group = _Group()
+_kind = Communicator
 
 
 def _elements(address: int, count: int, dtype: int, skipped: int = 0) -> memoryview:
@@ -109,18 +108,18 @@ def _launch(
     writes: Sequence[memoryview],
 ) -> None:
     faults.before_collective(group, [*reads, *writes])
-    call = group.begin(what)
-    for observe in OBSERVERS:
-        observe(group, stream, call, reads, writes)
-    if group.size == 1 and runtime.is_idle(stream):
-        run(call)
-    else:
-        runtime.enqueue(stream, functools.partial(run, call))
+    group.launch(stream, what, run, reads, writes)
+
+
+def use_communicators_of(kind: type[Communicator]) -> None:
+    """Have HCCL make its communicators of this class from now on."""
+    global _kind
+    _kind = kind
 
 
 @implements("HcclGetRootInfo")
 def _get_root_info(info: Address) -> None:
-    _write_text(info, f"hccl-{uuid.uuid4().hex} {post().address}")
+    _write_text(info, f"hccl-{uuid.uuid4().hex} {_kind.own_address()}")
 
 
 @implements("HcclCommInitRootInfoConfig")
@@ -128,7 +127,7 @@ def _create(size: Number, info: Address, rank: Number, config: Address, handle: 
     name, root = ctypes.string_at(info).decode().split()
     given = _Config.from_address(config)
     label = given.label.decode(errors="replace")
-    communicator = Communicator(name, root, rank, size, given.buffer_megabytes, label)
+    communicator = _kind(name, root, rank, size, given.buffer_megabytes, label)
     ctypes.c_size_t.from_address(handle).value = communicator.handle
 
 
@@ -343,7 +342,7 @@ def _transfer(handle: int, stream: int, items: Sequence[_Item]) -> None:
 def _start_transfers() -> None:
     while _group.transfers and not _group.depth:
         (handle, stream), transfers = _group.transfers.popitem()
-        runtime.enqueue(stream, functools.partial(COMMUNICATORS[handle].transfer, transfers))
+        COMMUNICATORS[handle].launch_transfers(stream, transfers)
 
 
 @implements("HcclGroupStart")

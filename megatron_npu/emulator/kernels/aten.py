@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.utils._pytree import tree_map_only
 
 from megatron_npu.emulator.kernels.registration import (
@@ -98,6 +99,8 @@ def _fused_adamw(
     require(not amsgrad, "amsgrad", "be False in the emulator")
     for *tensors, step in zip(self, grads, exp_avgs, exp_avg_sqs, state_steps, strict=True):
         _check_adam_state(step, *tensors)
+        if step.is_meta:
+            continue
         (p, g, m, v), t = (host(tensor).float() for tensor in tensors), host(step).item()
         m = beta1 * m + (1 - beta1) * (-g if maximize else g)
         v = beta2 * v + (1 - beta2) * g * g
@@ -129,6 +132,16 @@ def install() -> None:
                 kernel = torch.library.get_kernel(op, "PrivateUse1")
                 call = functools.partial(_call, function, op, kernel)
                 _library.impl(op, call, "PrivateUse1", with_keyset=True)
+
+
+def run_on_shapes(op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """Check a call on meta tensors against an NPU's limits, and return its meta results."""
+    function = _overrides.get(op._schema.name.partition("::")[2])
+    if function is None:
+        return op(*args, **kwargs)
+    with naming_the_operator(op):
+        given = named_arguments(op, args, kwargs)
+        return function(lambda **changes: op(*args, **kwargs | changes), **given)
 
 
 @functools.cache

@@ -117,7 +117,7 @@ def npu_fusion_attention(
 ) -> tuple[Any, ...]:
     """Return the output, the softmax statistics, and what backward needs to repeat the dropout."""
     operands = read_operands(query, key, value, head_num, input_layout)
-    if keep_prob < 1:
+    if keep_prob < 1 and not query.is_meta:
         seed, offset = _draw_from_default_generator()
     kept, numels = _dropout(keep_prob, seed, offset), 0
     out = torch.zeros(*operands.q.shape[:3], operands.v.shape[3])

@@ -133,6 +133,8 @@ def require_triangle(atten_mask: Tensor | None, sparse_mode: int) -> None:
 
 def _has_the_triangles_bytes(mask: Tensor) -> bool:
     """Every call of the kernel asks this of 4 MiB, and `torch.equal` takes five times as long."""
+    if mask.is_meta:
+        return True
     given, triangle = mask.bool().contiguous(), _triangle()
     addresses = (ctypes.c_void_p(tensor.data_ptr()) for tensor in (given, triangle))
     return _LIBC.memcmp(*addresses, ctypes.c_size_t(triangle.nbytes)) == 0
@@ -156,7 +158,7 @@ def read_bias(shape: tuple[int, ...], pse: Tensor, is_causal: bool) -> Hider:
         "pse",
         "be [B,N,Sq,Skv], [B,N,1,Skv], [1,N,Sq,Skv], or the last 1024 rows of a causal square",
     )
-    by_distance = torch.equal(pse[..., 1:, 1:], pse[..., :-1, :-1])
+    by_distance = pse.is_meta or torch.equal(pse[..., 1:, 1:], pse[..., :-1, :-1])
     require(by_distance, "pse", "depend on the distance alone if it is compressed")
     return lambda i, j: pse[:, :, -1].float()[..., (keys - 1 - i + j).clamp(max=keys - 1)]
 
@@ -165,6 +167,8 @@ def score_blocks(
     q: Tensor, k: Tensor, scale: float, hider: Hider | None, bias: Hider | None, may_be_blind: bool
 ) -> Iterator[tuple[slice, Tensor]]:
     """Yield some of one sequence's queries, and their scores with -inf where hidden."""
+    if q.is_meta:  # which has a shape, and no scores
+        return
     j = torch.arange(k.shape[2])
     for i in torch.arange(q.shape[2])[:, None].split(_BLOCK):
         rows = slice(int(i[0]), int(i[-1]) + 1)

@@ -13,6 +13,8 @@ def _spans(group_list: Tensor | None, total: int) -> list[slice]:
     assert group_list is not None
     is_vector = group_list.dtype == torch.int64 and group_list.dim() == 1
     require(is_vector and 0 < len(group_list) <= 1024, "group_list", "hold 1 to 1024 int64 values")
+    if group_list.is_meta:  # any split gives the results their shapes
+        return [slice(0, total)] + [slice(total, total)] * (len(group_list) - 1)
     ends = [0, *group_list.tolist()]
     require(ends == sorted(ends) and ends[-1] == total, "group_list", f"rise to {total}")
     return list(itertools.starmap(slice, itertools.pairwise(ends)))

@@ -23,11 +23,14 @@ def _communicator(
     require(x2.dim() == 2 and len(x2) == x1.shape[1], "x2", "be a matrix with the input's k rows")
     require(x2.is_contiguous() or x2.t().is_contiguous(), "x2", "be contiguous or transposed")
     require(256 <= x1.shape[1] < 65535, "input", "have k from 256 to 65534")
-    require(bias is None or not bias.any(), "bias", "be zero")
+    require(bias is None or bias.is_meta or not bias.any(), "bias", "be zero")
     group = next((each for each in COMMUNICATORS.values() if each.name == hcom), None)
     require(group and not group.is_destroyed, "hcom", "come from get_hccl_comm_name")
     assert group is not None
     require(world_size == group.size, "world_size", "be the communicator's size")
+    if "Ascend910_93" in torch.get_device_module("npu").get_device_name():  # in a rehearsal
+        require(world_size in (2, 4, 8, 16, 32), "world_size", "be 2, 4, 8, 16 or 32 on Atlas A3")
+        return group
     require(world_size in (2, 4, 8), "world_size", "be 2, 4 or 8 on Atlas A2")
     if _first_hcom is None:
         _first_hcom = hcom
@@ -37,6 +40,8 @@ def _communicator(
 
 def _exchange(group: Communicator, name: str, parts: Sequence[Tensor]) -> list[Tensor]:
     """Send each rank its part. That is work of the kernel's own stream, and not of HCCL's."""
+    if parts[0].is_meta:
+        return list(parts)
     call = group.begin(f"{name} of {list(parts[0].shape)} {parts[0].dtype}")
     sent = [part.flatten().view(torch.uint8).numpy().data for part in parts]
     try:

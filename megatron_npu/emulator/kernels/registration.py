@@ -50,7 +50,7 @@ def require_like(argument: str, tensor: Tensor, model: Tensor) -> None:
 
 def host(tensor: Tensor) -> Tensor:
     """Return a CPU tensor over the same bytes as a device's tensor."""
-    return torch.ops.npu_emulator.host(tensor.detach())
+    return tensor if tensor.is_meta else torch.ops.npu_emulator.host(tensor.detach())
 
 
 def install() -> None:
@@ -103,6 +103,19 @@ def _run(name: str, *args: Any, **kwargs: Any) -> Any:
             return result.detach().contiguous().to(device)
 
         return tree_map_only(Tensor, to_device, results)
+
+
+def run_on_shapes(op: OpOverload, given: dict[str, Any]) -> Any:
+    """Check a call on meta tensors against its kernel's limits, and return its meta results.
+
+    A limit on values holds only for the operands that are given as host tensors.
+    """
+    name = op._schema.name.partition("::")[2]
+    if name not in _kernels or op._schema.overload_name:
+        _refuse(op.name())
+    with naming_the_operator(op), torch.no_grad(), torch.device("meta"):
+        results = _kernels[name](**_taken_by(_kernels[name], op, given))
+        return tree_map_only(Tensor, Tensor.contiguous, results)
 
 
 def _taken_by(

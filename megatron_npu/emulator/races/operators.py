@@ -13,12 +13,7 @@ from megatron_npu.emulator.kernels.registration import named_arguments
 from megatron_npu.emulator.races import hangs
 from megatron_npu.emulator.races.detector import Detector, Use
 
-_READS_ONLY_THE_SHAPE = {
-    *("zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "randint_like"),
-    *("new_zeros", "new_ones", "new_full"),
-}
 _FAKE = torch._C._TorchDispatchModeKey.FAKE  # under which PyTorch only works out shapes
-_ON_THE_DEVICE = torch.DispatchKeySet(torch.DispatchKey.PrivateUse1)
 
 
 class Operators(TorchDispatchMode):
@@ -32,11 +27,8 @@ class Operators(TorchDispatchMode):
         kwargs = kwargs or {}
         if torch._C._get_dispatch_mode(_FAKE) or not isinstance(op, OpOverload):
             return op(*args, **kwargs)
-        if not set(types) <= {
-            Tensor,
-            torch.nn.Parameter,
-        }:  # as a DTensor, which comes back
-            return NotImplemented
+        if not set(types) <= {Tensor, torch.nn.Parameter}:
+            return NotImplemented  # a DTensor comes back with its local tensors
         if facts.decomposes(op):
             with self:
                 return op.decompose(*args, **kwargs)
@@ -56,7 +48,7 @@ class Operators(TorchDispatchMode):
         if not any(map(facts.is_on_device, tree_leaves((args, kwargs)))):
             return op(*args, **kwargs)
         with self:
-            return op.redispatch(_ON_THE_DEVICE, *args, **kwargs)
+            return op.redispatch(facts.ON_THE_DEVICE, *args, **kwargs)
 
     def _observe(self, op: OpOverload, given: dict[str, Any], result: Any) -> None:
         name, uses = facts.name_of(op), _uses(op, given, result)
@@ -80,7 +72,7 @@ class Operators(TorchDispatchMode):
 
 def _uses(op: OpOverload, given: dict[str, Any], result: Any) -> list[Use]:
     uses = []
-    if facts.name_of(op) not in _READS_ONLY_THE_SHAPE:
+    if facts.name_of(op) not in facts.READS_ONLY_THE_SHAPE:
         for argument in op._schema.arguments:
             uses += [(x, argument.is_write) for x in tree_leaves(given.get(argument.name))]
     if not op._schema.is_mutable:

@@ -83,6 +83,15 @@ def write_profile(settings: ProfilerSettings, megatron_flags: list[str]) -> Path
 
     Every rank must call this. The first one prints the progress and writes the file.
     """
+    profile = measure_profile(settings, megatron_flags)
+    if is_first_rank():
+        profile.write(settings.folder)
+    dist.barrier()
+    return settings.folder / NAME
+
+
+def measure_profile(settings: ProfilerSettings, megatron_flags: list[str]) -> Profile:
+    """Measure as `write_profile` does, and only make sure that the folder can be written to."""
     schedule = settings.schedule()
     try:
         settings.folder.mkdir(parents=True, exist_ok=True)
@@ -95,10 +104,7 @@ def write_profile(settings: ProfilerSettings, megatron_flags: list[str]) -> Path
     model = _model(flags.validated, settings.label)
     points, optimizer = _sweep(flags, schedule, settings.warm_up, model, hardware)
     links = measure_links(hardware.ranks_per_node, settings.repeats[0])
-    if is_first_rank():
-        Profile(model, hardware, optimizer, links, points).write(settings.folder)
-    dist.barrier()
-    return settings.folder / NAME
+    return Profile(model, hardware, optimizer, links, points)
 
 
 def _parsed(flags: list[str]) -> _ModelFlags:

@@ -1,0 +1,138 @@
+"""Compare rehearsals with runs that were recorded on Ascend hardware, and fit the clock to them.
+
+    megatron-npu emulate -- python -m benchmarks.rehearsal RUNS.jsonl
+
+Each line of the file is one run: its `name`, `devices`, `flags` and `step_ms`, and in `memory_mib`
+the `resting` and `first_peak` of some ranks. The runs are taken to be on the default chip.
+"""
+
+import dataclasses
+import json
+import sys
+from pathlib import Path
+
+import numpy
+
+import megatron_npu
+from megatron_npu.backends.chips import ALIASES, CHIPS
+from megatron_npu.rehearsal.clock.costs import Constants, Costs
+from megatron_npu.rehearsal.clock.step import timelines
+from megatron_npu.rehearsal.request import Request
+
+CHIP = CHIPS[ALIASES["A2"]]
+# MindSpeed's flags that we lack, each with our flags for the same thing if there are any.
+REPLACED = {
+    "--disable-gloo-group": "",
+    "--enable-recompute-layers-per-pp-rank": "",
+    "--kv-head-repeat-before-uly-alltoall": "",
+    "--mla-mm-split": "",
+    "--noop-layers 2,3": "--pipeline-model-parallel-layout Ett|mL",
+    "--num-layers 4 --hidden-size 7168": "--num-layers 2 --hidden-size 7168",
+    "--recompute-activation-function": "",
+    "--recompute-activation-function-num-layers 1": "",
+    "--recompute-in-advance": "",
+    "--recompute-norm": "",
+    "--recompute-norm-num-layers 8": "",
+    "--swap-attention": "",
+    "--ulysses-degree-in-cp 2": "--hierarchical-context-parallel-sizes 2 2",
+    "--use-ascend-mc2": "--use-mc2",
+    "--use-cp-send-recv-overlap": "",
+    "--use-glm-rope": "",
+}
+NAMES = [field.name for field in dataclasses.fields(Constants)]
+SHARES = ("matmul", "attention", "memory", "link")  # which cannot exceed 1
+FIRST_GUESS = Constants(0.8, 0.55, 0.65, 0.7, 50e-6, 100e-6)
+# How strongly the fit is drawn to that guess: a constant that is e times off weighs like a run
+# that is this far off. Thirteen runs do not tell all six constants apart.
+PULL = 0.1
+CLOSE = 0.1
+ROUNDS = 5
+
+
+def without_what_we_lack(flags):
+    """Return the flags that we take, and those that were left out or replaced."""
+    flags, changed = f" {flags} ", []
+    for theirs, ours in REPLACED.items():
+        if f" {theirs} " in flags:
+            flags = flags.replace(f" {theirs} ", f" {ours} ")
+            changed.append(f"{theirs} -> {ours}" if ours else theirs)
+    return tuple(flags.split()), changed
+
+
+def constants_of(logarithms):
+    return Constants(*numpy.exp(logarithms).tolist())
+
+
+def errors(runs, logarithms):
+    """Return the logarithm of each run's modelled step over its recorded one."""
+    costs = Costs(CHIP, constants_of(logarithms))
+    steps = [
+        max(stage.end for stage in timelines(each.recordings, each.job.repeats, costs))
+        for _, each in runs
+    ]
+    return numpy.log(numpy.array(steps) * 1000 / [run["step_ms"] for run, _ in runs])
+
+
+def fit(runs):
+    """Return the logarithms of the constants, by Gauss-Newton steps from the first guess."""
+    guess = numpy.log(dataclasses.astuple(FIRST_GUESS))
+    highest = numpy.array([0.0 if name in SHARES else numpy.inf for name in NAMES])
+    point, identity = guess, numpy.eye(len(NAMES))
+    for _ in range(ROUNDS):
+        here = errors(runs, point)
+        slopes = numpy.array([(errors(runs, point + 0.05 * x) - here) / 0.05 for x in identity]).T
+        # These weights make it the absolute errors that count, and not their squares.
+        weights = numpy.sqrt(CLOSE / numpy.maximum(abs(here), CLOSE))
+        system = numpy.vstack([weights[:, None] * slopes, PULL * identity])
+        wanted = -numpy.r_[weights * here, PULL * (point - guess)]
+        step = numpy.linalg.lstsq(system, wanted, rcond=None)[0]
+        point = numpy.minimum(point + step, highest)
+    return point
+
+
+def print_memory(run, rehearsal, left_out):
+    stages = {played.stage.rank: played.stage for played in rehearsal.stages}
+    print(f"{run['name']}, left out or replaced: {', '.join(left_out) or 'nothing'}")
+    for recorded in run["memory_mib"]:
+        # The stages have consecutive ranks, and each of a stage's holds what its first does.
+        stage = stages[max(rank for rank in stages if rank <= recorded["rank"])]
+        ours = {
+            "resting": stage.resting_bytes / 2**20,
+            "first_peak": stage.first_peak_bytes / 2**20,
+        }
+        sizes = (
+            f"{key} {recorded[key]}, ours {n:.0f} ({n / recorded[key] - 1:+.1%})"
+            for key, n in ours.items()
+        )
+        print(f"  rank {recorded['rank']}, MiB: {'; '.join(sizes)}", flush=True)
+
+
+def print_times(runs):
+    shipped = numpy.expm1(errors(runs, numpy.log(dataclasses.astuple(Constants()))))
+    print(f"\nFitted to all runs: {constants_of(fit(runs))}")
+    print("The step's error with the constants that we ship, and with the run left out of the fit:")
+    left_out = []
+    for index, (run, _) in enumerate(runs):
+        others = runs[:index] + runs[index + 1 :]
+        left_out.append(numpy.expm1(errors([runs[index]], fit(others)))[0])
+        figures = f"{run['step_ms']:6} ms{shipped[index]:+8.1%}{left_out[-1]:+8.1%}"
+        print(f"  {run['name']:36}{figures}", flush=True)
+    means = f"{numpy.abs(shipped).mean():8.1%}{numpy.abs(left_out).mean():8.1%}"
+    print(f"  {'mean of the absolute errors':45}{means}")
+
+
+def main(path):
+    megatron_npu.exec_adaptation()
+    from megatron_npu.rehearsal.rehearsal import play_stages, validate
+
+    runs = []
+    for run in map(json.loads, Path(path).read_text().splitlines()):
+        flags, left_out = without_what_we_lack(run["flags"])
+        request = Request(flags, run["devices"], CHIP)
+        runs.append((run, play_stages(request, validate(request)[0])))
+        print_memory(*runs[-1], left_out)
+    print_times(runs)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

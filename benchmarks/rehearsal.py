@@ -6,7 +6,6 @@ Each line of the file is one run: its `name`, `devices`, `flags` and `step_ms`, 
 the `resting` and `first_peak` of some ranks. The runs are taken to be on the default chip.
 """
 
-import dataclasses
 import json
 import sys
 from pathlib import Path
@@ -39,11 +38,11 @@ REPLACED = {
     "--use-cp-send-recv-overlap": "",
     "--use-glm-rope": "",
 }
-NAMES = [field.name for field in dataclasses.fields(Constants)]
+# The host's time for a launch is not fitted, because only one of the runs is bound by it.
+FIRST_GUESS = {"matmul": 0.8, "attention": 0.55, "memory": 0.65, "link": 0.7, "collective": 1e-4}
 SHARES = ("matmul", "attention", "memory", "link")  # which cannot exceed 1
-FIRST_GUESS = Constants(0.8, 0.55, 0.65, 0.7, 50e-6, 100e-6)
 # How strongly the fit is drawn to that guess: a constant that is e times off weighs like a run
-# that is this far off. Thirteen runs do not tell all six constants apart.
+# that is this far off. Thirteen runs do not tell all five constants apart.
 PULL = 0.1
 CLOSE = 0.1
 ROUNDS = 5
@@ -60,7 +59,7 @@ def without_what_we_lack(flags):
 
 
 def constants_of(logarithms):
-    return Constants(*numpy.exp(logarithms).tolist())
+    return Constants(**dict(zip(FIRST_GUESS, numpy.exp(logarithms).tolist(), strict=True)))
 
 
 def errors(runs, logarithms):
@@ -75,9 +74,9 @@ def errors(runs, logarithms):
 
 def fit(runs):
     """Return the logarithms of the constants, by Gauss-Newton steps from the first guess."""
-    guess = numpy.log(dataclasses.astuple(FIRST_GUESS))
-    highest = numpy.array([0.0 if name in SHARES else numpy.inf for name in NAMES])
-    point, identity = guess, numpy.eye(len(NAMES))
+    guess = numpy.log(list(FIRST_GUESS.values()))
+    highest = numpy.array([0.0 if name in SHARES else numpy.inf for name in FIRST_GUESS])
+    point, identity = guess, numpy.eye(len(FIRST_GUESS))
     for _ in range(ROUNDS):
         here = errors(runs, point)
         slopes = numpy.array([(errors(runs, point + 0.05 * x) - here) / 0.05 for x in identity]).T
@@ -108,7 +107,8 @@ def print_memory(run, rehearsal, left_out):
 
 
 def print_times(runs):
-    shipped = numpy.expm1(errors(runs, numpy.log(dataclasses.astuple(Constants()))))
+    logarithms = numpy.log([getattr(Constants(), name) for name in FIRST_GUESS])
+    shipped = numpy.expm1(errors(runs, logarithms))
     print(f"\nFitted to all runs: {constants_of(fit(runs))}")
     print("The step's error with the constants that we ship, and with the run left out of the fit:")
     left_out = []

@@ -22,16 +22,16 @@ class Constants:
         matmul, attention: the share of the chip's peak flops that these kernels reach.
         memory: the share of the memory's bandwidth that a kernel reaches.
         link: the share of a link's bandwidth that HCCL reaches.
-        launch: the host's seconds for one kernel, with the Python that leads to it.
+        launch: the host's seconds for one kernel, with the Python that leads to it. Assumed.
         collective: the host's seconds for one call of HCCL, and also that call's least time.
     """
 
-    matmul: float = 0.92
+    matmul: float = 0.90
     attention: float = 0.33
-    memory: float = 0.49
-    link: float = 0.76
-    launch: float = 19e-6
-    collective: float = 340e-6
+    memory: float = 0.51
+    link: float = 0.73
+    launch: float = 25e-6
+    collective: float = 310e-6
 
 
 @dataclass(frozen=True)

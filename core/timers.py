@@ -12,7 +12,7 @@ from megatron_npu.patching import Patcher
 from megatron_npu.releases import Releases
 
 if TYPE_CHECKING:
-    from megatron.core.timers import Timer
+    from megatron.core.timers import Timer, Timers
 
 
 def elapsed(
@@ -29,9 +29,13 @@ def elapsed(
     return seconds
 
 
-def times_on_the_host(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def times_on_the_host(
+    original: Callable[..., Any], self: Timers, names: list[str], *args: Any, **kwargs: Any
+) -> Any:
     """Copy all ranks' times to the host at once, so that reading each is no host sync."""
-    times = original(*args, **kwargs)
+    if torch.distributed.get_world_size() == 1 and self._timers.keys().isdisjoint(names):
+        return torch.zeros(1, len(names), device="cpu")
+    times = original(self, names, *args, **kwargs)
     return None if times is None else times.cpu()
 
 

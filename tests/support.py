@@ -7,12 +7,14 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import megatron_npu
+from megatron_npu.ops import trial
 from tests.harness.forkserver import ROOT
 from tests.harness.launch import RANK_VARIABLES, Launch, end
 
@@ -44,6 +46,20 @@ class Calls(TorchDispatchMode):
     def npu(self):
         # Some public operators pass through a private one.
         return {name[5:].lstrip("_") for name in self.counts if name.startswith("npu::")}
+
+
+@contextlib.contextmanager
+def fresh_trials(may_pass=True):
+    """Have the newer kernels tried anew inside, and after. Unless they `may_pass`, all fail."""
+    failing = mock.patch.object(trial.Trial, "_run", return_value="needs a newer torch_npu or CANN")
+    try:
+        with contextlib.nullcontext() if may_pass else failing:
+            for each in trial.TRIALS:
+                each.forget()
+            yield
+    finally:
+        for each in trial.TRIALS:
+            each.forget()
 
 
 def assert_close(actual, expected, dtype=torch.float32):

@@ -34,6 +34,8 @@ def make_backward_post_hook(
     Such an operator leaves `param.grad` empty, which the hook must then accept.
     """
     hook = original(self, param)
+    if not options.fuses(self.config, "weight_gradient") and hasattr(param, "main_grad"):
+        setattr(param.main_grad, main_grad.UNFUSED, True)
     fuses = options.value(self.config, "optimization_level") > 0
     if not (fuses and self.config.gradient_accumulation_fusion):
         vars(param).pop(main_grad.MARK, None)

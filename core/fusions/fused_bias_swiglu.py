@@ -16,7 +16,7 @@ def bias_swiglu_impl(
     """Add the bias, if there is one, and apply SwiGLU."""
     if _asks_for_more(*args, *kwargs.values()):
         return original(input, bias, *args, **kwargs)
-    return swiglu(input if bias is None else input + bias)
+    return swiglu(input, bias)
 
 
 def weighted_bias_swiglu_impl(
@@ -30,8 +30,7 @@ def weighted_bias_swiglu_impl(
     """Do the same in an expert, and multiply by each token's probability."""
     if _asks_for_more(*args, *kwargs.values()):
         return original(input, bias, weights, *args, **kwargs)
-    output = swiglu(input if bias is None else input + bias)
-    return (output * weights.view(*output.shape[:-1], 1)).to(input.dtype)
+    return swiglu(input, bias, weights.view(*input.shape[:-1], 1))
 
 
 def _asks_for_more(*extras: Any) -> bool:

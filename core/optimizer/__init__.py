@@ -11,7 +11,7 @@ from megatron.core.utils import get_model_config
 from megatron_npu.core.distributed.torch_fully_sharded_data_parallel import (
     TorchFullyShardedDataParallel,
 )
-from megatron_npu.core.optimizer import distrib_optimizer, optimizer
+from megatron_npu.core.optimizer import clip_grads, distrib_optimizer, optimizer
 from megatron_npu.features import clipping, optimizer_instances
 from megatron_npu.features.fsdp import sharded
 from megatron_npu.ops import usage
@@ -69,6 +69,7 @@ def patch_optimizer(patcher: Patcher) -> None:
     )
     optimizer.patch(patcher)
     distrib_optimizer.patch(patcher)
+    clip_grads.patch(patcher)
     patcher.wrap(
         f"{package}.get_megatron_optimizer",
         get_megatron_optimizer,

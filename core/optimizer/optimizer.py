@@ -42,6 +42,15 @@ def scale_loss(original: Callable[..., Tensor], self: MegatronOptimizer, loss: T
     return original(self, loss)
 
 
+def get_loss_scale(original: Callable[[Any], Tensor], self: MegatronOptimizer) -> Tensor:
+    """Without a loss scaler the scale is a constant, which no log need read from the device."""
+    scale = original(self)
+    if getattr(self, "grad_scaler", None) is None:
+        scale = scale.detach()
+        vars(scale)["item"] = lambda: 1.0
+    return scale
+
+
 def copy_tensors(
     this: list[Tensor], that: list[Tensor], overflow_buf: Tensor | None = None
 ) -> None:
@@ -117,6 +126,12 @@ def patch(patcher: Patcher) -> None:
         scale_loss,
         why="In bf16 the loss and its gradient are multiplied by 1",
     )
+    for optimizer in ("MixedPrecisionOptimizer", "FP32Optimizer"):
+        patcher.wrap(
+            f"megatron.core.optimizer.optimizer.{optimizer}.get_loss_scale",
+            get_loss_scale,
+            why="Logging a loss scale of 1 is a host sync",
+        )
     patcher.replace(
         "megatron.core.optimizer.optimizer._multi_tensor_copy_this_to_that",
         copy_tensors,

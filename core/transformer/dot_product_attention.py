@@ -1,7 +1,7 @@
 """The attention module under both the local and Transformer Engine's layer specs.
 
-It adds the fused operator, packed input, context parallelism, sliding windows and ALiBi to
-Megatron's own, and leaves to that whatever only it computes.
+It adds the fused operator, packed input, context parallelism, sliding windows, ALiBi and sinks
+to Megatron's own, and leaves to that whatever only it computes.
 """
 
 from __future__ import annotations
@@ -121,8 +121,8 @@ class DotProductAttention(UpstreamDotProductAttention):
         ranks, group = (parallel.group.size(), parallel.group) if parallel else (1, None)
         packing = read_unpacked(len(key) * ranks, ranks) if parallel else None
         scores = Scores(batch, heads, queries, len(key) * ranks, group)
-        causal, mask = self.masking(attention_mask, scores, causal or is_cached)
-        spec = self._spec(causal, mask, decoding=is_cached and self.fuses_decoding)
+        masking = self.masking(attention_mask, scores, causal or is_cached)
+        spec = self._spec(*masking, decoding=is_cached and self.fuses_decoding)
         return self._attend(query, key, value, spec, packing).flatten(2)
 
     def masking(self, mask: Any, scores: Scores, causal: bool) -> Masking:
@@ -153,17 +153,26 @@ class DotProductAttention(UpstreamDotProductAttention):
         else:
             output = _without_padding(q, k, v, spec, queries, keys, self._attend)
         if queries.is_padded:
-            output = output.index_fill(0, padding_rows(queries, ranks, rank).index(q.device), 0)
+            is_padding = padding_rows(queries, ranks, rank).mask(len(output), q.device)
+            output = output.masked_fill(is_padding[:, None, None, None], 0)
         return output.flatten(1) if query.dim() == 3 else output.flatten(2)
 
-    def _spec(self, causal: bool, mask: Tensor | None = None, decoding: bool = False) -> Spec:
+    def _spec(
+        self,
+        causal: bool,
+        mask: Tensor | None = None,
+        may_hide_all_keys: bool = True,
+        decoding: bool = False,
+    ) -> Spec:
         left, right = (None if reach == -1 else reach for reach in self.window_size or (-1, -1))
         return Spec(
             # Query-key layer scaling divides before the softmax and multiplies inside it.
             scale=self.softmax_scale * (self.scale_mask_softmax.scale or 1),
             window=(left, 0 if causal else right),
             mask=mask,
+            may_hide_all_keys=may_hide_all_keys,
             slopes=self.slopes,
+            sinks=compat.newer_attribute(self, "softmax_offset"),
             dropout=self.attention_dropout.p if self.training else 0.0,
             fused=self.fused,
             decoding=decoding,
@@ -192,8 +201,6 @@ class DotProductAttention(UpstreamDotProductAttention):
 
     def _feature_without_kernel(self) -> str | None:
         """Name the feature of this layer that only Megatron's unfused attention has, if any."""
-        if compat.newer_attribute(self, "softmax_offset") is not None:
-            return "softmax offset"
         if compat.newer_attribute(self, "softcap") is not None:
             return "logit softcapping"
         return None
@@ -202,6 +209,8 @@ class DotProductAttention(UpstreamDotProductAttention):
         window = self._spec(self.is_causal).window
         if self.unfused_feature:
             feature = self.unfused_feature
+        elif compat.newer_attribute(self, "softmax_offset") is not None:
+            feature = "softmax offset"
         elif self.attention_type == "cross":
             feature = "cross attention"
         elif window != FULL and window[1] != 0:

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.util
+import re
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -109,6 +110,12 @@ def _always_sorting(topk: Callable[..., Any]) -> Callable[..., Any]:
 def cann_version() -> str:
     """Return the version of CANN, or an empty string if CANN does not say."""
     return importlib.import_module("torch_npu.npu.utils").get_cann_version()
+
+
+def has_cann(release: str) -> bool:
+    """Whether CANN is of this release, such as "8.5", or a later one. False if it does not say."""
+    found = re.match(r"\d+\.\d+", cann_version())
+    return found is not None and Version(found[0]) >= Version(release)
 
 
 @functools.cache

@@ -57,7 +57,7 @@ def run_model(forward: Callable[..., Any], model: GPTModel, *args: Any, **kwargs
     """Call Megatron's `forward` on a model, with the fused loss if this call allows it."""
     if not _only_the_loss_reads_logits(model, _signature(forward).bind(model, *args, **kwargs)):
         return forward(model, *args, **kwargs)
-    usage.ran("cross_entropy", usage.PYTORCH_FORM)  # the summary comes before the loss
+    usage.chosen("cross_entropy")  # the summary comes before the loss
     layer = model.output_layer
     with (
         shadowing(layer, forward=functools.partial(_defer, layer)),

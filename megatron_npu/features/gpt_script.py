@@ -18,6 +18,7 @@ from torch import Tensor
 from megatron_npu import compat
 from megatron_npu.data.instruction_dataset import InstructionDataset
 from megatron_npu.errors import SetupError
+from megatron_npu.ops.transfer import to_device
 from megatron_npu.patching.targets import is_installed
 from megatron_npu.settings.exclusions import OUR_SCRIPT
 from megatron_npu.settings.options import get
@@ -119,8 +120,7 @@ def datasets(sample_counts: list[int], vp_stage: int | None = None) -> Any:
 def forward_step(batches: Iterator[dict[str, Tensor]], model: Any) -> tuple[Tensor, Any]:
     """Return one micro-batch's loss for each token, and the function that reduces them."""
     tokens, positions, mask, labels, loss_mask = (
-        None if x is None else own_positions(x).cuda(non_blocking=True)
-        for x in map(next(batches).get, _INPUTS)
+        None if x is None else to_device(own_positions(x)) for x in map(next(batches).get, _INPUTS)
     )
     token_losses = model(tokens, positions, mask, labels=labels, loss_mask=loss_mask)
     return token_losses, functools.partial(_loss, loss_mask)

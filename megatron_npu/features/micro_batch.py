@@ -20,6 +20,7 @@ from torch import Tensor
 from megatron_npu.data.collation import IS_PADDING
 from megatron_npu.layers.packed_seq_params import read_unpacked
 from megatron_npu.ops.packing import held_rows
+from megatron_npu.ops.transfer import to_device
 from megatron_npu.settings.options import get, parsed_arguments
 
 
@@ -40,13 +41,13 @@ class MicroBatch:
     def lengths(self) -> Tensor:
         """Each sample's length without its padding, on the device."""
         assert self.is_padding is not None
-        return (~self.is_padding).sum(1).float().cuda()
+        return to_device((~self.is_padding).sum(1).float())
 
     @functools.cached_property
     def own_padding(self) -> Tensor:
         """The padding of this context-parallel rank, as [positions, batch] on the device."""
         assert self.is_padding is not None
-        return own_positions(self.is_padding).t().contiguous().cuda()
+        return to_device(own_positions(self.is_padding).t().contiguous())
 
 
 _current: ContextVar[MicroBatch | None] = ContextVar("micro_batch", default=None)
@@ -121,7 +122,7 @@ def with_attention_mask(
     given = args[2] if len(args) > 2 else kwargs.get("attention_mask")
     if known is None or known.attention_mask is None or given is not None:
         return args, kwargs
-    mask = own_positions(known.attention_mask).cuda()
+    mask = to_device(own_positions(known.attention_mask))
     if len(args) > 2:
         return (*args[:2], mask, *args[3:]), kwargs
     return args, kwargs | {"attention_mask": mask}

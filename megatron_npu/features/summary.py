@@ -43,7 +43,10 @@ class Summary:
         packages = ("torch", "torch_npu") if self._backend.name == "npu" else ("torch",)
         versions = ", ".join(f"{name} {sys.modules[name].__version__}" for name in packages)
         sections = {
-            "in use": [f"{name} ({', '.join(sorted(f))})" for name, f in usage.forms.items()],
+            "in use": [
+                f"{name} ({', '.join(sorted(forms))})" if forms else name
+                for name, forms in usage.forms.items()
+            ],
             "fell back": [
                 f"{name} ({'; '.join(sorted(w))})" for name, w in usage.fallbacks.items()
             ],

@@ -49,6 +49,7 @@ class Masking(NamedTuple):
 
     causal: bool
     mask: Tensor | None  # four dimensions; True hides
+    may_hide_all_keys: bool = True  # from some query
 
 
 def read_mask(mask: Tensor | None, scores: Scores, *, causal: bool, reader: object) -> Masking:
@@ -108,9 +109,17 @@ def _simplified(mask: Tensor, scores: Scores, causal: bool, forward_pass: int) -
 
     # Worth one host sync: causal kernels skip half the work, and read no mask.
     future = torch.arange(scores.keys, device=mask.device) > positions[:, None]
-    findings = torch.stack([(future & ~hidden).any(), (hidden & ~future).any()]).int()
+    own_key = hidden.expand(-1, -1, -1, scores.keys).gather(3, _own_columns(hidden, positions))
+    findings = torch.stack(
+        [(future & ~hidden).any(), (hidden & ~future).any(), own_key.any()]
+    ).int()
     if group is not None:  # all ranks must choose the same collectives
         dist.all_reduce(findings, group=group)
-    shows_future, hides_past = findings.tolist()
+    shows_future, hides_past, hides_own_key = findings.tolist()
     causal = causal or not shows_future
-    return Masking(causal, None if causal and not hides_past else hidden)
+    may_hide_all_keys = bool(hides_own_key) or scores.queries > scores.keys
+    return Masking(causal, None if causal and not hides_past else hidden, may_hide_all_keys)
+
+
+def _own_columns(hidden: Tensor, positions: Tensor) -> Tensor:
+    return positions.clamp(min=0)[:, None].expand(*hidden.shape[:3], 1)

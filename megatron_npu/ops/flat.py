@@ -9,6 +9,7 @@ from torch import Tensor
 # In elements. Joining a tensor below SMALL moves fewer bytes than a launch is worth.
 SMALL = 2**20
 MOST_JOINED = 2**24
+_LONGEST_RUN = 2**26  # of large tensors, which are copied once when they are first pooled
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -31,6 +32,26 @@ def batches(tensors: Sequence[Tensor], eligible: Sequence[bool]) -> Iterator[lis
         size += tensor.numel()
     if batch:
         yield batch
+
+
+def runs(tensors: Sequence[Tensor], indices: Sequence[int]) -> list[list[int]]:
+    """Split some of the tensors' indices into those that lie back to back, in memory's order."""
+    found: list[list[int]] = []
+    size = 0
+    for index in sorted(indices, key=lambda index: tensors[index].data_ptr()):
+        size += tensors[index].numel()
+        if found and size <= _LONGEST_RUN and _follows(tensors[found[-1][-1]], tensors[index]):
+            found[-1].append(index)
+        else:
+            found.append([index])
+            size = tensors[index].numel()
+    return found
+
+
+def _follows(first: Tensor, second: Tensor) -> bool:
+    is_shared = first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
+    is_dense = first.is_contiguous() and second.is_contiguous()
+    return is_shared and is_dense and first.data_ptr() + first.nbytes == second.data_ptr()
 
 
 def joined(tensors: Sequence[Tensor]) -> Tensor:

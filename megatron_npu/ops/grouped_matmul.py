@@ -3,7 +3,7 @@
 torch_npu's kernel has no derivative, so the backward pass is written here.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,8 @@ from torch.autograd.function import once_differentiable
 from megatron_npu.backends import npu
 from megatron_npu.ops.dispatch import takes_npu_kernel
 from megatron_npu.ops.groups import Groups
+from megatron_npu.ops.main_grad import main_grad_of, takes_16_bit_gemms
+from megatron_npu.ops.trial import Draw, Trial
 
 _LONGEST_STACK, _LONGEST_LIST = 1024, 128
 _ONE_RESULT = 3  # split_item
@@ -99,9 +101,7 @@ def _multiply(
 def _outer_products(a: Tensor, b: Tensor, groups: Groups, on_npu: bool) -> Tensor:
     """Return a.T @ b over each group's rows, as [groups, a's width, b's width]."""
     if on_npu:
-        # Ascend does not say what an empty group's result holds.
-        products = _kernel(a.t(), [b], groups, _SPLIT_INNER)
-        return products.masked_fill_(groups.is_empty[:, None, None], 0)
+        return _kernel(a.t(), [b], groups, _SPLIT_INNER)  # which is zero for an empty group
     shape = len(groups.counts), a.shape[1], b.shape[1]
     if not len(a):
         return a.new_zeros(shape)
@@ -118,25 +118,45 @@ def _outer_products(a: Tensor, b: Tensor, groups: Groups, on_npu: bool) -> Tenso
 
 def _accumulate(
     grad: Tensor, x: Tensor, groups: Groups, on_npu: bool, main_grads: list[Tensor]
-) -> Sequence[Tensor]:
-    """Add the weights' gradients to `main_grads`, and return a stand-in for each.
-
-    Megatron's DDP needs some gradient for its hook to run.
-    """
+) -> None:
+    """Add the weights' gradients to `main_grads`."""
     if not on_npu and x.dtype == main_grads[0].dtype:
         parts = zip(grad.split(groups.sizes), x.split(groups.sizes), main_grads, strict=True)
         for grads, inputs, main_grad in parts:
             if len(inputs):
                 main_grad.addmm_(grads.t(), inputs)
-        return [torch.empty_like(main_grad) for main_grad in main_grads]
-    products = _outer_products(grad, x, groups, on_npu)
+        return
     stack = as_stack(main_grads)
-    if stack is not None:
-        stack.add_(products)
+    may_fuse = on_npu and x.element_size() == 2 and takes_16_bit_gemms(main_grads[0])
+    if stack is not None and may_fuse and _ADDING_GEMM.passes(x.device):
+        _add_outer_products(stack, grad, x, groups)
+    elif stack is not None:
+        stack.add_(_outer_products(grad, x, groups, on_npu))
     else:
+        products = _outer_products(grad, x, groups, on_npu)
         for main_grad, product in zip(main_grads, products, strict=True):
             main_grad.add_(product)
-    return products.unbind()
+
+
+def _add_outer_products(total: Tensor, a: Tensor, b: Tensor, groups: Groups) -> Tensor:
+    return torch.ops.npu.npu_grouped_matmul_add_(total, a, b, groups.ends)
+
+
+def _check_adding_gemm(draw: Draw) -> Iterator[tuple[Tensor, Tensor]]:
+    sizes = [40, 0, 1, 87]
+    a, b = draw(sum(sizes), 96), draw(sum(sizes), 64)
+    groups = Groups(torch.tensor(sizes, device=a.device), sizes)
+    start = torch.full((len(sizes), 96, 64), 4097.0, device=a.device)  # which 16 bits would round
+    added = _add_outer_products(start.clone(), a, b, groups) - start
+    yield added, _outer_products(a, b, groups, on_npu=False)
+
+
+_ADDING_GEMM = Trial(
+    "npu_grouped_matmul_add_",
+    "adding the experts' weight gradients in the GEMM",
+    "a GEMM and then an add",
+    _check_adding_gemm,
+)
 
 
 class _GroupedLinear(torch.autograd.Function):
@@ -148,6 +168,7 @@ class _GroupedLinear(torch.autograd.Function):
         ctx.groups, ctx.on_npu = groups, fused and _takes_kernel(x, operands)
         # Saved-tensor hooks may hand back other objects, which lack `main_grad`.
         ctx.accumulating = weights if accumulate else None
+        ctx.may_omit_grads = accumulate and all(main_grad_of(w) is not None for w in weights)
         ctx.save_for_backward(x if any(ctx.needs_input_grad[4:]) else None, *weights)
         return _multiply(x, operands, groups, ctx.on_npu, transpose=True)
 
@@ -166,7 +187,9 @@ class _GroupedLinear(torch.autograd.Function):
             and ctx.accumulating
             and all(hasattr(w, "grad_added_to_main_grad") for w in ctx.accumulating)
         ):
-            grads = _accumulate(grad, x, groups, on_npu, [w.main_grad for w in ctx.accumulating])
+            _accumulate(grad, x, groups, on_npu, [w.main_grad for w in ctx.accumulating])
+            if not ctx.may_omit_grads:  # Megatron's own DDP needs some gradient for its hook to run
+                grads = [torch.empty_like(weight) for weight in weights]
             for weight in ctx.accumulating:
                 weight.grad_added_to_main_grad = True
         elif x is not None:

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from megatron_npu.ops.transfer import to_device
+
 
 class Groups:
     """The number of rows in each group, kept on the device.
@@ -22,7 +24,7 @@ class Groups:
         if isinstance(counts, Groups):
             return counts
         counts = torch.as_tensor(counts)
-        return cls(counts.to(device), counts.tolist() if counts.is_cpu else None)
+        return cls(to_device(counts, device), counts.tolist() if counts.is_cpu else None)
 
     @functools.cached_property
     def sizes(self) -> list[int]:
@@ -32,14 +34,17 @@ class Groups:
     @functools.cached_property
     def ends(self) -> Tensor:
         """The row at which each group ends, on the device."""
-        return self.counts.cumsum(0)  # int64 from any integers
+        return self._ends.long()
 
     @functools.cached_property
-    def is_empty(self) -> Tensor:
-        return self.counts == 0
+    def _ends(self) -> Tensor:
+        """In int32, because an NPU sums int64 on its slow AI CPU."""
+        return self.counts.cumsum(0, dtype=torch.int32)
 
     def index_of_rows(self, rows: int) -> Tensor:
         """Return each row's group, without the host sync that `repeat_interleave` would cause."""
-        boundaries = self.ends[:-1]
-        marks = self.ends.new_zeros(rows + 1).index_add_(0, boundaries, torch.ones_like(boundaries))
-        return marks[:rows].cumsum(0)
+        boundaries = self._ends[:-1]
+        marks = boundaries.new_zeros(rows + 1).index_add_(
+            0, boundaries, torch.ones_like(boundaries)
+        )
+        return marks[:rows].cumsum(0, dtype=torch.int32)

@@ -3,7 +3,9 @@
 It walks the vocabulary and not the tokens, so each row of the weight's gradient is written once.
 """
 
-from collections.abc import Sequence
+import itertools
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,12 +13,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from megatron_npu.ops import usage
+from megatron_npu.ops import loss_kernels
 from megatron_npu.ops.dispatch import accumulation_type
 from megatron_npu.ops.main_grad import add_product_, main_grad_of
 
 # Logits up to this many are kept for backward. More are computed in chunks, and again in backward.
 CHUNK = 2**25
+_KERNELS_GRADIENT = 2**26  # the elements of the weight's gradient that one kernel may return
 _NEVER = -1e30  # finite, since a chunk may hold nothing else
 
 
@@ -36,15 +39,14 @@ def linear_cross_entropy(
     token in the loss, and as no token in the gradient. Tokens from `valid` on have no probability.
     `logits_per_chunk` defaults to `CHUNK`.
     """
-    usage.ran("cross_entropy", usage.PYTORCH_FORM)
     if group is not None and group.size() == 1:
         group = None
     first = 0 if group is None else group.rank() * len(weight)
     rows = targets.reshape(-1, 1)
     own = _Share(rows - first if first else rows, len(weight) if valid is None else valid - first)
     x = x.flatten(0, -2)
-    chunks = _chunks(x, weight, logits_per_chunk or CHUNK)
-    return _LinearCrossEntropy.apply(x, weight, own, group, chunks).view(targets.shape)
+    plan = _plan(x, weight, own, logits_per_chunk or CHUNK)
+    return _LinearCrossEntropy.apply(x, weight, own, group, plan).view(targets.shape)
 
 
 class _Share(NamedTuple):
@@ -54,10 +56,30 @@ class _Share(NamedTuple):
     valid: int
 
 
-def _chunks(x: Tensor, weight: Tensor, logits_per_chunk: int) -> list[slice]:
+class _Plan(NamedTuple):
+    """The chunks of the weight's rows, and which passes run on torch_npu's kernels."""
+
+    chunks: list[slice]
+    keeps_logits: bool
+    fuses_forward: bool = False
+    fuses_backward: bool = False
+
+
+def _plan(x: Tensor, weight: Tensor, own: _Share, logits_per_chunk: int) -> _Plan:
     # Not too narrow, since each chunk makes a pass over the gradient of x.
     width = max(logits_per_chunk // max(len(x), 1) // 128 * 128, 2 * x.shape[1])
-    return [slice(start, start + width) for start in range(0, len(weight), width)]
+    chunks = [slice(start, start + width) for start in range(0, len(weight), width)]
+    is_small, rows = len(chunks) == 1, min(own.valid, len(weight))
+    if not loss_kernels.has_forward(x, weight, rows):
+        return _Plan(chunks, is_small)
+    # The backward kernel always computes the weight's gradient, which is a GEMM too many for LoRA.
+    is_frozen = torch.is_grad_enabled() and not weight.requires_grad
+    if is_frozen or not loss_kernels.has_backward(x.device):
+        return _Plan(chunks, is_small, fuses_forward=not is_small)
+    # The kernels hold no logits, and see only the rows of valid tokens.
+    count = 1 if is_small else math.ceil(rows / max(_KERNELS_GRADIENT // x.shape[1], 256))
+    edges = [rows * index // count for index in range(count + 1)]
+    return _Plan(list(itertools.starmap(slice, itertools.pairwise(edges))), is_small, True, True)
 
 
 class _Chunk(NamedTuple):
@@ -107,49 +129,102 @@ class _LinearCrossEntropy(torch.autograd.Function):
         weight: Tensor,
         own: _Share,
         group: dist.ProcessGroup | None,
-        chunks: list[slice],
+        plan: _Plan,
     ) -> Tensor:
-        ctx.chunks, ctx.kept = chunks, None
-        parts = []
-        for columns in chunks:
-            chunk = _project(x, weight, own, columns)
-            parts.append((*_statistics(chunk), chunk.is_here))
-            if len(chunks) == 1:
-                ctx.kept = chunk, parts[0][0]
-            del chunk
-        is_whole = len(chunks) == 1 and group is None
+        is_whole = group is None and len(plan.chunks) == 1
+        if plan.fuses_forward:
+            x = x.contiguous()
+            parts, ctx.kept = _forward_on_kernels(x, weight, own, plan, is_whole)
+        else:
+            parts, ctx.kept = _forward_in_pytorch(x, weight, own, plan)
         peak, target, total = parts[0][:3] if is_whole else _merge(parts, group)
         ctx.save_for_backward(x, weight, own.targets, peak, total)
-        ctx.main_grad, ctx.is_whole, ctx.valid = main_grad_of(weight), is_whole, own.valid
+        ctx.plan, ctx.main_grad = plan, main_grad_of(weight)
+        ctx.is_whole, ctx.valid = is_whole, own.valid
         return total.log().sub_(target)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, targets, peak, total = ctx.saved_tensors
-        needs_x, needs_weight = ctx.needs_input_grad[:2]
+        saved = x, weight, *_ = ctx.saved_tensors
         grad_x, grad_weight = None, None
-        if needs_weight and ctx.main_grad is None:
-            grad_weight = torch.empty_like(weight)
-        scale = grad / total
-        for columns in ctx.chunks:
-            if ctx.kept:
-                chunk, own_peak = ctx.kept
-                ctx.kept = None  # it is about to be overwritten
-                scale = scale if ctx.is_whole else scale * (own_peak - peak).exp()
-            else:
-                chunk = _project(x, weight, _Share(targets, ctx.valid), columns)
-                chunk.scores.sub_(peak).exp_()
-            # softmax - one_hot(target), times the loss's gradient
-            hits = (grad * chunk.is_here).neg_()
-            grad_logits = chunk.scores.mul_(scale).scatter_add_(1, chunk.columns, hits).to(x.dtype)
-            del chunk
-            if needs_x:
-                part = grad_logits @ weight[columns]
-                grad_x = part if grad_x is None else grad_x.to(total.dtype).add_(part)
-            if grad_weight is not None:
-                torch.mm(grad_logits.t(), x, out=grad_weight[columns])
-            elif needs_weight:
-                add_product_(ctx.main_grad[columns], grad_logits.t(), x)
-            del grad_logits
+        if ctx.needs_input_grad[1] and ctx.main_grad is None:
+            is_covered = ctx.plan.chunks[-1].stop >= len(weight)
+            grad_weight = torch.empty_like(weight) if is_covered else torch.zeros_like(weight)
+        form = _backward_on_kernels if ctx.plan.fuses_backward else _backward_in_pytorch
+        for part in form(ctx, grad, saved, grad_weight):
+            grad_x = part if grad_x is None else grad_x.to(accumulation_type(x)).add_(part)
         return grad_x, grad_weight, None, None, None
+
+
+def _forward_in_pytorch(
+    x: Tensor, weight: Tensor, own: _Share, plan: _Plan
+) -> tuple[list[tuple[Tensor, ...]], Any]:
+    """Return each chunk's part for `_merge`, and what backward can use again."""
+    parts: list[tuple[Tensor, ...]] = []
+    for rows in plan.chunks:
+        chunk = _project(x, weight, own, rows)
+        parts.append((*_statistics(chunk), chunk.is_here))
+        if plan.keeps_logits:
+            return parts, (chunk, parts[0][0])
+        del chunk
+    return parts, None
+
+
+def _backward_in_pytorch(
+    ctx: Any, grad: Tensor, saved: Sequence[Tensor], grad_weight: Tensor | None
+) -> Iterator[Tensor]:
+    """Write the weight's gradient, and yield each chunk's share of the gradient of x."""
+    x, weight, targets, peak, total = saved
+    scale = grad / total
+    for rows in ctx.plan.chunks:
+        if ctx.kept:
+            chunk, own_peak = ctx.kept
+            ctx.kept = None  # it is about to be overwritten
+            scale = scale if ctx.is_whole else scale * (own_peak - peak).exp()
+        else:
+            chunk = _project(x, weight, _Share(targets, ctx.valid), rows)
+            chunk.scores.sub_(peak).exp_()
+        # softmax - one_hot(target), times the loss's gradient
+        hits = (grad * chunk.is_here).neg_()
+        grad_logits = chunk.scores.mul_(scale).scatter_add_(1, chunk.columns, hits).to(x.dtype)
+        del chunk
+        if ctx.needs_input_grad[0]:
+            yield grad_logits @ weight[rows]
+        if grad_weight is not None:
+            torch.mm(grad_logits.t(), x, out=grad_weight[rows])
+        elif ctx.needs_input_grad[1]:
+            add_product_(ctx.main_grad, grad_logits.t(), x, rows)
+        del grad_logits
+
+
+def _forward_on_kernels(
+    x: Tensor, weight: Tensor, own: _Share, plan: _Plan, is_whole: bool
+) -> tuple[list[tuple[Tensor, ...]], Any]:
+    """The same from the kernels. If only forward has one, it takes all rows in one call."""
+    spans = plan.chunks if plan.fuses_backward else [slice(0, min(own.valid, len(weight)))]
+    targets = own.targets.flatten()
+    chunks = [loss_kernels.project(x, weight, targets, s, plan.keeps_logits) for s in spans]
+    parts = []
+    for rows, chunk in zip(spans, chunks, strict=True):
+        part = chunk.peak[:, None], chunk.target[:, None], chunk.total[:, None]
+        is_here = () if is_whole else ((own.targets >= rows.start) & (own.targets < rows.stop),)
+        parts.append((*part, *is_here))
+    return parts, chunks if plan.fuses_backward else None
+
+
+def _backward_on_kernels(
+    ctx: Any, grad: Tensor, saved: Sequence[Tensor], grad_weight: Tensor | None
+) -> Iterator[Tensor]:
+    x, weight, _, peak, total = saved
+    grad, peak, total = (each.flatten().contiguous() for each in (grad, peak, total))
+    for index, rows in enumerate(ctx.plan.chunks):
+        part, of_rows = loss_kernels.gradients(grad, x, weight[rows], ctx.kept[index], peak, total)
+        ctx.kept[index] = ctx.kept[index]._replace(logits=None)
+        if grad_weight is not None:
+            grad_weight[rows] = of_rows
+        elif ctx.needs_input_grad[1]:
+            ctx.main_grad[rows].add_(of_rows)
+        del of_rows
+        if ctx.needs_input_grad[0]:
+            yield part

@@ -1,10 +1,17 @@
 """Gradient accumulation fusion: add a weight's gradient straight to its place in DDP's buffer."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
+from megatron_npu.backends import npu
+from megatron_npu.ops.trial import Draw, Trial
+
 # Set on the parameters whose DDP knows that autograd may bring them no gradient.
 MARK = "accumulates_in_main_grad"
+# Set on a `main_grad` to which no GEMM may add by itself, because the user has switched that off.
+UNFUSED = "is_added_to_after_the_gemm"
 _STREAM = "main_grad_stream"
 
 
@@ -31,10 +38,36 @@ def wait_for_writes(weight: Tensor) -> None:
         current.wait_stream(writer)
 
 
-def add_product_(main_grad: Tensor, left: Tensor, right: Tensor) -> None:
-    """Add the GEMM `left @ right` to `main_grad` in place."""
-    if main_grad.dtype == left.dtype:
-        main_grad.addmm_(left, right)
+def add_product_(main_grad: Tensor, left: Tensor, right: Tensor, rows: slice | None = None) -> None:
+    """Add the GEMM `left @ right` to `main_grad` in place, or to some of its rows."""
+    is_fused = main_grad.dtype == left.dtype or _gemm_adds_in_fp32(main_grad)
+    total = main_grad if rows is None else main_grad[rows]
+    if is_fused:
+        total.addmm_(left, right)
     else:
-        # Atlas A2 and A3 have no GEMM of 16-bit operands that accumulates in fp32.
-        main_grad.add_(left @ right)
+        total.add_(left @ right)
+
+
+def takes_16_bit_gemms(main_grad: Tensor) -> bool:
+    """Whether an NPU's GEMM of 16-bit operands may add to this buffer, with no rounding between."""
+    is_fp32 = main_grad.dtype == torch.float32
+    return is_fp32 and main_grad.device.type == "npu" and UNFUSED not in vars(main_grad)
+
+
+def _gemm_adds_in_fp32(main_grad: Tensor) -> bool:
+    return takes_16_bit_gemms(main_grad) and _MIXED_GEMM.passes(main_grad.device)
+
+
+def _check_mixed_gemm(draw: Draw) -> Iterator[tuple[Tensor, Tensor]]:
+    """CANN has one path for large shapes, and another for the rest. Neither may round the total."""
+    if not npu.has_cann("8.5"):  # what such a call costs before that is not known
+        raise NotImplementedError
+    for inner, size in ((288, 512), (24, 40)):
+        left, right = draw(inner, size).t(), draw(inner, size)
+        start = torch.full((size, size), 4097.0, device=left.device)
+        yield start.clone().addmm_(left, right) - start, left @ right
+
+
+_MIXED_GEMM = Trial(
+    "addmm_", "adding weight gradients in the GEMM", "a GEMM and then an add", _check_mixed_gemm
+)

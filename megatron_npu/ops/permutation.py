@@ -57,7 +57,7 @@ class Permutation:
             tokens.contiguous(), self._keys.int().contiguous()
         )
         self._inverse = inverse
-        places = torch.arange(len(rows), device=rows.device)
+        places = torch.arange(len(rows), dtype=torch.int32, device=rows.device)  # off the AI CPU
         self._set_order(torch.empty_like(places).scatter_(0, inverse.long(), places))
         return rows
 

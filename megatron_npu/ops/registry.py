@@ -13,8 +13,7 @@ class Operator:
 
     Attributes:
         name: what `--disable-ops`, the start-up summary and the doctor call it.
-        kernels: the kernels that its forward pass runs on an NPU, as torch_npu's errors name them.
-            An operator that is written in PyTorch for every device has none.
+        kernels: the kernels that it chooses among on an NPU, as torch_npu's errors name them.
         option: our boolean option that turns it off, if it has one of its own.
         config_switch: the field of Megatron's TransformerConfig that selects it, if there is one.
             `settings/fusions.py` gives that field its value.
@@ -29,7 +28,14 @@ class Operator:
 OPERATORS = {
     operator.name: operator
     for operator in (
-        Operator("attention", kernels=("npu_fusion_attention",)),
+        Operator(
+            "attention",
+            kernels=(
+                "npu_fusion_attention",
+                "npu_fusion_attention_v2",
+                "npu_ring_attention_update",
+            ),
+        ),
         Operator("decoding", kernels=("npu_fused_infer_attention_score",), option="infer_fa"),
         Operator("rms_norm", kernels=("npu_rms_norm",), option="use_fused_rmsnorm"),
         Operator("layer_norm", kernels=("native_layer_norm",)),
@@ -51,7 +57,15 @@ OPERATORS = {
         ),
         Operator("grouped_matmul", kernels=("npu_grouped_matmul",)),
         Operator("permutation", kernels=("npu_moe_token_permute",)),
-        Operator("cross_entropy", option="use_fused_cross_entropy"),
+        Operator(
+            "cross_entropy",
+            kernels=(
+                "npu_fused_linear_online_max_sum",
+                "npu_fused_linear_cross_entropy_loss_with_max_sum_backward",
+            ),
+            option="use_fused_cross_entropy",
+        ),
+        Operator("weight_gradient", kernels=("addmm_", "npu_grouped_matmul_add_")),
         Operator("adamw", kernels=("_fused_adamw_",)),
         # `use_mc2` is not its `option`: that one is off by default, and turns a feature on.
         Operator("mc2", kernels=("npu_all_gather_base_mm", "npu_mm_reduce_scatter_base")),

@@ -22,7 +22,7 @@ def rotary(x: Tensor, angles: Tensor, *, interleaved: bool = False, scale: float
         return torch.cat([rotary(turned, angles, interleaved=interleaved, scale=scale), rest], -1)
     cos, sin = _cos_and_sin(angles, len(x), scale, x.dtype)
     if takes_npu_kernel("npu_rotary_mul", x, lambda: _npu_limits(x, cos, interleaved)):
-        return torch.ops.npu.npu_rotary_mul(x, cos, sin, "interleave" if interleaved else "half")
+        return _NpuRotary.apply(x, cos, sin, "interleave" if interleaved else "half")
     if cos.requires_grad:
         first, second = _pairs(x, interleaved)
         turned = torch.stack([-second, first], dim=-1 if interleaved else -2).flatten(-2)
@@ -54,6 +54,23 @@ def _npu_limits(x: Tensor, cos: Tensor, interleaved: bool) -> dict[str, bool]:
 
 def _pairs(x: Tensor, interleaved: bool) -> tuple[Tensor, ...]:
     return (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, dim=-1)
+
+
+class _NpuRotary(torch.autograd.Function):
+    """torch_npu's own derivative saves the input, and with it the whole output of the QKV GEMM."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        ctx.mode = mode
+        return torch.ops.npu.npu_rotary_mul(x, cos, sin, mode)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        # The kernel reads its second operand only for the gradients of the angles.
+        grads = torch.ops.npu.npu_rotary_mul_backward(grad, grad, *ctx.saved_tensors, ctx.mode)
+        return grads[0], None, None, None
 
 
 class _Rotary(torch.autograd.Function):

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from megatron_npu.ops.transfer import to_device
+
 
 class Rows:
     """A selection along the first dimension. One range is a slice; several need an index tensor."""
@@ -22,6 +24,10 @@ class Rows:
     def index(self, device: torch.device) -> Tensor:
         """Return the numbers of the rows, as a cached tensor on `device`."""
         return _index(self.ranges, device)
+
+    def mask(self, length: int, device: torch.device) -> Tensor:
+        """Return which of `length` rows these are, as a cached boolean tensor on `device`."""
+        return _mask(self.ranges, length, device)
 
     def of(self, x: Tensor) -> Tensor:
         """Return these rows of `x`: a view if they are one range, and else a copy."""
@@ -46,4 +52,13 @@ class Rows:
 def _index(ranges: tuple[range, ...], device: torch.device) -> Tensor:
     with torch.inference_mode(False):
         parts = [torch.arange(rows.start, rows.stop) for rows in ranges or [range(0)]]
-        return torch.cat(parts).to(device)
+        return to_device(torch.cat(parts), device)
+
+
+@functools.lru_cache(maxsize=16)
+def _mask(ranges: tuple[range, ...], length: int, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        mask = torch.zeros(length, dtype=torch.bool, device="cpu")
+        for rows in ranges:
+            mask[rows.start : rows.stop] = True
+        return to_device(mask, device)

@@ -10,45 +10,60 @@ from torch.autograd.function import once_differentiable
 from megatron_npu.ops.dispatch import takes_npu_kernel
 
 
-def swiglu(x: Tensor) -> Tensor:
-    """Return the SwiGLU of x [..., 2h], as [..., h]. Only the input is saved for backward."""
+def swiglu(x: Tensor, bias: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
+    """Return the SwiGLU of x [..., 2h] + `bias`, as [..., h], times the rows' `weights` [..., 1].
+
+    Only the inputs are saved for backward.
+    """
     if x.shape[-1] % 2:
         raise ValueError(f"SwiGLU needs an even last dimension, not {x.shape[-1]}.")
-    if takes_npu_kernel("npu_swiglu", x, lambda: {"at most 8 dimensions": x.dim() <= 8}):
-        return _NpuSwiGLU.apply(x.contiguous())
-    return _SwiGLU.apply(x)
-
-
-class _NpuSwiGLU(torch.autograd.Function):
-    """torch_npu's own derivative would hand the kernel a gradient that is not contiguous."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        ctx.save_for_backward(x)
-        return torch.ops.npu.npu_swiglu(x, -1)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return torch.ops.npu.npu_swiglu_backward(grad.contiguous(), *ctx.saved_tensors, -1)
+    on_npu = takes_npu_kernel("npu_swiglu", x, lambda: {"at most 8 dimensions": x.dim() <= 8})
+    return _SwiGLU.apply(x.contiguous() if on_npu else x, bias, weights, on_npu)
 
 
 class _SwiGLU(torch.autograd.Function):
-    """Saves only the input, and writes both halves of the gradient in place."""
+    """torch_npu's own derivative would hand its kernel a gradient that is not contiguous."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        ctx.save_for_backward(x)
-        gate, up = x.chunk(2, -1)
-        return F.silu(gate).mul_(up)
+    def forward(
+        ctx: Any, x: Tensor, bias: Tensor | None, weights: Tensor | None, on_npu: bool
+    ) -> Tensor:
+        ctx.save_for_backward(x, bias, weights)
+        ctx.on_npu = on_npu
+        output = _forward(x if bias is None else x + bias, on_npu)
+        return output if weights is None else output.mul_(weights)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        (x,) = ctx.saved_tensors
-        gate, up = x.chunk(2, -1)
-        grad_x = torch.empty_like(x)
-        grad_gate, grad_up = grad_x.chunk(2, -1)
-        torch.ops.aten.silu_backward(torch.mul(grad, up, out=grad_gate), gate, grad_input=grad_gate)
-        torch.ops.aten.silu(gate, out=grad_up).mul_(grad)
-        return grad_x
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, bias, weights = ctx.saved_tensors
+        x = x if bias is None else x + bias
+        grad_weights = None
+        if ctx.needs_input_grad[2]:
+            products = _forward(x, ctx.on_npu).mul_(grad)
+            grad_weights = products.sum(-1, keepdim=True, dtype=weights.dtype)
+            del products
+        if weights is not None:
+            grad = torch.mul(grad, weights, out=grad.new_empty(grad.shape))
+        grad_x = _backward(grad, x, ctx.on_npu)
+        grad_bias = grad_x.sum_to_size(bias.shape) if ctx.needs_input_grad[1] else None
+        return grad_x, grad_bias, grad_weights, None
+
+
+def _forward(x: Tensor, on_npu: bool) -> Tensor:
+    if on_npu:
+        return torch.ops.npu.npu_swiglu(x, -1)
+    gate, up = x.chunk(2, -1)
+    return F.silu(gate).mul_(up)
+
+
+def _backward(grad: Tensor, x: Tensor, on_npu: bool) -> Tensor:
+    """The PyTorch form writes both halves of the gradient in place."""
+    if on_npu:
+        return torch.ops.npu.npu_swiglu_backward(grad.contiguous(), x, -1)
+    gate, up = x.chunk(2, -1)
+    grad_x = torch.empty_like(x)
+    grad_gate, grad_up = grad_x.chunk(2, -1)
+    torch.ops.aten.silu_backward(torch.mul(grad, up, out=grad_gate), gate, grad_input=grad_gate)
+    torch.ops.aten.silu(gate, out=grad_up).mul_(grad)
+    return grad_x

@@ -18,6 +18,11 @@ def ran(operator: str, form: str) -> None:
     forms[operator].add(form)
 
 
+def chosen(operator: str) -> None:
+    """Record that an operator is about to run, in a form that is not yet known."""
+    forms.setdefault(operator, set())
+
+
 def fell_back(operator: str, why: str, instead: str) -> None:
     """Record that an operator cannot use its kernel, and tell the user once what runs `instead`."""
     fallbacks[operator].add(why)

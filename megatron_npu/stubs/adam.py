@@ -74,19 +74,27 @@ class FusedAdam(torch.optim.Optimizer):
                 self.state[param] = {name: torch.zeros_like(param) for name in _MOMENTS}
 
     def _update(self, params: list[Tensor], group: dict[str, Any]) -> None:
+        own = [param for param in params if flat.local(param).numel()]
+        batches = [[own[index] for index in batch] for batch in self._batches(own)]
+        # The weights are pooled before their moments exist, so that the copy raises no peak.
+        weights = [_as_one(flat.pooled, batch) for batch in batches]
+        for batch, weight in zip(batches, weights, strict=True):
+            if len(batch) > 1 and not any(self.state[param] for param in batch):
+                self._create_pooled_state(batch, weight)
         self.create_state(params)
-        params = [param for param in params if flat.local(param).numel()]
-        if not params:
+        if not own:
             return
-        grads = [flat.local(param.grad) for param in params if param.grad is not None]
-        moments = [[flat.local(self.state[p][name]) for p in params] for name in _MOMENTS]
-        params = [flat.local(param) for param in params]
+        # Gradients are only read, so a copy will do. The others are updated in place.
+        grads = [_as_one(flat.joined, [param.grad for param in batch]) for batch in batches]
+        exp_avgs, exp_avg_sqs = (
+            [_as_one(flat.pooled, [self.state[p][name] for p in batch]) for batch in batches]
+            for name in _MOMENTS
+        )
         weight_decay = group["weight_decay"]
         if weight_decay and not self.adam_w_mode:
-            grads, weight_decay = list(torch._foreach_add(grads, params, alpha=weight_decay)), 0.0
-        params, grads, exp_avgs, exp_avg_sqs = self._operands(params, grads, *moments)
+            grads, weight_decay = list(torch._foreach_add(grads, weights, alpha=weight_decay)), 0.0
         adamw_(
-            params,
+            weights,
             grads,
             exp_avgs,
             exp_avg_sqs,
@@ -98,22 +106,22 @@ class FusedAdam(torch.optim.Optimizer):
             fused=self.use_fused_kernel,
         )
 
-    def _operands(self, *operands: list[Tensor]) -> tuple[list[Tensor], ...]:
-        """Join the small ones among the parameters, the gradients and each of the two moments.
+    def _batches(self, params: list[Any]) -> list[list[int]]:
+        """Choose the parameters to step as one, since an NPU launches a kernel for each tensor.
 
-        An NPU launches a kernel per tensor, so fewer and larger tensors are faster.
+        Small ones are joined. So are large ones whose gradients lie back to back, as experts' do.
         """
-        params = operands[0]
-        if not (self.use_fused_kernel and params[0].device.type == "npu"):
-            return operands
-        batches = list(flat.batches(params, [MAIN_COPY in vars(param) for param in params]))
-        # Gradients are only read, so a copy will do. The others are updated in place.
-        joins = (flat.pooled, flat.joined, flat.pooled, flat.pooled)
-        joined = []
-        for join, tensors in zip(joins, operands, strict=True):
-            members = [[tensors[index] for index in batch] for batch in batches]
-            joined.append([join(batch) if len(batch) > 1 else batch[0] for batch in members])
-        return tuple(joined)
+        if not (self.use_fused_kernel and params and params[0].device.type == "npu"):
+            return [[index] for index in range(len(params))]
+        is_movable = [MAIN_COPY in vars(param) and param.is_contiguous() for param in params]
+        large = {i for i, p in enumerate(params) if is_movable[i] and p.numel() >= flat.SMALL}
+        others = [batch for batch in flat.batches(params, is_movable) if batch[0] not in large]
+        return others + flat.runs([param.grad for param in params], sorted(large))
+
+    def _create_pooled_state(self, params: list[Tensor], like: Tensor) -> None:
+        for name in _MOMENTS:
+            for param, part in zip(params, flat.parts(torch.zeros_like(like), params), strict=True):
+                self.state[param][name] = part
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load state that this class, Transformer Engine or `torch.optim.AdamW` saved."""
@@ -123,3 +131,7 @@ class FusedAdam(torch.optim.Optimizer):
         if steps:
             for group in self.param_groups:
                 group["step"] = int(steps[0])
+
+
+def _as_one(join: Callable[[list[Tensor]], Tensor], tensors: list[Any]) -> Tensor:
+    return join(tensors) if len(tensors) > 1 else flat.local(tensors[0])

@@ -4,13 +4,17 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from megatron_npu.checkpoints.saved_arguments import carry_tokenizer
 from megatron_npu.checkpoints.source import Kind
 from megatron_npu.checkpoints.weights import load_any_format
 from megatron_npu.features import availability, full_validation, profiling, throughput
 from megatron_npu.features.lora import checkpointing as lora
 from megatron_npu.log import notice
-from megatron_npu.patching import Patcher
+from megatron_npu.ops.transfer import TORCH_WITHOUT_BLOCKING
+from megatron_npu.patching import ModuleOverlay, Patcher, overriding
+from megatron_npu.releases import Releases
 from megatron_npu.settings.options import parsed_arguments
 from megatron_npu.settings.resolve import is_sharded
 from megatron_npu.training.global_vars import weight_source
@@ -58,6 +62,17 @@ def train_step(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return result
 
 
+def samples_seen(
+    original: Callable[..., int], losses_reduced: Any, args: Any, pg_collection: Any
+) -> int:
+    """With one stage and no count from the loss, what Megatron reads back is its own constant."""
+    if pg_collection.pp.size() > 1 or any("_samples_seen" in each for each in losses_reduced):
+        return original(losses_reduced, args, pg_collection)
+    on_the_host = ModuleOverlay(torch, tensor=lambda data, dtype, device: torch.tensor(data))
+    with overriding(original.__globals__, {"torch": on_the_host}):
+        return original(losses_reduced, args, pg_collection)
+
+
 def evaluate_and_print_results(
     original: Callable[..., Any], prefix: str, *args: Any, **kwargs: Any
 ) -> Any:
@@ -86,6 +101,17 @@ def patch_training_loop(patcher: Patcher) -> None:
         f"{module}.evaluate_and_print_results",
         evaluate_and_print_results,
         why="--full-validation fails unless there are several validation sets",
+    )
+    patcher.rebind(
+        f"{module}.torch",
+        TORCH_WITHOUT_BLOCKING,
+        why="The loop's small copies to the device are host syncs",
+    )
+    patcher.wrap(
+        f"{module}._get_samples_seen_in_iteration",
+        samples_seen,
+        why="No trip to the device for a constant",
+        releases=Releases(since="0.20"),
     )
     why = "--profile runs the backend's own profiler"
     patcher.wrap(f"{module}.train", train, why=why)

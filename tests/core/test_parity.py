@@ -17,6 +17,11 @@ FORWARD_AND_BACKWARD = {
     },
     "gpt2": {"npu_fusion_attention", "npu_fusion_attention_grad", "npu_gelu", "npu_gelu_backward"},
 }
+LOSS = {
+    "npu_fused_linear_online_max_sum",
+    "npu_fused_cross_entropy_loss_with_max_sum",
+    "npu_fused_linear_cross_entropy_loss_with_max_sum_backward",
+}
 
 
 @pytest.mark.parametrize(
@@ -36,7 +41,8 @@ def test_losses_equal_stock_on_fused_kernels(oracle, style, impl, dtype):
     with Calls() as calls:
         history = workload.train(job)
     assert_trains_like(history, expected, dtype)
-    assert calls.npu == (FORWARD_AND_BACKWARD[style] if ON_NPU else set())
+    kernels = FORWARD_AND_BACKWARD[style] | (set() if dtype == "float32" else LOSS)
+    assert calls.npu == (kernels if ON_NPU else set())
     assert calls.counts["aten::_fused_adamw_"]
 
 

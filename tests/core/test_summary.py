@@ -11,6 +11,8 @@ from tests.harness import workload
 from tests.harness.job import Job
 from tests.support import ADAPTATION, DEVICE, ON_NPU
 
+HALF = Job(dtype="bfloat16")
+
 
 @pytest.fixture
 def summarize(monkeypatch, caplog, model_parallel):
@@ -31,15 +33,16 @@ def summarize(monkeypatch, caplog, model_parallel):
 
 
 def test_it_names_the_backend_the_release_and_the_operators_in_use(summarize):
-    head, sections = summarize(Job(config={"disable_ops": "adamw", "use_fused_swiglu": False}))
+    head, sections = summarize(HALF.but(config={"disable_ops": "adamw", "use_fused_swiglu": False}))
     assert f"backend {DEVICE}" in head
     assert ("emulated" in head) == ADAPTATION.emulated
     assert f"Megatron 0.99, torch {torch.__version__}" in head
-    kernels = {"rms_norm": "npu_rms_norm", "rotary": "npu_rotary_mul"}
+    kernels = {"cross_entropy": ", ".join(sorted(usage.KERNELS["cross_entropy"]))}
+    kernels |= {"rms_norm": "npu_rms_norm", "rotary": "npu_rotary_mul"}
     kernels["attention"] = "npu_fusion_attention"
     used = (f"{name} ({kernel if ON_NPU else 'PyTorch form'})" for name, kernel in kernels.items())
     assert sections == {
-        "in use": ", ".join(["cross_entropy (PyTorch form)", *used]),
+        "in use": ", ".join(used),
         "fell back": "none",
         "switched off": "swiglu (use_fused_swiglu), adamw (disable_ops)",
     }
@@ -53,7 +56,7 @@ def test_it_says_when_the_fused_loss_is_off(summarize):
 
 @pytest.mark.npu
 def test_it_says_what_fell_back_and_why(summarize):
-    _, sections = summarize(Job(layers=1, heads=1, groups=1, config={"kv_channels": 800}))
+    _, sections = summarize(HALF.but(layers=1, heads=1, groups=1, config={"kv_channels": 800}))
     assert sections["fell back"] == "attention (npu_fusion_attention needs a head size up to 768)"
     assert "attention" not in sections["in use"]
     assert "adamw (_fused_adamw_)" in sections["in use"]

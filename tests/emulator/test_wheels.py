@@ -14,9 +14,16 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from megatron_npu.diagnostics.doctor import operators
 from tests.skips import needs_emulator, needs_older_wheels
+from tests.support import fresh_trials
 
 pytestmark = [pytest.mark.npu, needs_emulator]
 ROOT = Path(__file__).parents[2]
+# The shapes of their results are those that op-plugin's C++ gives them.
+WITHOUT_A_META_KERNEL = {
+    "npu_fused_linear_online_max_sum",
+    "npu_fused_cross_entropy_loss_with_max_sum",
+    "npu_fused_linear_cross_entropy_loss_with_max_sum_backward",
+}
 LIBRARY = "torch_npu/lib/libtorch_npu.so"
 # The wheel's own derivatives call these, each wheel in its own way.
 DERIVATIVE = re.compile("npu_.*_(grad|backward)")
@@ -81,11 +88,18 @@ def record_mc2():
 
 @pytest.fixture(scope="module")
 def recorded(ranks):
+    """`needed` are our calls where every newer kernel has failed its trial."""
     with Recorder() as recorder:
         for check in operators.CHECKS.values():
             check()
+    with fresh_trials(may_pass=False), Recorder() as older:
+        for check in operators.CHECKS.values():
+            check()
     ours, run = ranks(2).call(record_mc2)
-    return SimpleNamespace(ours=recorder.ours + ours, run=recorder.run + run)
+    needed = older.ours + ours
+    return SimpleNamespace(
+        ours=recorder.ours + needed, run=recorder.run + older.run + run, needed=needed
+    )
 
 
 def operator(name):
@@ -104,8 +118,20 @@ def test_the_reference_kernels_return_what_the_wheels_meta_kernels_do(recorded):
         tensors = [x for x in tree_leaves(results) if isinstance(x, torch.Tensor) and x.numel()]
         return [(tuple(x.shape), x.dtype) for x in tensors]
 
+    without = set()
     for name, args, kwargs, results in recorded.run:
-        assert described(results) == described(operator(name)(*args, **kwargs)), name
+        if not torch._C._dispatch_has_kernel_for_dispatch_key(f"npu::{name}", "Meta"):
+            without.add(name)
+            continue
+        if name == "npu_fusion_attention_grad_v2":  # whose Meta kernel always raises
+            results, expected = results[:3], args[:3]
+        else:
+            expected = operator(name)(*args, **kwargs)
+        if name == "npu_fusion_attention_v2" and "TND" in args:  # which only its C++ knows of
+            statistic = torch.empty(*args[0].shape[:2], 8)
+            expected = expected[0], statistic, statistic
+        assert described(results) == described(expected), name
+    assert without == WITHOUT_A_META_KERNEL
 
 
 def library_of(version):
@@ -126,13 +152,18 @@ def test_our_calls_fit_the_schemas_and_derivatives_of_each_wheel(recorded, versi
     texts = re.findall(rb"\0(npu_\w+)(\(Tensor[ -~]*? -> [ -~]+)(?=\0)", library)
     schemas = {name.decode(): f"npu::{(name + rest).decode()}" for name, rest in texts}
     for name, positional, keywords in recorded.ours:
+        is_lacking = name not in schemas or any(
+            f" {word}=" not in schemas[name] for word in keywords
+        )
+        if is_lacking and (name, positional, keywords) not in recorded.needed:
+            continue  # its trial fails on this wheel
         # The emulator has run the call under the newest schema.
         newest, theirs = operator(name)._schema, torch._C.parse_schema(schemas[name])
         assert given(theirs, positional, keywords) == given(newest, positional, keywords)
         defaults = {argument.name: argument.default_value for argument in newest.arguments}
         for argument in theirs.arguments[positional:]:
             assert argument.name in keywords or argument.default_value == defaults[argument.name]
-        used = 3 if name == "npu_fusion_attention_grad" else None  # it has gained results
+        used = 3 if name.startswith("npu_fusion_attention_grad") else None  # it has gained results
         results = ([str(r.type) for r in schema.returns[:used]] for schema in (theirs, newest))
         assert next(results) == next(results)
     called_by_autograd = {name for name, *_ in recorded.run} - {name for name, *_ in recorded.ours}

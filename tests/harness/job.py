@@ -35,7 +35,7 @@ class Job:
     # Each sample is made of documents of these lengths, which a mask or packing keeps apart.
     documents: tuple[int, ...] = ()
     packed: bool = False
-    # Fields of the config that define a sparse model, which the oracle shares.
+    # Fields of the config that define the model, such as its experts, which the oracle shares.
     moe: dict = field(default_factory=dict)
     # Further fields of Megatron's three configs.
     config: dict = field(default_factory=dict)

@@ -19,11 +19,12 @@ from tests.core.transformer.test_dot_product_attention import build
 from tests.harness import workload
 from tests.harness.batches import document_mask, model_inputs, own_rows, packed_params
 from tests.harness.job import Job
-from tests.ops.oracle import KERNELS, formula, operands, outside, packed_formula
-from tests.support import ON_NPU, Calls, assert_close, assert_trains_like
+from tests.ops.oracle import KERNELS, SECOND_VERSION, formula, operands, outside, packed_formula
+from tests.support import ON_NPU, Calls, assert_close, assert_trains_like, fresh_trials
 
 MODES = ["p2p", "a2a", "all_gather"]
 LEVELS = {"hierarchical_context_parallel_sizes": [2, 2]}
+MERGE = "npu_ring_attention_update"
 SLOPES = (0.5, 0.25, 0.1, 0.01)
 
 
@@ -55,13 +56,29 @@ def compare(module, whole, lengths, expected_of, kernels=KERNELS, **arguments):
     return calls
 
 
-def random_cases(mode):
+def kernels_of(mode, layout, kind, value_width, is_new):
+    if kind == "alibi" and mode == "a2a" and is_new:  # which alone has as many queries as keys
+        return SECOND_VERSION
+    if kind == "alibi":
+        return all_gathers_kernels(layout, is_new)
+    is_a_ring = "p2p" in mode and (kind == "causal" or (kind == "full" and layout != "padded"))
+    can_merge = is_new and (layout == "plain" or value_width == 64)
+    return (*KERNELS, MERGE) if is_a_ring and can_merge else KERNELS
+
+
+def all_gathers_kernels(layout, is_new):
+    """For ALiBi. Only the first rank's first chunk sees no key before itself."""
+    first = SECOND_VERSION if is_new and dist.get_rank() == 0 else ()
+    return (*first, *(KERNELS if layout == "plain" else ()))
+
+
+def random_cases(mode, is_new=True):
     context, settings = split(mode)
     draw, chunks = random.Random(0), 2 * dist.get_world_size()
     choices = itertools.product(
         ("plain", "packed", "padded"), ("causal", "full", "window", "alibi")
     )
-    with context:
+    with context, fresh_trials(is_new):
         for layout, kind in choices:
             mask_type = AttnMaskType.padding if kind == "full" else AttnMaskType.causal
             window = {"full": (None, None), "window": (3, 0)}.get(kind, (None, 0))
@@ -74,7 +91,8 @@ def random_cases(mode):
                 *[sum(padded)] * 2,
                 batch=2 if layout == "plain" else 1,
                 groups=draw.choice([1, 2, 4]),
-                value_width=draw.choice([8, 16]),
+                width=64,
+                value_width=draw.choice([8, 64]),
                 dtype=draw.choice([torch.float32, torch.float32, torch.bfloat16]),
             )
             compare(
@@ -82,7 +100,7 @@ def random_cases(mode):
                 whole,
                 padded,
                 lambda *qkv, case=(window, lengths, padded, slopes): packed_formula(*qkv, *case),
-                () if slopes and layout != "plain" else KERNELS,
+                kernels_of(mode, layout, kind, whole[2].shape[3], is_new),
                 packed_seq_params=None if layout == "plain" else params,
             )
 
@@ -94,11 +112,19 @@ def test_attention_equals_the_formula(ranks, size, mode):
     ranks(size).call(random_cases, mode)
 
 
+@pytest.mark.npu
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.variations("a2a", "all_gather")
+def test_it_does_so_on_an_older_cann_too(ranks, mode):
+    ranks(2).call(random_cases, mode, False)
+
+
 def long_and_unfused(mode, length, level):
     context, settings = split(mode, optimization_level=level)
     with context:
         whole, causal = operands(length, length, 1, 2, 1), lambda *qkv: formula(*qkv, causal=True)
-        compare(build(**settings), whole, [length], causal, KERNELS if level else ())
+        kernels = kernels_of(mode, "plain", "causal", 16, True) if level else ()
+        compare(build(**settings), whole, [length], causal, kernels)
 
 
 @pytest.mark.newest
@@ -128,6 +154,7 @@ def masks_in_every_shape(mode):
                     operands(16, 16),
                     [16],
                     lambda *qkv, hidden=hidden: formula(*qkv, mask=hidden),
+                    kernels_of(mode, "plain", "causal", 16, True) if hidden is future else KERNELS,
                     attention_mask=given.cuda(),
                 )
                 # The triangle alone leaves the mode as it is.

@@ -3,6 +3,7 @@
 import torch
 
 KERNELS = ("npu_fusion_attention", "npu_fusion_attention_grad")
+SECOND_VERSION = ("npu_fusion_attention_v2", "npu_fusion_attention_grad_v2")
 SCALE = 0.3
 
 
@@ -20,7 +21,7 @@ def packed_mask(window, query_lengths, key_lengths):
     return torch.block_diag(*((~outside(q, k, window)).int() for q, k in pairs)) == 0
 
 
-def formula(query, key, value, causal=False, mask=None, slopes=(), scale=SCALE):
+def formula(query, key, value, causal=False, mask=None, slopes=(), scale=SCALE, sinks=None):
     queries, keys, repeats = len(query), len(key), query.shape[2] // key.shape[2]
     key, value = key.repeat_interleave(repeats, 2), value.repeat_interleave(repeats, 2)
     scores = torch.einsum("ibnd,jbnd->bnij", query, key) * scale
@@ -28,7 +29,10 @@ def formula(query, key, value, causal=False, mask=None, slopes=(), scale=SCALE):
         scores = scores + torch.tensor(slopes).double()[:, None, None] * ahead(queries, keys)
     hidden = outside(queries, keys, (None, 0 if causal else None))
     hidden = hidden if mask is None else hidden | mask.bool()
-    weights = scores.masked_fill(hidden, -1e30).softmax(-1) * ~hidden
+    scores = scores.masked_fill(hidden, -1e30)
+    if sinks is not None:  # one more key, which has no value
+        scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], 3)
+    weights = scores.softmax(-1)[..., :keys] * ~hidden
     return torch.einsum("bnij,jbnd->ibnd", weights, value).flatten(2)
 
 

@@ -1,12 +1,22 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_npu.ops.attention import CAUSAL, FULL, Spec, attention
+from megatron_npu.ops.attention import CAUSAL, FULL, Spec, attention, npu_calls
 from megatron_npu.ops.attention.blockwise import BLOCK
-from tests.ops.oracle import KERNELS, SCALE, formula, operands, outside, packed_mask
-from tests.support import DEVICE, FLOATS, ON_NPU, Calls, assert_close, check_against_fp64
+from tests.ops.oracle import KERNELS, SCALE, SECOND_VERSION, formula, operands, outside, packed_mask
+from tests.support import (
+    DEVICE,
+    FLOATS,
+    ON_NPU,
+    Calls,
+    assert_close,
+    check_against_fp64,
+    fresh_trials,
+)
 
 pytestmark = pytest.mark.each_backend
 SLOPES = (0.5, 0.25, 0.1, 0.01)
@@ -14,11 +24,14 @@ REACHES = st.none() | st.integers(0, 9)
 WINDOWS = st.sampled_from([FULL, CAUSAL]) | st.tuples(REACHES, REACHES)
 
 
-def check(inputs, causal=False, mask=None, kernels=KERNELS, window=FULL, **settings):
+def check(inputs, causal=False, mask=None, kernels=None, window=FULL, **settings):
     window = CAUSAL if causal else window
     spec = Spec(SCALE, window, None if mask is None else mask.to(DEVICE), **settings)
     lengths = spec.query_lengths or [len(inputs[0])], spec.key_lengths or [len(inputs[1])]
     hidden = packed_mask(window, *lengths) | (False if mask is None else mask)
+    if kernels is None:  # only the second version makes ALiBi's bias itself
+        is_made = spec.slopes and lengths[0] == lengths[1] and window[1] == 0
+        kernels = SECOND_VERSION if is_made else KERNELS
     check_against_fp64(
         lambda *qkv: attention(*qkv, spec).flatten(2),
         lambda *qkv: formula(*qkv, mask=hidden, slopes=spec.slopes),
@@ -75,13 +88,63 @@ def test_more_positions_than_the_kernels_triangle_has(name):
     check(operands(2051, 2051, 1, 1, 1, value_width=8), **LONG[name])
 
 
+@pytest.mark.newest
+def test_an_older_cann_gets_a_stored_bias_and_padded_values():
+    with fresh_trials(may_pass=False):
+        check(operands(1100, 1100, 1, 1, 1, value_width=8), kernels=KERNELS, **LONG["alibi"])
+
+
+def test_packed_alibi():
+    check(operands(7, 7, 1), True, query_lengths=(3, 4), key_lengths=(3, 4), slopes=SLOPES)
+
+
+@pytest.mark.npu
+def test_narrow_values_are_not_padded():
+    with Calls() as calls:
+        check(operands(value_width=8), causal=True)
+    assert not calls.counts["aten::constant_pad_nd"]
+
+
+@pytest.mark.parametrize("is_new", [True, False], ids=["newer kernels", "older ones"])
+@pytest.mark.parametrize("lengths", [(12,), (5, 7)], ids=["batch", "packed"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_sinks(dtype, lengths, is_new):
+    spec = Spec(SCALE, (4, 0)).packed(lengths, lengths)
+    hidden = packed_mask(spec.window, lengths, lengths)
+    with fresh_trials(is_new):
+        check_against_fp64(
+            lambda q, k, v, sinks: attention(q, k, v, replace(spec, sinks=sinks)).flatten(2),
+            lambda q, k, v, sinks: formula(q, k, v, mask=hidden, sinks=sinks),
+            *operands(batch=3 - len(lengths), value_width=8, dtype=dtype),
+            torch.tensor([-2, 0, 1, 4], dtype=dtype),
+            kernels=SECOND_VERSION if is_new else KERNELS,
+        )
+
+
+@pytest.mark.npu
+@pytest.mark.parametrize(
+    ("window", "may_hide_all_keys", "expected"),
+    [
+        (CAUSAL, False, {"next": 0}),
+        ((3, 0), True, {"pre": 3, "next": 0, "inner_precise": 2}),
+        (FULL, False, {}),
+    ],
+)
+def test_a_full_mask_lets_the_kernel_skip_blocks(window, may_hide_all_keys, expected):
+    mask = (torch.rand(2, 1, 12, 12) < 0.3) & ~torch.eye(12, dtype=torch.bool)
+    check(operands(), mask=mask, window=window, may_hide_all_keys=may_hide_all_keys)
+    spec = Spec(SCALE, window, mask.to(DEVICE), may_hide_all_keys)
+    settings = npu_calls.masking(operands()[0].to(DEVICE), 12, spec, ("pre", "next"))
+    assert settings == {"atten_mask": settings["atten_mask"], **expected}
+
+
 @pytest.mark.parametrize(
     ("lengths", "settings"),
     [
-        (((3, 4), (3, 4)), {"slopes": SLOPES}),
+        (((3, 4), (3, 5)), {"slopes": SLOPES}),
         (((3, 4), (1, 6)), {}),
         (((3, 4), (0, 7)), {}),
-        pytest.param(((1,) * 1025,) * 2, {}, marks=pytest.mark.newest),
+        pytest.param(((1,) * 2049,) * 2, {}, marks=pytest.mark.newest),
     ],
     ids=["alibi", "blind queries", "no keys", "many"],
 )

@@ -1,9 +1,13 @@
 """Gradients that go straight to `main_grad`, and the optimizer's small tensors as one."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 from megatron_npu.ops import flat
+from megatron_npu.stubs import adam
+from tests.core.transformer.moe.layers import GROUPED, sparse
 from tests.harness import workload
 from tests.harness.job import Job
 from tests.support import ON_NPU, Calls, assert_close
@@ -79,3 +83,36 @@ def test_joining_small_tensors_changes_no_bit(monkeypatch, distributed):
     apart, calls_apart = weights_after_steps(job)
     assert all(map(torch.equal, [*joined, *offloaded], apart * 2))
     assert calls_apart["aten::copy_"] - calls["aten::copy_"] == len(apart)
+
+
+@pytest.mark.npu
+def test_large_tensors_whose_gradients_are_neighbours_take_one_launch(monkeypatch):
+    def weights_and_launches():
+        with mock.patch.object(adam, "adamw_", wraps=adam.adamw_) as update:
+            weights, _ = weights_after_steps(job)
+        return weights, sum(len(call.args[0]) for call in update.call_args_list) / 3
+
+    job = sparse(8).but(dtype="bfloat16", distributed_optimizer=True, config=GROUPED | FUSION)
+    monkeypatch.setattr(flat, "SMALL", 0)
+    pooled, few = weights_and_launches()
+    monkeypatch.setattr(flat, "_LONGEST_RUN", 0)
+    apart, many = weights_and_launches()
+    assert all(map(torch.equal, pooled, apart))
+    assert many == len(apart)
+    assert few <= many - job.layers * 15  # a layer's sixteen expert weights are one run
+
+
+@pytest.mark.npu
+@pytest.mark.parametrize("is_on", [True, False])
+def test_the_gemms_add_the_weights_gradients_unless_that_is_switched_off(is_on):
+    config = GROUPED | FUSION | ({} if is_on else {"disable_ops": "weight_gradient"})
+    job = sparse(4).but(dtype="bfloat16", ddp={"overlap_grad_reduce": True})
+    (ours, calls), (plain, _) = (
+        gradients(job.but(config=config)),
+        gradients(job.but(config=GROUPED)),
+    )
+    for pair in zip(ours, plain, strict=True):
+        assert_close(*pair, torch.bfloat16)
+    micro_batches = job.global_batch // job.micro_batch
+    for name in ("aten::addmm_", "npu::npu_grouped_matmul_add_"):
+        assert calls[name] == is_on * 2 * job.layers * micro_batches

@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.npu, needs_emulator, needs_training]
     ("operations", "host_syncs"),
     [
         pytest.param(833, 10, marks=pytest.mark.releases(before="0.13", reason="its target")),
-        pytest.param(805, 9, marks=pytest.mark.releases(since="0.21", reason="its target")),
+        pytest.param(681, 4, marks=pytest.mark.releases(since="0.21", reason="its target")),
     ],
 )
 def test_the_count_workload(operations, host_syncs):
@@ -42,7 +42,7 @@ def waits_of_an_iteration(flags):
     "host_syncs",
     [
         pytest.param(10, marks=pytest.mark.releases(before="0.21", reason="its target")),
-        pytest.param(9, marks=pytest.mark.releases(since="0.21", reason="its target")),
+        pytest.param(4, marks=pytest.mark.releases(since="0.21", reason="its target")),
     ],
 )
 def test_on_two_replicas_the_waits_do_not_grow_with_the_micro_batches(pretrainers, host_syncs):

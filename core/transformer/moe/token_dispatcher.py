@@ -249,7 +249,11 @@ class MoEAlltoAllTokenDispatcher(_Dispatcher, upstream.MoEAlltoAllTokenDispatche
             hidden_states = self._inbound.permute(hidden_states)
             probs = self._inbound.permute_choices(probs)
         on_host = None if self._arriving_on_host is None else self._arriving_on_host.sum((0, 1))
-        return hidden_states, self._tokens_per_expert(self._arriving.sum((0, 1)), on_host), probs
+        return (
+            hidden_states,
+            self._tokens_per_expert(self._arriving.sum((0, 1), dtype=torch.int32), on_host),
+            probs,
+        )
 
     @overrides(compat.DISPATCHES_IN_STEPS)
     def combine_preprocess(self, hidden_states: Tensor) -> Tensor:

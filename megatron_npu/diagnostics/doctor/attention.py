@@ -10,8 +10,11 @@ from torch import Tensor
 from megatron_npu.diagnostics.doctor.accuracy import compare, error_of
 from megatron_npu.diagnostics.doctor.findings import WrongResultError
 from megatron_npu.ops.attention import CAUSAL, FULL, Spec, attention, backward, forward
+from megatron_npu.ops.context_parallel.merging import Merged
+from megatron_npu.ops.rows import Rows
 
 LENGTH, BATCH, HEADS, GROUPS, WIDTH = 128, 2, 4, 2, 128
+SLOPES = (0.5, 0.25, 0.1, 0.01)
 PLAIN = Spec(scale=WIDTH**-0.5)
 PACKED = replace(PLAIN, window=CAUSAL).packed((40, 1, 87), (40, 1, 87))
 
@@ -38,27 +41,56 @@ def _formula(spec: Spec, q: Tensor, k: Tensor, v: Tensor, kept: Tensor | float =
     return torch.einsum("bnij,jbnd->ibnd", _scores(spec, q, k).softmax(-1) * kept, v)
 
 
+def _with_sinks(spec: Spec, *operands: Tensor) -> float:
+    def formula(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor) -> Tensor:
+        of_keys = _scores(spec, q, k).logsumexp(-1, keepdim=True)
+        return _formula(spec, q, k, v, kept=(of_keys - sinks[:, None, None]).sigmoid())
+
+    def ours(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor) -> Tensor:
+        return attention(q, k, v, replace(spec, sinks=sinks))
+
+    return compare(ours, formula, *operands, (torch.randn(HEADS) + 3).to(operands[0].dtype))
+
+
 def _compare(spec: Spec, *operands: Tensor) -> float:
     return compare(partial(attention, spec=spec), partial(_formula, spec), *operands)
 
 
 def attention_errors(dtype: torch.dtype) -> Iterator[float]:
-    """Yield the errors of training attention with masks, windows, packing, ALiBi and dropout."""
+    """Yield the errors of training attention with each of its features."""
     q, k, v = _operands(dtype)
     causal = replace(PLAIN, window=CAUSAL)
     yield _compare(causal, q, k, v)
     yield _compare(causal, q[-32:], k, v)
     mask = torch.rand(BATCH, 1, LENGTH, LENGTH) < 0.3
     yield _compare(replace(PLAIN, mask=mask.cuda()), q, k, v)
+    mask = (mask & ~torch.eye(LENGTH, dtype=torch.bool)) | torch.ones_like(mask).triu(1)
+    yield _compare(replace(causal, mask=mask.cuda(), may_hide_all_keys=False), q, k, v)
+    yield _compare(causal, q, k, v[..., : WIDTH // 2])
+    yield _with_sinks(causal, q, k, v)
     yield _compare(replace(PLAIN, window=(5, 0)), q, k, v)
     yield _compare(PACKED, *_operands(dtype, batch=1))
-    yield _compare(replace(causal, slopes=(0.5, 0.25, 0.1, 0.01)), q, k, v)
+    yield _compare(replace(causal, slopes=SLOPES), q, k, v)
+    yield _compare(replace(causal, slopes=SLOPES), q[-32:], k, v)
+    yield _compare(replace(PACKED, slopes=SLOPES), *_operands(dtype, batch=1))
     if dtype == torch.bfloat16:  # long enough for the compressed bias
         one_head = (x[:, :, :1] for x in _operands(dtype, 1152, 1))
         yield _compare(replace(causal, slopes=(0.02,)), *one_head)
     yield from _statistics(causal, q, k, v)
     yield from _statistics(PACKED, *_operands(dtype, batch=1))
+    yield from _statistics(replace(causal, slopes=SLOPES), q, k, v)
+    yield _merged(PLAIN, q, k, v)
+    yield _merged(PLAIN.packed((40, 88), (20, 44)), *_operands(dtype, batch=1))
     yield _dropout(q, k, v)
+
+
+def _merged(spec: Spec, q: Tensor, k: Tensor, v: Tensor) -> float:
+    """Attend to the even keys and to the odd ones, and merge the two as ring attention does."""
+    even, odd = (forward(q.cuda(), k[n::2].cuda(), v[n::2].cuda(), spec) for n in (0, 1))
+    merged = Merged(even, is_packed=bool(spec.query_lengths))
+    merged.add(Rows([range(len(q))]), odd)
+    expected = _formula(spec, q.double(), k.double(), v.double())
+    return error_of("the merged result", merged.result()[0], expected, q.dtype)
 
 
 def _statistics(spec: Spec, *operands: Tensor) -> Iterator[float]:

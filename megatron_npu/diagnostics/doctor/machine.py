@@ -123,7 +123,7 @@ def _operator(team: Team, name: str, check: Callable[[], str], broken: list[str]
         finding.detail = f"{', '.join(sorted(usage.forms[name]))}: {finding.detail}"
     if finding.status == "ok" and name in usage.fallbacks:
         why = "; ".join(sorted(usage.fallbacks[name]))
-        finding = Finding(name, "warn", f"{why}, so the PyTorch form ran: {finding.detail}")
+        finding = Finding(name, "warn", f"{why}, so another form ran: {finding.detail}")
     finding = team.merge(finding)
     if finding.status == "fail":
         broken.append(name)

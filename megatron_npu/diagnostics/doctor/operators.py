@@ -63,7 +63,10 @@ def _swiglu(dtype: torch.dtype) -> Iterator[float]:
         gate, up = x.chunk(2, -1)
         return gate / (1 + (-gate).exp()) * up
 
-    yield compare(swiglu, formula, *_random(dtype, (LENGTH, BATCH, HIDDEN)))
+    x, weights = _random(dtype, (LENGTH, BATCH, HIDDEN), (LENGTH, BATCH, 1))
+    yield compare(swiglu, formula, x)
+    # An expert's rows are weighted, in fp32 under an fp32 router.
+    yield compare(lambda x, w: swiglu(x, None, w), lambda x, w: formula(x) * w, x, weights.float())
 
 
 def _gelu(dtype: torch.dtype) -> Iterator[float]:
@@ -108,6 +111,25 @@ def _grouped_matmul(dtype: torch.dtype) -> Iterator[float]:
         yield compare(
             lambda x, s: grouped_linear(x, [w.clone() for w in s], groups), formula, *inputs
         )
+
+
+def _weight_gradient(dtype: torch.dtype) -> Iterator[float]:
+    """Dense and grouped GEMMs add to an fp32 total that 16 bits could not hold."""
+    sizes, start = [300, 0, 1, 155], 4097.0
+    grad, x = _random(dtype, (sum(sizes), HIDDEN), (sum(sizes), HIDDEN))
+    total = torch.full((HIDDEN, HIDDEN), start).cuda()
+    main_grad.add_product_(total, grad.cuda().t(), x.cuda())
+    yield error_of("the dense gradient", total - start, grad.double().t() @ x.double(), dtype)
+
+    weights = [w.requires_grad_() for w in torch.zeros(len(sizes), HIDDEN, HIDDEN).to(dtype).cuda()]
+    totals = torch.full((len(sizes), HIDDEN, HIDDEN), start).cuda()
+    for weight, total in zip(weights, totals, strict=True):
+        vars(weight).update(main_grad=total, grad_added_to_main_grad=False)
+    groups = Groups(torch.tensor(sizes).cuda())
+    grouped_linear(x.cuda(), weights, groups, accumulate=True).backward(grad.cuda())
+    pairs = zip(grad.double().split(sizes), x.double().split(sizes), strict=True)
+    expected = torch.stack([left.t() @ right for left, right in pairs])
+    yield error_of("the experts' gradients", totals - start, expected, dtype)
 
 
 def _permutation(dtype: torch.dtype) -> Iterator[float]:
@@ -181,5 +203,6 @@ CHECKS: dict[str, Callable[[], str]] = {
     "grouped_matmul": partial(in_each_dtype, _grouped_matmul),
     "permutation": partial(in_each_dtype, _permutation, [torch.bfloat16]),
     "cross_entropy": partial(in_each_dtype, _cross_entropy),
+    "weight_gradient": partial(in_each_dtype, _weight_gradient, [torch.float16, torch.bfloat16]),
     "adamw": partial(in_each_dtype, _adamw, [torch.float32]),  # Megatron steps fp32 copies
 }

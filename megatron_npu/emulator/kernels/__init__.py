@@ -11,9 +11,11 @@ from megatron_npu.emulator.kernels import (  # noqa: F401  importing one registe
     decoding,
     experts,
     formats,
+    loss,
     mc2,
     norms,
     registration,
+    ring,
     rotary,
     softmax,
 )

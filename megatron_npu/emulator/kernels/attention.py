@@ -13,6 +13,7 @@ from megatron_npu.emulator.kernels.attention_scores import (
     read_bias,
     read_mask,
     read_operands,
+    read_slopes,
     require_triangle,
     score_blocks,
     softmax,
@@ -21,7 +22,7 @@ from megatron_npu.emulator.kernels.registration import kernel, require, require_
 
 _LANES = 8  # the statistics repeat each value this often
 # Arguments that change no result.
-_HINTS = ("gen_mask_parallel", "sync", "softmax_in", "numels")
+_HINTS = ("gen_mask_parallel", "sync", "softmax_in", "numels", "softmax_layout")
 
 
 def _sequences(operands: Operands, name: str, given: dict[str, Any]) -> list[slice]:
@@ -46,6 +47,7 @@ def _blocks(
     pre_tockens: int = UNLIMITED,
     next_tockens: int = UNLIMITED,
     inner_precise: int = 0,
+    slopes: Tensor | None = None,
     **others: Any,
 ) -> Iterator[tuple[slice, slice, Tensor]]:
     """Yield some queries, the keys of their sequence, and the scores between them."""
@@ -72,14 +74,22 @@ def _blocks(
         is_causal = atten_mask is not None and sparse_mode in (2, 3)
         hider = read_mask(shape, atten_mask, sparse_mode, pre_tockens, next_tockens)
         bias = None if pse is None else read_bias(shape, pse, is_causal)
+        if slopes is not None:
+            bias = read_slopes(shape, slopes, scale)
         may_be_blind = inner_precise == 2 and not is_packed
         for rows, scores in score_blocks(q, k, scale, hider, bias, may_be_blind):
             yield slice(queries.start + rows.start, queries.start + rows.stop), keys, scores
 
 
 def _memory_order(operands: Operands, given: dict[str, Any]) -> Tensor:
-    """The statistics of TND have the shape [T, N], but hold an [N, length] block a sequence."""
+    """The statistics of TND have the shape [T, N], but hold an [N, length] block a sequence.
+
+    With `softmax_layout="TND"` they hold what their shape says.
+    """
     places = torch.arange(operands.q.shape[:3].numel()).view(operands.q.shape[:3])
+    if layout := given.get("softmax_layout"):
+        require(layout == operands.layout == "TND", "softmax_layout", "be empty, or TND for TND")
+        return places[0].mT
     sequences = _sequences(operands, "actual_seq_qlen", given)
     order = torch.cat([places[:, :, rows].flatten() for rows in sequences])
     return order.view(places[0].mT.shape if operands.layout == "TND" else places.shape)
@@ -102,6 +112,17 @@ def _draw_from_default_generator() -> tuple[int, int]:
     return generator.initial_seed() % 2**63, offset
 
 
+def _require_sink(sink: Tensor | None, heads: int) -> None:
+    fits = sink is None or (sink.dtype == torch.float32 and sink.shape == (heads,))
+    require(fits, "sink", "be fp32, with an entry for each query head")
+
+
+def _with_sink(scores: Tensor, sink: Tensor | None) -> Tensor:
+    if sink is None:
+        return scores
+    return torch.cat([scores, sink[:, None, None].expand(*scores.shape[:3], 1)], 3)
+
+
 @kernel
 def npu_fusion_attention(
     query: Tensor,
@@ -113,17 +134,20 @@ def npu_fusion_attention(
     keep_prob: float = 1.0,
     seed: int = 0,
     offset: int = 0,
+    sink: Tensor | None = None,
     **given: Any,
 ) -> tuple[Any, ...]:
     """Return the output, the softmax statistics, and what backward needs to repeat the dropout."""
     operands = read_operands(query, key, value, head_num, input_layout)
     if keep_prob < 1 and not query.is_meta:
         seed, offset = _draw_from_default_generator()
+    _require_sink(sink, head_num)
     kept, numels = _dropout(keep_prob, seed, offset), 0
     out = torch.zeros(*operands.q.shape[:3], operands.v.shape[3])
     maximum, total = torch.zeros(2, *operands.q.shape[:3], 1)
     for rows, keys, scores in _blocks(operands, query.dtype, scale, **given):
-        weights, maximum[:, :, rows], total[:, :, rows] = softmax(scores)
+        weights, maximum[:, :, rows], total[:, :, rows] = softmax(_with_sink(scores, sink))
+        weights = weights[..., : scores.shape[3]]
         out[:, :, rows] = (weights * kept(scores)) @ operands.v[:, :, keys]
         numels += scores.numel()
     order = _memory_order(operands, given)
@@ -146,6 +170,7 @@ def npu_fusion_attention_grad(
     keep_prob: float = 1.0,
     seed: int = 0,
     offset: int = 0,
+    sink: Tensor | None = None,
     **given: Any,
 ) -> tuple[Tensor, ...]:
     """Return the gradients. Like the device, trust the given statistics and output."""
@@ -178,10 +203,35 @@ def npu_fusion_attention_grad(
         d_q[:, :, rows] = d_scores @ k[:, :, keys]
         d_k[:, :, keys] += d_scores.mT @ q[:, :, rows]
         d_v[:, :, keys] += (p * kept).mT @ d_out[:, :, rows]
+    _require_sink(sink, head_num)
+    d_sink = query.new_empty(0)
+    if sink is not None:
+        d_sink = -((sink[:, None, None] - maximum).exp() / total * d_total).sum((0, 2, 3))
     return (
         operands.merge(d_q, query),
         operands.merge(operands.sum_groups(d_k), key),
         operands.merge(operands.sum_groups(d_v), value),
         query.new_empty(0),
-        query.new_empty(0),
+        d_sink,
     )
+
+
+def _in_the_first_versions_terms(pse_type: int = 1, **given: Any) -> dict[str, Any]:
+    require(pse_type in (1, 2), "pse_type", "be 1 or 2 in the emulator")
+    if pse_type == 2:
+        require(given.get("pse") is not None, "pse", "hold the slopes for pse_type 2")
+        given["slopes"] = given.pop("pse")
+    return {name.replace("_tokens", "_tockens"): value for name, value in given.items()}
+
+
+@kernel
+def npu_fusion_attention_v2(**given: Any) -> tuple[Any, ...]:
+    """The same, with ALiBi from slopes."""
+    return npu_fusion_attention(**_in_the_first_versions_terms(**given))
+
+
+@kernel
+def npu_fusion_attention_grad_v2(**given: Any) -> tuple[Tensor, ...]:
+    """Its results have the gradients of a separate rotary query and key before the sink's."""
+    *grads, d_sink = npu_fusion_attention_grad(**_in_the_first_versions_terms(**given))
+    return *grads, given["query"].new_empty(0), given["query"].new_empty(0), d_sink

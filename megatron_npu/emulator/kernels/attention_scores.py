@@ -163,6 +163,15 @@ def read_bias(shape: tuple[int, ...], pse: Tensor, is_causal: bool) -> Hider:
     return lambda i, j: pse[:, :, -1].float()[..., (keys - 1 - i + j).clamp(max=keys - 1)]
 
 
+def read_slopes(shape: tuple[int, ...], slopes: Tensor, scale: float) -> Hider:
+    """The same for ALiBi from slopes, which the kernel adds after scaling."""
+    batch, heads, queries, keys = shape
+    fits = slopes.dtype == torch.float32 and slopes.shape in ((heads,), (batch, heads))
+    require(fits, "pse", "be fp32 slopes, [N] or [B,N], for pse_type 2")
+    require(queries == keys, "key", "be as long as the query for pse_type 2")
+    return lambda i, j: -slopes[..., None, None] * (i - j).abs() / scale
+
+
 def score_blocks(
     q: Tensor, k: Tensor, scale: float, hider: Hider | None, bias: Hider | None, may_be_blind: bool
 ) -> Iterator[tuple[slice, Tensor]]:

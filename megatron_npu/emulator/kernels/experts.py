@@ -78,6 +78,20 @@ def _split_inner(x: Tensor, weight: list[Tensor], group_list: Tensor | None) -> 
     return torch.stack([x[:, span].float() @ weight[0][span].float() for span in spans])
 
 
+@kernel
+def npu_grouped_matmul_add_(input: Tensor, x: Tensor, weight: Tensor, group_list: Tensor) -> Tensor:
+    """Add x.T @ weight over each group's rows to that group's matrix of `input`."""
+    require(x.dtype in (torch.float16, torch.bfloat16), "x", "be fp16 or bf16")
+    require(x.dim() == 2 and x.numel() and x.is_contiguous(), "x", "be a contiguous matrix")
+    fits = weight.dtype == x.dtype and weight.dim() == 2 and len(weight) == len(x)
+    require(fits and weight.is_contiguous(), "weight", "be contiguous, with x's dtype and rows")
+    spans = _spans(group_list, len(x))
+    shape = len(spans), x.shape[1], weight.shape[1]
+    is_total = input.dtype == torch.float32 and input.shape == shape and input.is_contiguous()
+    require(is_total, "input", f"be contiguous fp32 of shape {shape}")
+    return input.add_(torch.stack([x[s].float().t() @ weight[s].float() for s in spans]))
+
+
 def _require_rows(name: str, rows: Tensor) -> None:
     require_float(name, rows)
     require(rows.dim() == 2 and rows.numel(), name, "be a matrix that is not empty")

@@ -99,7 +99,8 @@ def _run(name: str, *args: Any, **kwargs: Any) -> Any:
 
         def to_device(result: Tensor) -> Tensor:
             if id(result) in passed_on:
-                return passed_on[id(result)].detach()
+                operand = passed_on[id(result)]
+                return operand if op._schema.is_mutable else operand.detach()
             return result.detach().contiguous().to(device)
 
         return tree_map_only(Tensor, to_device, results)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from megatron_npu.ops.attention import blockwise, decoding, npu, sdpa
+from megatron_npu.ops.attention import blockwise, decoding, npu, sdpa, sinks
 from megatron_npu.ops.attention.spec import CAUSAL, FULL, Attended, Spec
 
 __all__ = ["CAUSAL", "FULL", "Attended", "Spec", "attention", "backward", "forward"]
@@ -18,6 +18,11 @@ def attention(query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> Tensor:
     """Return attention's output [sq, b, heads, dv], in the fastest form that takes this input."""
     if not spec.query_lengths:
         key, value, spec = _within_reach(len(query), key, value, spec)
+    if spec.sinks is not None:
+        form = npu if npu.applies(query, key, value, spec) else blockwise
+        if form is npu and npu.takes_sinks(query.device):
+            return npu.attention(query, key, value, spec)
+        return sinks.attention(form, query, key, value, spec)
     if decoding.applies(query, key, value, spec):
         return decoding.attention(query, key, value, spec)
     if npu.applies(query, key, value, spec):
@@ -28,7 +33,7 @@ def attention(query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> Tensor:
 
 
 def forward(query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> Attended:
-    """Run attention outside autograd, for callers that put it together from parts."""
+    """Run attention outside autograd, for callers that put it together from parts. No sinks."""
     form = npu if npu.applies(query, key, value, spec) else blockwise
     return form.forward(query, key, value, spec)
 

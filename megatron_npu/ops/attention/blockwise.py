@@ -34,7 +34,7 @@ def attention(query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> Tensor:
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> Tensor:
-        output, maximum, total, ctx.random_state = forward(query, key, value, spec)
+        output, maximum, total, ctx.random_state, _ = forward(query, key, value, spec)
         ctx.save_for_backward(query, key, value, output, maximum, total)
         ctx.spec = spec
         return output

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from megatron_npu.ops.attention import npu
+from megatron_npu.ops.attention import npu_calls
 from megatron_npu.ops.attention.spec import Spec
 from megatron_npu.ops.dispatch import takes_npu_kernel
 
@@ -33,12 +33,12 @@ def applies(query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> bool:
 def attention(query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> Tensor:
     """Return the output of the inference kernel, with zeros for a query that sees no key."""
     queries, batch, heads, width = query.shape
-    masking = npu.masking(query, len(key), spec, ("pre_tokens", "next_tokens"))
+    masking = npu_calls.masking(query, len(key), spec, ("pre_tokens", "next_tokens"))
     is_one_masked_query = queries == 1 and spec.mask is not None
     if is_one_masked_query:  # the kernel then has no mode for a query that sees no key
         masking = {"atten_mask": masking["atten_mask"].expand(batch, -1, -1, -1).contiguous()}
     output, _ = torch.ops.npu.npu_fused_infer_attention_score(
-        *(npu.widened(x, width).transpose(0, 1).contiguous() for x in (query, key, value)),
+        *(npu_calls.widened(x, width).transpose(0, 1).contiguous() for x in (query, key, value)),
         num_heads=heads,
         num_key_value_heads=key.shape[2],
         input_layout="BSND",

@@ -1,7 +1,7 @@
 """What one call of attention computes, apart from its operands."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -28,11 +28,15 @@ class Spec:
     window: Window = FULL
     # Boolean, of four dimensions, broadcast to [b, heads, sq, sk]. True hides.
     mask: Tensor | None = None
+    # Otherwise the caller knows that the mask leaves each query its own position.
+    may_hide_all_keys: bool = True
     # Packed input, which takes no mask: the lengths of its sequences.
     query_lengths: tuple[int, ...] = ()
     key_lengths: tuple[int, ...] = ()
     # ALiBi, per head: slope * (key's position - query's position) is added to the scaled scores.
     slopes: tuple[float, ...] = ()
+    # [heads]: one more logit in each softmax, whose weight goes to no value.
+    sinks: Tensor | None = None
     # Draws from the device's default generator.
     dropout: float = 0.0
     # Otherwise attention runs in plain operators.
@@ -84,3 +88,5 @@ class Attended(NamedTuple):
     total: Tensor
     # From which backward draws the same dropout.
     random_state: Any = None
+    # Both statistics as an NPU's kernel gives them, [sq, b, heads, 8], with each value eight times.
+    lanes: Sequence[Tensor] | None = None

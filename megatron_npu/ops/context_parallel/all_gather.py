@@ -88,7 +88,7 @@ class _AllGather(torch.autograd.Function):
         for rows, columns, spec in halves:
             part = attention.forward(rows.of(query), columns.of(k), columns.of(v), spec)
             rows.put(output, part.output)
-            ctx.statistics.append(part[1:])
+            ctx.statistics.append((part.maximum, part.total, part.random_state))
         ctx.save_for_backward(query, key, value, output)
         return output
 

@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from megatron_npu.ops import attention, flat
 from megatron_npu.ops.attention import FULL, Attended, Spec
+from megatron_npu.ops.context_parallel.merging import Merged
 from megatron_npu.ops.dispatch import accumulation_type
 from megatron_npu.ops.packing import Packing, half_rows
 from megatron_npu.ops.rows import Rows
@@ -63,17 +64,19 @@ class _Ring(torch.autograd.Function):
         group: dist.ProcessGroup,
     ) -> Tensor:
         ctx.steps, ctx.group, ctx.random_states = steps, group, []
-        merged: list[Tensor] = []
+        merged = None
         for step, (k, v) in zip(steps, _circling([key, value], group), strict=True):
             rows, columns, spec = step
             part = attention.forward(rows.of(query), columns.of(k), columns.of(v), spec)
             ctx.random_states.append(part.random_state)
             if merged:
-                _merge(merged, rows, part)
+                merged.add(rows, part)
             else:
-                merged = [part.output.to(accumulation_type(query)), part.maximum, part.total]
-        output = merged[0].to(query.dtype)
-        ctx.save_for_backward(query, key, value, output, *merged[1:])
+                merged = Merged(part, is_packed=bool(spec.query_lengths))
+        assert merged is not None
+        output, *statistics = merged.result()
+        output = output.to(query.dtype)
+        ctx.save_for_backward(query, key, value, output, *statistics)
         return output
 
     @staticmethod
@@ -98,17 +101,6 @@ class _Ring(torch.autograd.Function):
             arriving = _Shift(d_kv, ctx.group)
         assert arriving is not None
         return *(x.to(query.dtype) for x in (d_query, *arriving.wait())), None, None
-
-
-def _merge(merged: list[Tensor], rows: Rows, part: Attended) -> None:
-    """Fold `part` into `merged`, so that two softmaxes over separate keys become one over both."""
-    output, maximum, total = map(rows.of, merged)
-    largest = torch.maximum(maximum, part.maximum)
-    added = part.total * (part.maximum - largest).exp()
-    total = torch.addcmul(added, total, (maximum - largest).exp())
-    output = torch.lerp(output, part.output.to(output.dtype), (added / total)[..., None])
-    for destination, rows_now in zip(merged, (output, largest, total), strict=True):
-        rows.put(destination, rows_now)
 
 
 def _circling(tensors: list[Tensor], group: dist.ProcessGroup) -> Iterator[list[Tensor]]:

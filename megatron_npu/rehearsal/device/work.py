@@ -60,8 +60,14 @@ def _arithmetic(name: str, given: dict[str, Any]) -> tuple[str, float, torch.dty
     if name == "npu_grouped_matmul":
         left, right = given["x"][0], given["weight"][0]
         return MATMUL, 2.0 * left.numel() * right.shape[-1], left.dtype
+    if name == "npu_grouped_matmul_add":
+        return MATMUL, 2.0 * given["x"].numel() * given["weight"].shape[1], given["x"].dtype
+    if name.startswith("npu_fused_linear"):  # whose softmax is taken to hide behind its GEMMs
+        gemms = 1 if "backward" not in name else 3 if given.get("softmax") is None else 2
+        x = given["input"]
+        return MATMUL, 2.0 * gemms * x.numel() * len(given["weight"]), x.dtype
     if name.startswith("npu_fusion_attention"):
-        return ATTENTION, _attention_flops(given, name.endswith("_grad")), given["query"].dtype
+        return ATTENTION, _attention_flops(given, "_grad" in name), given["query"].dtype
     return OTHER, 0.0, torch.float32
 
 
@@ -95,7 +101,10 @@ def _visible_pairs(given: dict[str, Any], queries: int, keys: int) -> int:
     mode = given.get("sparse_mode", 0)
     if given.get("atten_mask") is None or mode == 1:
         return queries * keys
-    before, after = given.get("pre_tockens", _UNLIMITED), given.get("next_tockens", _UNLIMITED)
+    before, after = (
+        given.get(f"{side}_tockens", given.get(f"{side}_tokens", _UNLIMITED))
+        for side in ("pre", "next")
+    )
     if mode in (2, 3):
         before, after = _UNLIMITED, 0
     diagonal = numpy.arange(queries) + (keys - queries if mode in (3, 4) else 0)

@@ -10,7 +10,7 @@ from tests.core.transformer.test_dot_product_attention import build
 from tests.core.transformer.test_multi_latent_attention import MLA
 from tests.harness import workload
 from tests.harness.job import Job
-from tests.ops.oracle import KERNELS, formula, operands, outside
+from tests.ops.oracle import KERNELS, SECOND_VERSION, formula, operands, outside
 from tests.support import ON_NPU, Calls, assert_close, check_against_fp64
 
 # BLOOM's slopes for 6 heads: those for 4, and the first and third of those for 8.
@@ -27,7 +27,7 @@ def check_alibi(job):
             lambda *qkv: module(*qkv, None),
             lambda *qkv: formula(*qkv, causal=True, slopes=slopes, scale=0.25),
             *operands(heads=heads, groups=2 // job.tp),
-            kernels=KERNELS,
+            kernels=SECOND_VERSION,
         )
 
 

@@ -37,6 +37,53 @@ def test_it_equals_the_formula(monkeypatch, chunk, dtype):
     )
 
 
+FORWARD, SOFTMAX = "npu_fused_linear_online_max_sum", "npu_fused_cross_entropy_loss_with_max_sum"
+BACKWARD = "npu_fused_linear_cross_entropy_loss_with_max_sum_backward"
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("valid", [None, 590])
+@pytest.mark.parametrize(
+    ("chunk", "has_backward", "kernels"),
+    [
+        (operator.CHUNK, True, (FORWARD, SOFTMAX, BACKWARD)),
+        (1, True, (FORWARD, BACKWARD)),
+        (1, False, (FORWARD,)),
+        (operator.CHUNK, False, ()),
+    ],
+)
+def test_on_the_kernels_it_equals_the_formula(
+    monkeypatch, chunk, has_backward, kernels, valid, dtype
+):
+    monkeypatch.setattr(operator, "CHUNK", chunk)
+    monkeypatch.setattr(operator, "_KERNELS_GRADIENT", 1)  # which makes three chunks
+    monkeypatch.setattr(operator.loss_kernels, "has_backward", lambda device: has_backward)
+    targets = torch.randint(590, (9, 2))
+    targets[:3] = torch.tensor([[0, 589], [195, 196], [199, 200]])  # the edges of chunks
+    check_against_fp64(
+        lambda x, w: operator.linear_cross_entropy(x, w, targets.cuda(), valid=valid).to(dtype),
+        lambda x, w: F.cross_entropy((x @ w[:valid].T).permute(0, 2, 1), targets, reduction="none"),
+        torch.randn(9, 2, 16).to(dtype),
+        (torch.randn(600, 16) / 4).to(dtype),
+        kernels=kernels,
+    )
+
+
+def train_and_list_kernels(job, chunk):
+    with mock.patch.multiple(operator, CHUNK=chunk, _KERNELS_GRADIENT=1), Calls() as calls:
+        return workload.train(job), calls.npu
+
+
+@pytest.mark.npu
+@pytest.mark.parametrize("chunk", [operator.CHUNK, 1], ids=["whole", "chunks"])
+def test_the_kernels_train_as_stock_on_tensor_ranks(oracle, ranks, chunk):
+    job = Job("gpt2", tp=2, dtype="bfloat16", vocabulary=640, config=SP | FUSION)
+    job, expected = oracle(job)
+    history, kernels = ranks(2).call(train_and_list_kernels, job, chunk)
+    assert {FORWARD, BACKWARD} <= kernels
+    assert_trains_like(history, expected, "bfloat16")
+
+
 @pytest.mark.parametrize("chunk", [operator.CHUNK, 1], ids=["whole", "chunks"])
 def test_large_logits_ignored_labels_and_a_second_backward_equal_megatrons(
     model_parallel, monkeypatch, chunk

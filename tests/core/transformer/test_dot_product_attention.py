@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 from megatron.core import tensor_parallel
@@ -6,10 +8,18 @@ from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
 
 from megatron_npu.errors import OptionError
+from megatron_npu.ops.attention import npu_calls
 from tests.harness import workload
 from tests.harness.job import Job
-from tests.ops.oracle import KERNELS, SCALE, formula, operands
-from tests.support import DEVICE, ON_NPU, Calls, assert_close, check_against_fp64
+from tests.ops.oracle import KERNELS, SCALE, SECOND_VERSION, formula, operands
+from tests.support import (
+    DEVICE,
+    ON_NPU,
+    Calls,
+    assert_close,
+    assert_trains_like,
+    check_against_fp64,
+)
 
 pytestmark = [pytest.mark.usefixtures("model_parallel"), pytest.mark.each_backend]
 FUTURE = torch.ones(12, 12, dtype=torch.bool).triu(1)
@@ -96,14 +106,38 @@ def test_a_sliding_window(mask, level):
 
 
 @pytest.mark.releases(since="0.15", reason="softmax offsets came with 0.15")
-def test_a_softmax_offset_takes_megatrons_attention_with_a_notice(notices):
+def test_a_softmax_offset_is_fused(notices):
     def with_a_sink(query, key, value):  # one more key, with score 0 and value 0
         key, value = (torch.cat([torch.zeros_like(x[:1]), x]) for x in (key, value))
         return formula(query, key, value, causal=True)
 
     module = build(softmax_type="off-by-one")
-    check_against_fp64(lambda *qkv: module(*qkv, None), with_a_sink, *operands())
-    assert "softmax offset" in notices()[0]
+    check_against_fp64(
+        lambda *qkv: module(*qkv, None), with_a_sink, *operands(), kernels=SECOND_VERSION
+    )
+    assert not notices()
+
+
+@pytest.mark.releases(since="0.15", reason="softmax offsets came with 0.15")
+def test_learned_sinks_train_as_stock_on_tensor_ranks(oracle, ranks):
+    job, expected = oracle(Job(tp=2, moe={"softmax_type": "learnable"}))
+    assert_trains_like(ranks(2).call(workload.train, job), expected)
+
+
+@pytest.mark.npu
+@pytest.mark.parametrize("hides_a_query", [False, True])
+def test_the_slow_mode_for_blind_queries_runs_only_if_there_are_any(hides_a_query):
+    mask = DOCUMENTS.clone()
+    mask[..., 3, :] |= hides_a_query
+    with mock.patch.object(npu_calls, "masking", wraps=npu_calls.masking) as masking:
+        check_against_fp64(
+            lambda *qkv: build()(*qkv, mask.to(DEVICE)),
+            lambda *qkv: formula(*qkv, mask=mask),
+            *operands(),
+            kernels=KERNELS,
+        )
+    settings = npu_calls.masking(*masking.call_args.args)
+    assert (settings["next_tockens"], "inner_precise" in settings) == (0, hides_a_query)
 
 
 def test_a_refilled_mask_is_read_again():

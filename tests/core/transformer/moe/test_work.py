@@ -28,8 +28,9 @@ def job(experts, dispatcher, distributed=True, **config):
 def test_the_work_does_not_grow_with_the_experts_and_nothing_waits(dispatcher, distributed):
     few, more, most = (count_layer(job(n, dispatcher, distributed)) for n in (8, 64, 256))
     assert few.operations == more.operations == most.operations
-    assert few.operations["npu_grouped_matmul"] == 6
+    assert [few.operations[f"npu_grouped_matmul{kind}"] for kind in ("", "_add_")] == [4, 2]
     assert not most.waits
+    assert not most.on_ai_cpu
     assert not {*SLOW, "stack", "cat", "sort"} & few.operations.keys()
 
 
@@ -70,4 +71,5 @@ def test_expert_parallelism_waits_at_most_once(ranks, dispatcher, capacity, wait
     few, more = (ranks(2).call(count_layer, job(n, dispatcher, **spread)) for n in (8, 64))
     assert few.operations == more.operations
     assert few.waits.total() == waits
+    assert not few.on_ai_cpu
     assert not SLOW & few.operations.keys()

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from megatron_npu import compat
 from megatron_npu.errors import CheckpointError
-from megatron_npu.features import sublayers, uneven_stages
+from megatron_npu.features import recomputation, sublayers, uneven_stages
 from megatron_npu.patching import Patcher, shadowing
 
 if TYPE_CHECKING:
@@ -80,6 +80,8 @@ def layer_init(
         original(self, config, *args, **kwargs)
     sublayers.add_dense_bias(self)
     sublayers.add_post_norms(self)
+    # The layer's own number counts those of the earlier stages too.
+    recomputation.add_to(self, args[1] if len(args) > 1 else kwargs.get("layer_number", 1))
 
 
 def get_transformer_layer_offset(
@@ -104,7 +106,8 @@ def patch(patcher: Patcher) -> None:
     patcher.wrap(
         f"{module}.TransformerLayer.__init__",
         layer_init,
-        why="--post-norm, --add-dense-bias, and each layer's own entry of a cp_comm_type list",
+        why="--post-norm, --add-dense-bias, --recompute-norm and its like, and each layer's own "
+        "entry of a cp_comm_type list",
     )
     patcher.wrap(
         f"{module}.TransformerLayer._load_from_state_dict",

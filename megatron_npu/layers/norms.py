@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from megatron_npu.errors import UnsupportedError
+from megatron_npu.layers import dropped
 from megatron_npu.ops.layer_norm import layer_norm
 from megatron_npu.ops.rms_norm import rms_norm
 from megatron_npu.settings import options
@@ -56,6 +58,15 @@ def normalize(
 
     With `zero_centered` the gain is 1 + `weight`.
     """
+    compute = functools.partial(_normalized, x, weight, bias, eps, zero_centered, fused)
+    output = compute()
+    dropped.offer(dropped.NORM, output, compute, source=x)
+    return output
+
+
+def _normalized(
+    x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, zero_centered: bool, fused: bool
+) -> Tensor:
     if x.element_size() > weight.element_size():  # an fp32 residual stream in a 16-bit model
         x = x.to(weight.dtype)
     dtype = x.dtype

@@ -42,6 +42,22 @@ def _multiplier(name: str, what: str) -> Option:
     )
 
 
+def _recomputation(kind: str, what: str) -> tuple[Option, Option]:
+    switch = _config_switch(
+        f"recompute_{kind}",
+        f"Drop the output of {what} in each layer, and compute it again in the backward pass. That "
+        "takes no GEMM.",
+    )
+    return switch, Option(
+        f"{switch.name}_num_layers",
+        int,
+        default=None,
+        parse=whole_number,
+        help=f"Limit {switch.flag} to this many layers of each stage, counted after those that "
+        "--recompute-method block recomputes whole.",
+    )
+
+
 def _run_switch(name: str, help: str) -> Option:
     return Option(name, bool, default=False, in_config=False, help=help)
 
@@ -215,6 +231,8 @@ OPTIONS = {
             parse=layer_counts,
             help="The number of layers of each pipeline stage, such as 3,4,4,2.",
         ),
+        *_recomputation("norm", "the norms"),
+        *_recomputation("activation_function", "the MLP's activation function"),
         Option(
             "hccl_group_buffer",
             dict,

@@ -1,0 +1,78 @@
+"""Outputs whose memory is freed after a layer's forward pass, and filled again for its backward.
+
+Whatever has saved such an output, or a view of it, keeps that tensor. Only the storage under it is
+emptied, so this works for any layer that consumes it.
+"""
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+KINDS = NORM, ACTIVATION = "norm", "activation_function"
+
+
+class _Offer(NamedTuple):
+    storage: "weakref.ref[UntypedStorage]"  # which is gone if nothing has saved the output
+    size: int
+    compute: Callable[[], Tensor]
+
+
+class _Layers(threading.local):
+    """For each layer whose forward pass is running: the kinds that it drops, and the offers."""
+
+    def __init__(self) -> None:
+        self.running: list[tuple[Collection[str], list[_Offer]]] = []
+
+
+_layers = _Layers()
+
+
+def begin(kinds: Collection[str]) -> None:
+    """Start a layer's forward pass. One that is itself recomputed in backward drops nothing."""
+    is_kept = torch.is_grad_enabled() and torch._C._current_graph_task_id() == -1
+    _layers.running.append((kinds if is_kept else (), []))
+
+
+def wants(kind: str) -> bool:
+    return bool(_layers.running) and kind in _layers.running[-1][0] and torch.is_grad_enabled()
+
+
+def offer(kind: str, output: Tensor, compute: Callable[[], Tensor], source: Tensor) -> None:
+    """Say that `compute` gives `output` again, from `source`, if the running layer asks."""
+    if not (wants(kind) and output.requires_grad and output.numel()):
+        return
+    storage = output.untyped_storage()
+    if storage.data_ptr() != source.untyped_storage().data_ptr():
+        _layers.running[-1][1].append(_Offer(weakref.ref(storage), storage.nbytes(), compute))
+
+
+def end(output: Tensor | None) -> None:
+    """End a layer's forward pass, whose `output` is None if it has failed, and free the memory."""
+    _, offers = _layers.running.pop()
+    if output is None or output.grad_fn is None:
+        return
+    storages = ((offer, offer.storage()) for offer in offers)
+    saved = [offer for offer, storage in storages if _may_empty(storage, offer, output)]
+    for offer in saved:
+        offer.storage().resize_(0)  # type: ignore[union-attr]
+    # A node's hooks run after its tensor's, by which FSDP gathers the layer's weights.
+    output.grad_fn.register_prehook(functools.partial(_refill, saved))
+
+
+def _may_empty(storage: UntypedStorage | None, offer: _Offer, output: Tensor) -> bool:
+    """Megatron's own selective recomputation may have emptied it already."""
+    is_whole = storage is not None and storage.nbytes() == offer.size
+    return is_whole and storage is not output.untyped_storage()
+
+
+@torch.no_grad()
+def _refill(offers: list[_Offer], grads: Any) -> None:
+    while offers:  # so that the inputs are let go, and a second backward pass finds them filled
+        offer = offers.pop(0)
+        if (storage := offer.storage()) is not None:
+            storage.resize_(offer.size).copy_(offer.compute().untyped_storage())

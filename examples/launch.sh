@@ -4,6 +4,7 @@
 #
 # For several nodes, which share DATA and RUN, run it on each with NNODES, NODE_RANK and MASTER_ADDR.
 # FLAGS win over the recipe's. With REHEARSE=1 the job is only rehearsed, and needs no files.
+# REHEARSAL holds options for that, such as "--chip A3 --json".
 set -euo pipefail
 
 JOB=(
@@ -19,7 +20,7 @@ JOB=(
 
 if [[ ${REHEARSE:-} ]]; then
   exec megatron-npu rehearse --devices $((${DEVICES_PER_NODE:-8} * ${NNODES:-1})) \
-    --devices-per-node "${DEVICES_PER_NODE:-8}" -- "${JOB[@]}" "$@"
+    --devices-per-node "${DEVICES_PER_NODE:-8}" ${REHEARSAL:-} -- "${JOB[@]}" "$@"
 fi
 
 exec ${TORCHRUN:-torchrun} \

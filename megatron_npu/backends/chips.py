@@ -13,20 +13,18 @@ _GIB, _TIB = 2**30, 2**40
 class Links:
     """How a cluster's devices are joined. Bandwidths are the bytes a second that a device sends.
 
-    In a mesh each pair of a node's devices has a link of its own, so a device reaches `within`
-    only when it sends to all the others.
+    In a mesh each pair of devices has a link of its own, so a device reaches `within` only when it
+    uses all of its `mesh_links`.
     """
 
     devices_per_node: int
     within: float
     between: float
-    is_mesh: bool = False
+    mesh_links: int = 1
 
     def among(self, devices: int) -> float:
         """Return the bandwidth of a device among this many of one node."""
-        if not self.is_mesh or self.devices_per_node == 1:
-            return self.within
-        return self.within * min(max(devices - 1, 1) / (self.devices_per_node - 1), 1)
+        return self.within * min(max(devices - 1, 1) / self.mesh_links, 1)
 
 
 @dataclass(frozen=True)
@@ -54,7 +52,7 @@ class Chip:
         return peaks.get(dtype, self.fp16_tflops / 4)
 
 
-_A2 = Links(8, within=196e9, between=25e9, is_mesh=True)  # between nodes, a 200 Gb/s port
+_A2 = Links(8, within=196e9, between=25e9, mesh_links=7)  # between nodes, a 200 Gb/s port
 _A3 = Links(16, within=196e9, between=196e9)  # all nodes in one SuperPoD
 # For a device that is none of these chips.
 OTHER_LINKS = Links(8, within=50e9, between=25e9)

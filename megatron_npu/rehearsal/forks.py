@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -25,6 +25,7 @@ Result = TypeVar("Result")
 
 _FOR_EACH_FORK = 3 * 2**29  # the bytes that we allow for, in choosing how many run at once
 _WATCH_INTERVAL = 0.02  # seconds, in which a process can fill about 100 MB
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _FRAMES_SHOWN = 16
 _LOG_SHOWN = 2000  # characters
 
@@ -38,10 +39,10 @@ def run_forked(tasks: Mapping[str, Callable[[], Result]], host_memory: int) -> l
 
     All processes together may hold `host_memory` bytes, or less if the machine has less to spare.
     """
-    limit = min(host_memory, _resident([]) + psutil.virtual_memory().available * 3 // 4)
+    limit = min(host_memory, _resident([]) + _free_memory() * 3 // 4)
     at_once = max(min(len(os.sched_getaffinity(0)), limit // _FOR_EACH_FORK), 1)
     waiting, running, results = list(tasks), list[_Fork[Result]](), {}
-    with tempfile.TemporaryDirectory(prefix="megatron-npu-rehearsal") as folder:
+    with _exiting_on_sigterm(), tempfile.TemporaryDirectory("-rehearsal") as folder:
         try:
             while waiting or running:
                 while waiting and len(running) < at_once:
@@ -56,6 +57,16 @@ def run_forked(tasks: Mapping[str, Callable[[], Result]], host_memory: int) -> l
             for fork in running:
                 fork.kill()
     return [results[name] for name in tasks]
+
+
+@contextlib.contextmanager
+def _exiting_on_sigterm() -> Iterator[None]:
+    """Have `kill` unwind this process as Ctrl-C does, so that no fork outlives it."""
+    previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 class _Fork(Generic[Result]):
@@ -117,9 +128,17 @@ def _require_room(running: Iterable[_Fork[Any]], limit: int, is_the_users: bool)
         remedy = "Raise --host-memory" if is_the_users else "Free some of this machine's memory"
         raise SetupError(
             f"The rehearsal was stopped, because it held more than {size_text(limit)} of this "
-            f"machine's memory. What the job keeps on its hosts is real here, such as the mask of "
-            f"--reset-attention-mask. {remedy}, or shorten --seq-length."
+            f"machine's memory. {remedy}. Each process takes about 1 GiB, and what the job keeps "
+            f"on its hosts is real here, such as the mask of --reset-attention-mask."
         )
+
+
+def _free_memory() -> int:
+    """Return the bytes that the machine has to spare, within our container's limit."""
+    free = psutil.virtual_memory().available
+    with contextlib.suppress(OSError, ValueError):  # the file says "max" for no limit
+        free = min(free, int(_CONTAINER_LIMIT.read_text()) - _resident([]))
+    return free
 
 
 def _resident(forks: Iterable[_Fork[Any]]) -> int:

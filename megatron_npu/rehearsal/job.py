@@ -51,21 +51,29 @@ def job_of(args: Namespace, request: Request) -> Job:
             f"{args.data_parallel_size} data-parallel ranks of {request.devices} devices."
         )
     count = samples // samples_at_once
-    stages, chunks = (
-        args.pipeline_model_parallel_size,
-        args.virtual_pipeline_model_parallel_size or 1,
-    )
-    # The schedule repeats itself with each group of micro-batches, once it has warmed up.
-    group = 1 if chunks == 1 else get(args, "microbatch_group_size_per_vp_stage") or stages
-    warm_up = stages - 1 if chunks == 1 else 2 * (stages - 1) + (chunks - 1) * group
-    least = group + math.ceil((max(warm_up, group * chunks) + 2) / chunks)
-    if chunks > 1:  # the buffers for overlapped sends are full only one group later
-        least += group
-    repeats = 0 if count % group else max(count - max(least, _ALWAYS_RUN), 0) // group
+    return Job(_first_ranks(args), _padded_vocabulary(args), count, *_shortened(args, count))
+
+
+def _shortened(args: Namespace, count: int) -> tuple[int, range, int]:
+    """Return the last three fields of a `Job` whose step has `count` micro-batches."""
+    stages = args.pipeline_model_parallel_size
+    chunks = args.virtual_pipeline_model_parallel_size or 1
+    # Once it has warmed up, the schedule repeats itself with each group of micro-batches.
+    if chunks == 1:
+        group, warm_up_passes, groups_needed = 1, stages - 1, 1
+    else:
+        group = get(args, "microbatch_group_size_per_vp_stage") or stages
+        warm_up_passes = 2 * (stages - 1) + (chunks - 1) * group
+        groups_needed = 2  # the buffers for overlapped sends are full only after the first
+    passes_of_a_group = group * chunks
+    # The passes that enter and leave the steady state differ from those within it.
+    leading = math.ceil((max(warm_up_passes, passes_of_a_group) + 2) / chunks)
+    least = max(leading + groups_needed * group, _ALWAYS_RUN)
+    repeats = 0 if count % group else max(count - least, 0) // group
     rehearsed = count - repeats * group
-    last = rehearsed * chunks - 1
-    period = range(last - group * chunks, last) if repeats else range(0)
-    return Job(_first_ranks(args), _padded_vocabulary(args), count, rehearsed, period, repeats)
+    last_pass = rehearsed * chunks - 1
+    period = range(last_pass - passes_of_a_group, last_pass) if repeats else range(0)
+    return rehearsed, period, repeats
 
 
 def final_batch_size(args: Namespace) -> int:

@@ -31,6 +31,10 @@ _UNSET = (
     *("tokenizer_model", "tokenizer_name_or_path", "vocab_file", "merge_file"),
     *("tensorboard_dir", "wandb_project", "config_logger_dir", "run_workload_inspector_server"),
     *("exit_interval", "exit_duration_in_mins", "rampup_batch_size", "step_batch_size_schedule"),
+    *("moe_routing_trace_path", "result_rejected_tracker_filename", "flight_recorder_dump_path"),
+    *("dump_param_to_param_group_map", "logits_save_directory", "logits_save_dir"),
+    *("save_params_interval", "save_activations_interval", "save_tokens_per_expert_interval"),
+    *("save_wgrads_interval", "save_dgrads_interval", "triton_autotune_record_path"),
 )
 _SWITCHED_OFF = (
     *("is_instruction_dataset", "full_validation", "multiple_validation_sets", "finetune"),

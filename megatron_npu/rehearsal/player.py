@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
-from megatron.training import training
+from megatron.training import arguments, training
 
 from megatron_npu import compat
 from megatron_npu.backends.redirect import assign
@@ -53,8 +53,11 @@ def survey(request: Request) -> tuple[Job, list[str]]:
     """Have the job's flags validated, as its first rank would. Return its notices too."""
 
     def describe(args: Namespace) -> NoReturn:
+        job = job_of(args, request)
+        args.padded_vocab_size = job.vocabulary
+        arguments.core_transformer_config_from_args(args)  # which has checks of its own
         messages = [record.getMessage().removeprefix("megatron_npu: ") for record in log.buffer]
-        raise _Enough((job_of(args, request), messages))
+        raise _Enough((job, messages))
 
     logger.addHandler(log := logging.handlers.BufferingHandler(sys.maxsize))
     os.environ.update(RANK="0", WORLD_SIZE=str(request.devices))
@@ -68,6 +71,14 @@ def survey(request: Request) -> tuple[Job, list[str]]:
         if "--use-checkpoint-args" in request.flags:
             message += "\n--use-checkpoint-args needs the checkpoint. Without it, give its flags."
         raise OptionError(message) from error
+
+
+def is_valid(request: Request) -> bool:
+    try:
+        survey(request)
+    except OptionError:
+        return False
+    return True
 
 
 def play(request: Request, job: Job, rank: int) -> Played:
@@ -102,8 +113,8 @@ def play(request: Request, job: Job, rank: int) -> Played:
         return _pretrain(request)
     except torch.OutOfMemoryError:
         raise OptionError(
-            f"The job does not fit. Rank {rank} alone needs more than {MOST_MEMORY >> 40} TiB, at "
-            "which a rehearsal stops. Split the model with --pipeline-model-parallel-size, "
+            f"Rank {rank} alone needs more than {MOST_MEMORY >> 40} TiB, which is more than can be "
+            "rehearsed. Split the model with --pipeline-model-parallel-size, "
             "--tensor-model-parallel-size and --expert-model-parallel-size."
         ) from None
 

@@ -2,11 +2,12 @@
 
 import collections
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from megatron_npu.rehearsal import player
-from megatron_npu.rehearsal.advice import Settings, advice_for
+from megatron_npu.rehearsal.advice import Remedy, Settings, remedies_for
 from megatron_npu.rehearsal.clock import step, trace
 from megatron_npu.rehearsal.clock.costs import Costs
 from megatron_npu.rehearsal.events import Event, HostSync, Kernel, Recording
@@ -73,7 +74,7 @@ def _report(request: Request, rehearsal: Rehearsal, costs: Costs, notes: list[st
         devices=request.devices,
         memory_bytes=chip.memory,
         excess_bytes=excess,
-        advice=advice_for(stages, settings) if excess else [],
+        advice=_advice(request, remedies_for(request, stages, settings)) if excess else [],
         micro_batches=job.micro_batches,
         tokens_per_second=samples * settings.sequence_length / total,
         operations=[_operations(each) for each in counts],
@@ -84,6 +85,15 @@ def _report(request: Request, rehearsal: Rehearsal, costs: Costs, notes: list[st
         ),
         notes=notes,
     )
+
+
+def _advice(request: Request, remedies: list[Remedy]) -> list[str]:
+    """Put into words those remedies with which the job still passes its validation."""
+    tasks = {
+        str(remedy): functools.partial(player.is_valid, remedy.applied_to(request))
+        for remedy in remedies
+    }
+    return list(itertools.compress(tasks, run_forked(tasks, request.host_memory)))
 
 
 def _counts(recording: Recording, repeats: int) -> collections.Counter[Event]:

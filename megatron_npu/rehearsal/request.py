@@ -43,6 +43,10 @@ class Request:
                 f"The job's flags begin with {self.flags[0]!r}. Give only those that follow the "
                 "script's name, without torchrun and its own."
             )
+        if "--help" in self.flags:
+            raise OptionError(
+                "For the job's flags, see python -m megatron_npu.pretrain_gpt --help."
+            )
         if self.devices > MOST_DEVICES:
             raise OptionError(f"--devices is at most {MOST_DEVICES}.")
         if self.routing_skew < 1:

@@ -3,8 +3,11 @@
 import json
 import os
 import re
+import signal
 import sys
+import time
 
+import psutil
 import pytest
 
 from megatron_npu.backends import EMULATOR_VARIABLE
@@ -136,6 +139,43 @@ def test_a_job_that_does_not_fit_gets_advice_that_helps():
     assert saved == pytest.approx(float(saving), rel=0.1)
 
 
+def test_no_advice_is_a_job_that_megatron_refuses():
+    """Three layers make no two stages, one query group no two tensor ranks, nor 4 samples 8."""
+    flags = (
+        f"{LLAMA_8B} --num-layers 3 --num-attention-heads 1 --num-query-groups 1 --kv-channels 128 "
+        "--global-batch-size 4 --use-distributed-optimizer --recompute-activations"
+    )
+    advice = rehearsed(flags, 4, "--memory 10GiB")["advice"]
+    assert not re.search("pipeline|tensor|Twice", " ".join(advice))
+    assert any("full" in each and "in place of --recompute-activations" in each for each in advice)
+
+
+@pytest.mark.releases(since="0.21", reason="which has all of these flags")
+def test_a_job_that_writes_as_it_trains_leaves_the_users_files_alone(tmp_path):
+    (kept := tmp_path / "rejected.txt").write_text("mine")
+    flags = (
+        f"{TINY} --num-experts 4 --moe-routing-trace-path {tmp_path} --save {tmp_path}/run "
+        f"--save-interval 1 --save-wgrads-interval 1 --result-rejected-tracker-filename {kept} "
+        f"--dump-param-to-param-group-map {kept}"
+    )
+    assert rehearsed(flags)["fits"]
+    assert [(path, path.read_text()) for path in tmp_path.iterdir()] == [(kept, "mine")]
+
+
+@pytest.mark.exhaustive
+def test_no_process_and_no_file_outlives_a_kill(tmp_path):
+    command = ["-m", "megatron_npu", "rehearse", "--devices", "8", "--", *JOB.split()]
+    process = psutil.Popen([sys.executable, *command], env=os.environ | {"TMPDIR": str(tmp_path)})
+    while not (logs := list(tmp_path.glob("*-rehearsal/*/log"))[1:]) and process.poll() is None:
+        time.sleep(0.02)  # until both stages are being played
+    forks = process.children()
+    process.terminate()
+    assert process.wait() == 128 + signal.SIGTERM
+    assert forks
+    assert not any(fork.is_running() for fork in forks)
+    assert not logs[0].parents[1].exists()
+
+
 EXPERTS = (
     f"{LLAMA_8B} --num-layers 1 --num-experts 8 --moe-grouped-gemm --expert-model-parallel-size 8 "
     "--moe-token-dispatcher-type alltoall --global-batch-size 16"
@@ -146,8 +186,7 @@ def test_limits_are_checked_at_the_real_shapes():
     report = rehearsed(f"{EXPERTS} --moe-ffn-hidden-size 32768", 8)
     assert report["fallbacks"] == ["npu_grouped_matmul needs matrices narrower than 65536"]
     assert "npu_grouped_matmul" in report["operations"][0]  # for the second, narrower GEMM
-    slow = {each["what"]: each for each in report["on_ai_cpu"]}
-    assert "ops/permutation.py:" in slow["scatter_ in torch.int64"]["line"]
+    assert report["on_ai_cpu"] == []
     syncs = [each for each in report["host_syncs"] if "token_dispatcher.py:" in each["line"]]
     assert [(each["what"], each["count"]) for each in syncs] == [("copy to the host", 2)]
 
@@ -166,6 +205,28 @@ def test_a_kernel_refuses_what_our_own_check_has_let_through():
     result = forked("-c", UNGUARDED, *command.split(), check=False)
     assert result.returncode == 2
     assert "npu::npu_grouped_matmul: 'x' and 'weight' must be narrower than 65536" in result.stderr
+
+
+WITH_A_SLOW_OPERATOR = """
+import sys, torch, megatron_npu
+megatron_npu.exec_adaptation()
+from megatron_npu.cli.main import main
+from megatron_npu.features import gpt_script
+forward_step = gpt_script.forward_step
+def slower(*args, **kwargs):
+    places = torch.arange(4096, device="npu")
+    torch.empty_like(places).scatter_(0, places, places)
+    return forward_step(*args, **kwargs)
+gpt_script.forward_step = slower
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+def test_an_operator_on_the_ai_cpu_is_listed_with_its_place():
+    command = f"rehearse --devices 1 --json -- {TINY} --micro-batch-size 2"
+    report = json.loads(forked("-c", WITH_A_SLOW_OPERATOR, *command.split()).stdout)
+    expected = {"what": "scatter_ in torch.int64", "line": "<string>:9", "count": 4}
+    assert report["on_ai_cpu"] == [expected]
 
 
 def test_offloaded_state_is_counted_and_never_touched(tmp_path):
@@ -193,6 +254,7 @@ BAD_INPUT = {
     "no flags": ("--devices 1", "", "Give the job's flags"),
     "unknown flag": ("--devices 1", f"{TINY} --num-layerz 2", "did you mean --num-layers?"),
     "layout": ("--devices 3", f"{TINY} --tensor-model-parallel-size 2", "not divisible"),
+    "heads": ("--devices 1", f"{TINY} --num-query-groups 3", "Megatron refuses these flags"),
     "batch": ("--devices 3", TINY, "must be divisible by"),
     "chip": ("--devices 1 --chip H100", TINY, "give A2, A3, 910B2"),
     "dense skew": ("--devices 1 --routing-skew 2", TINY, "needs experts on several ranks"),

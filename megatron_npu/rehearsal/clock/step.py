@@ -19,6 +19,7 @@ from megatron_npu.rehearsal.events import (
 )
 
 COMMUNICATION, BUBBLE, HOST = "communication", "bubble", "host"
+_WAITING = "waiting"  # for another stream or another rank
 MOST_EVENTS = 3_000_000  # that are played. A longer step is extrapolated from two shorter ones.
 
 _Spans = numpy.ndarray  # [2, count]: starts and ends
@@ -67,7 +68,7 @@ def _of_a_stage(stage: Timeline, step: float) -> dict[str, float]:
     computing = _covered(*busy)
     is_sync = numpy.array([isinstance(event, HostSync) for event in stage.host.events], dtype=bool)
     last_work = max(each[1].max(initial=0.0) for each in (*busy, _spans(stage.host)[:, ~is_sync]))
-    held = [*spans[BUBBLE], _spans(stage.host)[:, is_sync], numpy.array([[last_work], [step]])]
+    held = [*spans[_WAITING], _spans(stage.host)[:, is_sync], numpy.array([[last_work], [step]])]
     held_up = _covered(*busy, *held) - computing
     communicating = [*busy, *spans[COMMUNICATION]]
     seconds[BUBBLE] = _covered(*communicating, *held) - _covered(*communicating)
@@ -78,7 +79,7 @@ def _of_a_stage(stage: Timeline, step: float) -> dict[str, float]:
 
 
 def _spans_by_kind(stage: Timeline) -> dict[str, list[_Spans]]:
-    """Under BUBBLE are the times in which the main stream waits, whatever it waits for."""
+    """Return the spans of each kind of work, and those in which the main stream waits."""
     spans: dict[str, list[_Spans]] = collections.defaultdict(list)
     kinds = {number: numpy.array(list(_kinds(lane))) for number, lane in stage.streams.items()}
     main = max(kinds, key=lambda number: (kinds[number] == OTHER).sum(), default=None)
@@ -86,9 +87,8 @@ def _spans_by_kind(stage: Timeline) -> dict[str, list[_Spans]]:
         for kind in (MATMUL, ATTENTION, OTHER, COMMUNICATION):
             spans[kind].append(_spans(lane)[:, kinds[number] == kind])
         if number == main:
-            spans[BUBBLE].append(
-                _spans(lane)[:, numpy.isin(kinds[number], (BUBBLE, COMMUNICATION))]
-            )
+            is_waiting = numpy.isin(kinds[number], (_WAITING, COMMUNICATION))
+            spans[_WAITING].append(_spans(lane)[:, is_waiting])
     return spans
 
 
@@ -97,7 +97,7 @@ def _kinds(lane: Lane) -> Iterable[str]:
         if isinstance(event, Kernel):
             yield event.work.kind
         else:
-            yield COMMUNICATION if isinstance(event, (Collective, Transfers)) else BUBBLE
+            yield COMMUNICATION if isinstance(event, (Collective, Transfers)) else _WAITING
 
 
 def _spans(lane: Lane) -> _Spans:

@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.npu, needs_emulator, needs_training]
 @pytest.mark.parametrize(
     ("operations", "host_syncs"),
     [
-        pytest.param(833, 10, marks=pytest.mark.releases(before="0.13", reason="its target")),
+        pytest.param(710, 4, marks=pytest.mark.releases(before="0.13", reason="its target")),
         pytest.param(681, 4, marks=pytest.mark.releases(since="0.21", reason="its target")),
     ],
 )
@@ -38,18 +38,11 @@ def waits_of_an_iteration(flags):
     return marks[3] - marks[2]
 
 
-@pytest.mark.parametrize(
-    "host_syncs",
-    [
-        pytest.param(10, marks=pytest.mark.releases(before="0.21", reason="its target")),
-        pytest.param(4, marks=pytest.mark.releases(since="0.21", reason="its target")),
-    ],
-)
-def test_on_two_replicas_the_waits_do_not_grow_with_the_micro_batches(pretrainers, host_syncs):
+def test_on_two_replicas_the_waits_do_not_grow_with_the_micro_batches(pretrainers):
     flags = f"{STYLES['llama']} {data_flags()} --bf16 --eval-iters 0 --num-layers 1"
     few, many = (
         pretrainers.call_all(waits_of_an_iteration, f"{flags} --global-batch-size {size}")
         for size in (4, 12)
     )
     assert few == many
-    assert max(many) <= host_syncs
+    assert max(many) <= 4

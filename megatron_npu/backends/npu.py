@@ -1,11 +1,13 @@
 """Ascend NPUs: torch_npu's `transfer_to_npu`, and the gaps that it leaves."""
 
+import contextlib
 import functools
 import importlib
 import importlib.util
+import os
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from packaging.version import Version
@@ -105,6 +107,23 @@ def _always_sorting(topk: Callable[..., Any]) -> Callable[..., Any]:
         return topk(input, *args, **kwargs)
 
     return sorted_topk
+
+
+@contextlib.contextmanager
+def surviving_refusals() -> Iterator[None]:
+    """Have CANN's refusal of a call inside the block raise there, and leave the device usable.
+
+    With TASK_QUEUE_ENABLE=2 CANN checks each call on the queue's thread, which a refusal stops for
+    good. A `SyncLaunchStream` bypasses the queue.
+    """
+    if os.environ.get("TASK_QUEUE_ENABLE") != "2":
+        yield
+        return
+    npu = importlib.import_module("torch_npu").npu
+    npu.synchronize()
+    with npu.stream(npu.SyncLaunchStream()):
+        yield
+    npu.synchronize()
 
 
 def cann_version() -> str:

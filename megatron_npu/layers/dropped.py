@@ -48,7 +48,13 @@ def offer(kind: str, output: Tensor, compute: Callable[[], Tensor], source: Tens
         return
     storage = output.untyped_storage()
     if storage.data_ptr() != source.untyped_storage().data_ptr():
+        compute = _under_the_same_autocast(compute, output.device.type)
         _layers.running[-1][1].append(_Offer(weakref.ref(storage), storage.nbytes(), compute))
+
+
+def _under_the_same_autocast(compute: Callable[[], Tensor], device: str) -> Callable[[], Tensor]:
+    dtype, is_enabled = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+    return torch.autocast(device, dtype)(compute) if is_enabled else compute
 
 
 def end(output: Tensor | None) -> None:

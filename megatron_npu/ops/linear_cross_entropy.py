@@ -31,13 +31,14 @@ def linear_cross_entropy(
     valid: int | None = None,
     *,
     logits_per_chunk: int | None = None,
+    use_kernels: bool = True,
 ) -> Tensor:
     """Return the loss of each of `targets` [...] under the logits x [..., h] @ weight.T.
 
     The ranks of `group` hold equal shares of the vocabulary, in order. Each gets its share's part
     of the gradient of `x`. As in Megatron, a target outside the vocabulary counts as the likeliest
     token in the loss, and as no token in the gradient. Tokens from `valid` on have no probability.
-    `logits_per_chunk` defaults to `CHUNK`.
+    `logits_per_chunk` defaults to `CHUNK`. Without `use_kernels` it runs in its PyTorch form.
     """
     if group is not None and group.size() == 1:
         group = None
@@ -45,7 +46,7 @@ def linear_cross_entropy(
     rows = targets.reshape(-1, 1)
     own = _Share(rows - first if first else rows, len(weight) if valid is None else valid - first)
     x = x.flatten(0, -2)
-    plan = _plan(x, weight, own, logits_per_chunk or CHUNK)
+    plan = _plan(x, weight, own, logits_per_chunk or CHUNK, use_kernels)
     return _LinearCrossEntropy.apply(x, weight, own, group, plan).view(targets.shape)
 
 
@@ -65,21 +66,25 @@ class _Plan(NamedTuple):
     fuses_backward: bool = False
 
 
-def _plan(x: Tensor, weight: Tensor, own: _Share, logits_per_chunk: int) -> _Plan:
+def _plan(
+    x: Tensor, weight: Tensor, own: _Share, logits_per_chunk: int, use_kernels: bool
+) -> _Plan:
     # Not too narrow, since each chunk makes a pass over the gradient of x.
     width = max(logits_per_chunk // max(len(x), 1) // 128 * 128, 2 * x.shape[1])
     chunks = [slice(start, start + width) for start in range(0, len(weight), width)]
     is_small, rows = len(chunks) == 1, min(own.valid, len(weight))
-    if not loss_kernels.has_forward(x, weight, rows):
-        return _Plan(chunks, is_small)
+    if not (use_kernels and loss_kernels.has_forward(x, weight, rows)):
+        return _Plan(chunks, keeps_logits=is_small)
     # The backward kernel always computes the weight's gradient, which is a GEMM too many for LoRA.
     is_frozen = torch.is_grad_enabled() and not weight.requires_grad
     if is_frozen or not loss_kernels.has_backward(x.device):
-        return _Plan(chunks, is_small, fuses_forward=not is_small)
-    # The kernels hold no logits, and see only the rows of valid tokens.
-    count = 1 if is_small else math.ceil(rows / max(_KERNELS_GRADIENT // x.shape[1], 256))
-    edges = [rows * index // count for index in range(count + 1)]
-    return _Plan(list(itertools.starmap(slice, itertools.pairwise(edges))), is_small, True, True)
+        return _Plan(chunks, keeps_logits=is_small, fuses_forward=not is_small)
+    keeps_logits = is_small and len(x) <= loss_kernels.MOST_KEPT_TOKENS
+    most_rows = max(_KERNELS_GRADIENT // x.shape[1], 256)
+    count = math.ceil(rows / (loss_kernels.MOST_KEPT_ROWS if keeps_logits else most_rows))
+    edges = [rows * index // count for index in range(count + 1)]  # of the valid tokens only
+    chunks = list(itertools.starmap(slice, itertools.pairwise(edges)))
+    return _Plan(chunks, keeps_logits, fuses_forward=True, fuses_backward=True)
 
 
 class _Chunk(NamedTuple):

@@ -13,6 +13,8 @@ from megatron_npu.ops.dispatch import takes_npu_kernel
 from megatron_npu.ops.trial import Draw, Trial
 
 _LEAST_ROWS = 128
+# For logits that are kept, CANN's tiling wants an fp32 row in half of a core's 192 KiB.
+MOST_KEPT_ROWS, MOST_KEPT_TOKENS = 24_000, 65_280
 
 
 class Projected(NamedTuple):

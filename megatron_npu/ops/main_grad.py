@@ -61,7 +61,7 @@ def _gemm_adds_in_fp32(main_grad: Tensor) -> bool:
 def _check_mixed_gemm(draw: Draw) -> Iterator[tuple[Tensor, Tensor]]:
     """CANN has one path for large shapes, and another for the rest. Neither may round the total."""
     if not npu.has_cann("8.5"):  # what such a call costs before that is not known
-        raise NotImplementedError
+        raise NotImplementedError("CANN is older than 8.5")
     for inner, size in ((288, 512), (24, 40)):
         left, right = draw(inner, size).t(), draw(inner, size)
         start = torch.full((size, size), 4097.0, device=left.device)

@@ -40,7 +40,10 @@ class _SwiGLU(torch.autograd.Function):
         x = x if bias is None else x + bias
         grad_weights = None
         if ctx.needs_input_grad[2]:
-            products = _forward(x, ctx.on_npu).mul_(grad)
+            products = _forward(x, ctx.on_npu)
+            if x.dtype == torch.float16:  # in which a scaled loss's products would overflow
+                products = products.to(weights.dtype)
+            products.mul_(grad)
             grad_weights = products.sum(-1, keepdim=True, dtype=weights.dtype)
             del products
         if weights is not None:

@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from megatron_npu.backends import npu
 from megatron_npu.ops import usage
 from megatron_npu.ops.registry import OPERATOR_OF_KERNEL
 
 _TOLERANCE = 3e-2  # a few roundings of bf16, relative to the largest expected value
+_CAUSE_SHOWN = 200  # characters
 
-# Makes a device's tensor of a shape, in bf16. Its values are random, and the same in every run.
+# Makes a device's tensor of a shape, in 16 bits. Its values are random, and the same in every run.
 Draw = Callable[..., Tensor]
 # Yields pairs of a kernel's result and the expected one.
 Check = Callable[[Draw], Iterable[tuple[Tensor, Tensor]]]
@@ -53,20 +55,32 @@ class Trial:
 
     def _run(self, device: torch.device) -> str | None:
         """Return why the kernel cannot be used. The job's generators and tracers see nothing."""
-        generator = torch.Generator(device="cpu").manual_seed(0)
-
-        def draw(*shape: int) -> Tensor:
-            return torch.randn(shape, generator=generator, device="cpu").to(device, torch.bfloat16)
-
-        with _disable_current_modes(), torch.no_grad(), torch.autocast("npu", enabled=False):
+        with (
+            _disable_current_modes(),
+            torch.no_grad(),
+            torch.autocast("npu", enabled=False),
+            npu.surviving_refusals(),
+        ):
             try:
-                is_right = all(_agree(*pair) for pair in self._check(draw))
-            except (AttributeError, RuntimeError):  # torch_npu lacks it, or else CANN does
-                return "needs a newer torch_npu or CANN"
+                is_right = all(
+                    _agree(*pair)
+                    for dtype in (torch.bfloat16, torch.float16)
+                    for pair in self._check(_drawing(device, dtype))
+                )
+            except torch.OutOfMemoryError:
+                raise
+            except (AttributeError, RuntimeError) as error:  # torch_npu lacks it, or CANN does
+                cause = str(error).strip().partition("\n")[0][:_CAUSE_SHOWN]
+                return f"needs a newer torch_npu or CANN ({cause})"
         return None if is_right else "has given a wrong result in its trial"
 
 
 TRIALS: list[Trial] = []
+
+
+def _drawing(device: torch.device, dtype: torch.dtype) -> Draw:
+    generator = torch.Generator(device="cpu").manual_seed(0)
+    return lambda *shape: torch.randn(shape, generator=generator, device="cpu").to(device, dtype)
 
 
 def _agree(actual: Tensor, expected: Tensor) -> bool:

@@ -29,6 +29,9 @@ def check(config: TransformerConfig) -> Problems:
             yield OptionError(f"{name} contradicts the other activation that is set. Choose one.")
     if config.add_rmsnorm_offset and config.normalization != "RMSNorm":
         yield OptionError("add_rmsnorm_offset needs the normalization RMSNorm.")
+    for name in ("recompute_norm", "recompute_activation_function"):
+        if getattr(config, f"{name}_num_layers") is not None and not getattr(config, name):
+            yield OptionError(f"{name}_num_layers needs {name}. Set that too, or leave it out.")
     backend = config.attention_backend
     if isinstance(backend, str) and backend not in AttnBackend.__members__:
         names = ", ".join(AttnBackend.__members__)

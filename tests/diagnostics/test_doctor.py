@@ -58,7 +58,7 @@ def test_on_two_ranks_it_names_a_kernel_that_is_wrong_on_one_rank_and_passes_the
     passed = {name for name, check in checks.items() if check["status"] == "ok"}
     assert passed >= {*OPERATORS, *COLLECTIVES, "device order", "training"} - {"swiglu"}
     for name in OPERATORS.keys() - {"swiglu"}:
-        assert checks[name]["detail"].startswith(", ".join(OPERATORS[name].kernels))
+        assert checks[name]["detail"].startswith(", ".join(sorted(OPERATORS[name].kernels)))
     assert "without swiglu" in checks["training"]["detail"]
     assert "nothing below ran on an NPU" in checks["CANN"]["detail"]
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from benchmarks.kept import kept_by_a_layer
+from megatron_npu.errors import OptionError
 from tests.core.transformer.moe.layers import GROUPED, sparse
 from tests.harness import workload
 from tests.harness.job import Job
@@ -18,6 +19,8 @@ MLA = {"multi_latent_attention": True, "qk_layernorm": True, "q_lora_rank": 32, 
 MLA |= {"qk_head_dim": 16, "qk_pos_emb_head_dim": 8, "v_head_dim": 16, "rope_type": "rope"}
 FULL = {"recompute_granularity": "full", "recompute_method": "block", "recompute_num_layers": 1}
 SHARED = {"moe_shared_expert_intermediate_size": 32}
+AUTOCAST = {"enable_autocast": True, "autocast_dtype": torch.bfloat16}
+AUTOCAST |= {"activation_func": lambda x: x.relu().pow(2), "bias_activation_fusion": False}
 JOBS = {
     "llama": Job(dtype="bfloat16", config={"gradient_accumulation_fusion": True}),
     "gpt2 with dropout": Job("gpt2", dropout=0.1),
@@ -30,6 +33,7 @@ JOBS = {
     "MLA": Job(groups=4, config=MLA),
     "post-norms": Job(config={"post_norm": True, "layernorm_zero_centered_gamma": True}),
     "LoRA": Job(config={"lora_target_modules": ["linear_qkv", "linear_fc1", "linear_fc2"]}),
+    "autocast": Job("gpt2", dtype="bfloat16", config=AUTOCAST),
     "beside whole layers": Job(config=FULL),
 }
 ON_TWO_RANKS = {
@@ -92,3 +96,8 @@ def test_a_count_of_layers_starts_after_those_that_are_recomputed_whole():
     job, one = Job(layers=3), NORM | {"recompute_norm_num_layers": 1}
     assert [saved_by(job, one, number) for number in (1, 2)] == [128, 0]
     assert [saved_by(job.but(config=FULL), one, number) for number in (2, 3)] == [128, 0]
+
+
+def test_a_count_without_its_switch_is_refused():
+    with pytest.raises(OptionError, match="recompute_norm_num_layers needs recompute_norm"):
+        workload.make_config(Job(config={"recompute_norm_num_layers": 1}))

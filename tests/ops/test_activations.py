@@ -32,6 +32,23 @@ def test_swiglu_takes_strided_input_and_gradients():
     )
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_swiglu_with_a_bias_and_the_routers_weights(dtype):
+    check_against_fp64(
+        swiglu,
+        lambda x, bias, weights: swiglu_formula(x + bias) * weights,
+        *(torch.randn(shape).to(dtype) for shape in ((18, 40), (40,), (18, 1))),
+        kernels=SWIGLU,
+    )
+
+
+def test_a_scaled_loss_does_not_overflow_the_gradient_of_fp32_weights():
+    x = torch.full((1, 8), 20, dtype=torch.float16, device=DEVICE)
+    weights = torch.full((1, 1), 0.1, device=DEVICE, requires_grad=True)
+    (swiglu(x, weights=weights).float() * 200).sum().backward()
+    assert weights.grad.item() == 4 * 20 * 20 * 200
+
+
 def test_swiglu_of_no_tokens():
     check_against_fp64(swiglu, swiglu_formula, torch.randn(0, 8))
 

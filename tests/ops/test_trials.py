@@ -1,6 +1,7 @@
 """A newer kernel that is missing or wrong is found out, and the job goes on without it."""
 
 import inspect
+from unittest import mock
 
 import pytest
 import torch
@@ -57,6 +58,37 @@ def test_a_faulty_kernel_fails_its_trial(monkeypatch, notices, use, fault, words
     (notice,) = notices()
     assert use in notice
     assert words in notice
+
+
+def test_a_wrong_gradient_of_the_sinks_fails_their_trial(monkeypatch):
+    change(monkeypatch, "npu_fusion_attention_grad_v2", lambda grads: (*grads[:-1], -grads[-1]))
+    with fresh_trials():
+        assert not OF_TORCH_NPU["a sink inside the attention kernel"].passes(NPU)
+
+
+def test_running_out_of_memory_is_no_verdict_on_a_kernel(monkeypatch):
+    trial = OF_TORCH_NPU["the fused loss"]
+    with fresh_trials():
+        with monkeypatch.context() as patch:
+            change(patch, trial.kernel, mock.Mock(side_effect=torch.OutOfMemoryError))
+            with pytest.raises(torch.OutOfMemoryError):
+                trial.passes(NPU)
+        assert trial.passes(NPU)
+
+
+def test_a_trial_bypasses_the_queue_that_a_refusal_would_stop(monkeypatch):
+    trial, streams = OF_TORCH_NPU["the fused loss"], []
+
+    def noting_the_stream(results):
+        streams.append(torch.cuda.current_stream())
+        return results
+
+    monkeypatch.setenv("TASK_QUEUE_ENABLE", "2")
+    change(monkeypatch, trial.kernel, noting_the_stream)
+    with fresh_trials():
+        assert trial.passes(NPU)
+    assert streams
+    assert torch.cuda.current_stream() not in streams
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ runpy.run_module("megatron_npu.pretrain_gpt", run_name="__main__")
 sizes = [[c.label, c.buffer_megabytes] for c in COMMUNICATORS.values() if c.size > 1]
 is_expandable = all(segment["is_expandable"] for segment in torch.npu.memory_snapshot())
 timeouts = [os.environ[f"HCCL_{name}_TIMEOUT"] for name in ("CONNECT", "EXEC")]
-print("result:", json.dumps([sizes, is_expandable, timeouts]), flush=True)
+os.write(1, f"result: {json.dumps([sizes, is_expandable, timeouts])}{os.linesep}".encode())
 """
 UNSET = dict.fromkeys(("HCCL_CONNECT_TIMEOUT", "HCCL_EXEC_TIMEOUT", "PYTORCH_NPU_ALLOC_CONF"))
 

@@ -152,7 +152,13 @@ def _cross_entropy(dtype: torch.dtype) -> Iterator[float]:
     weight *= WIDTH**-0.5  # so that the logits are of the order of 1
 
     def fused(logits_per_chunk: int | None, x: Tensor, weight: Tensor) -> Tensor:
-        losses = linear_cross_entropy(x, weight, targets.cuda(), logits_per_chunk=logits_per_chunk)
+        losses = linear_cross_entropy(
+            x,
+            weight,
+            targets.cuda(),
+            logits_per_chunk=logits_per_chunk,
+            use_kernels=dtype.itemsize == 2,
+        )
         return losses.to(dtype)
 
     def formula(x: Tensor, weight: Tensor) -> Tensor:

@@ -93,6 +93,8 @@ def npu_fused_linear_cross_entropy_loss_with_max_sum_backward(
         maximum = _require_statistic("logits_max", logits_max, tokens)
         total = _require_statistic("sum_exp_logits", sum_exp_logits, tokens)
         softmax = (logits.float() - maximum).exp() / total
+    else:  # two rows must fit in the unified buffer
+        require(len(weight) <= 24_528 and tokens <= 65_536, "softmax", "be 65536 by 24528 at most")
     require_like("softmax", softmax, logits.float())
     is_target = torch.arange(len(weight)) == masked_target[:, None]
     is_target = is_target & ~_as_flags(target_mask, tokens)[:, None]

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from megatron_npu.ops.attention import blockwise, npu_calls
 from megatron_npu.ops.attention.npu_calls import COMPRESSED_BIAS_ROWS, Features, has_blind_queries
+from megatron_npu.ops.attention.sinks import gradient_of_sinks, with_sinks
 from megatron_npu.ops.attention.spec import CAUSAL, Attended, Spec
 from megatron_npu.ops.dispatch import takes_npu_kernel
 from megatron_npu.ops.trial import Draw, Trial
@@ -112,12 +113,16 @@ def _check_passes(
 
 
 def _check_sinks(draw: Draw) -> Iterator[tuple[Tensor, Tensor]]:
-    operands, sinks = _operands(draw), draw(4).float() + 2
+    operands, grad, sinks = _operands(draw), draw(32, 1, 4, 64), draw(4).float() + 2
     for spec in (_DENSE, _PACKED):
-        output, maximum, total, *_ = blockwise.forward(*operands, spec)
-        kept = total / (total + (sinks - maximum).exp())
-        ours = npu_calls.attention(*operands, replace(spec, sinks=sinks), Features())
-        yield ours, output * kept[..., None]
+        plain = with_sinks(blockwise.forward(*operands, spec), sinks)
+        ours = npu_calls.forward(*operands, replace(spec, sinks=sinks), Features())
+        yield ours.output, plain.output
+        *grads, of_sinks = npu_calls.backward(
+            grad, *operands, replace(spec, sinks=sinks), ours, Features()
+        )
+        yield from zip(grads, blockwise.backward(grad, *operands, spec, plain), strict=True)
+        yield of_sinks, gradient_of_sinks(grad, plain, sinks)
 
 
 _NARROW_VALUES = Trial(

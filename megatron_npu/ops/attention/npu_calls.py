@@ -62,7 +62,7 @@ def backward(
     attended: Attended,
     features: Features,
 ) -> tuple[Tensor, ...]:
-    """Return the gradients of the query, the key and the value, from the softmax statistics."""
+    """Return the gradients of the query, the key, the value and any sinks, from the statistics."""
     *operands, output = _operands(spec, features, query, key, value, grad, attended.output)
     seed, offset, numels = attended.random_state
     is_second = _needs_the_second_version(spec, features)
@@ -83,7 +83,8 @@ def backward(
         numels=numels,
     )
     d_query, d_key, d_value = grads[:3]
-    return d_query.view(query.shape), d_key.view(key.shape), _heads(d_value, key, value)
+    results = d_query.view(query.shape), d_key.view(key.shape), _heads(d_value, key, value)
+    return results if spec.sinks is None else (*results, grads[-1])
 
 
 def _needs_the_second_version(spec: Spec, features: Features) -> bool:

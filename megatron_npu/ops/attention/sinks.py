@@ -19,6 +19,20 @@ def attention(form: ModuleType, query: Tensor, key: Tensor, value: Tensor, spec:
     return _WithSinks.apply(query, key, value, spec.sinks, replace(spec, sinks=None), form)
 
 
+def with_sinks(part: Attended, sinks: Tensor) -> Attended:
+    """Return what attention gives with these sinks. It overwrites the output of `part`."""
+    maximum = torch.maximum(part.maximum, sinks.to(part.maximum.dtype))
+    of_keys = part.total * (part.maximum - maximum).exp()
+    total = of_keys + (sinks - maximum).exp()
+    output = part.output.contiguous().mul_((of_keys / total)[..., None])
+    return Attended(output, maximum, total, part.random_state)
+
+
+def gradient_of_sinks(grad: Tensor, attended: Attended, sinks: Tensor) -> Tensor:
+    along_output = (grad.to(attended.total.dtype) * attended.output).sum(-1)
+    return -((sinks - attended.maximum).exp() / attended.total * along_output).sum((0, 1))
+
+
 class _WithSinks(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -30,13 +44,11 @@ class _WithSinks(torch.autograd.Function):
         spec: Spec,
         form: ModuleType,
     ) -> Tensor:
-        part = form.forward(query, key, value, spec)
-        maximum = torch.maximum(part.maximum, sinks.to(part.maximum.dtype))
-        of_keys = part.total * (part.maximum - maximum).exp()
-        total = of_keys + (sinks - maximum).exp()
-        output = part.output.contiguous().mul_((of_keys / total)[..., None])
+        output, maximum, total, random_state, _ = with_sinks(
+            form.forward(query, key, value, spec), sinks
+        )
         ctx.save_for_backward(query, key, value, sinks, output, maximum, total)
-        ctx.spec, ctx.form, ctx.random_state = spec, form, part.random_state
+        ctx.spec, ctx.form, ctx.random_state = spec, form, random_state
         return output
 
     @staticmethod
@@ -45,8 +57,5 @@ class _WithSinks(torch.autograd.Function):
         query, key, value, sinks, output, maximum, total = ctx.saved_tensors
         attended = Attended(output, maximum, total, ctx.random_state)
         grads = ctx.form.backward(grad, query, key, value, ctx.spec, attended)
-        grad_sinks = None
-        if ctx.needs_input_grad[3]:
-            along_output = (grad.to(total.dtype) * output).sum(-1)
-            grad_sinks = -((sinks - maximum).exp() / total * along_output).sum((0, 1))
+        grad_sinks = gradient_of_sinks(grad, attended, sinks) if ctx.needs_input_grad[3] else None
         return *grads, grad_sinks, None, None

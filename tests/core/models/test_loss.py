@@ -69,6 +69,18 @@ def test_on_the_kernels_it_equals_the_formula(
     )
 
 
+@pytest.mark.parametrize(("tokens", "rows"), [(4, 50_000), (65_600, 128)])
+def test_logits_too_wide_or_too_long_for_the_kernel_to_keep(tokens, rows):
+    targets = torch.randint(rows, (tokens,))
+    check_against_fp64(
+        lambda x, w: operator.linear_cross_entropy(x, w, targets.cuda()).bfloat16(),
+        lambda x, w: F.cross_entropy(x @ w.T, targets, reduction="none"),
+        torch.randn(tokens, 8).bfloat16(),
+        (torch.randn(rows, 8) / 4).bfloat16(),
+        kernels=(FORWARD, BACKWARD, SOFTMAX) if tokens == 4 else (FORWARD, BACKWARD),
+    )
+
+
 def train_and_list_kernels(job, chunk):
     with mock.patch.multiple(operator, CHUNK=chunk, _KERNELS_GRADIENT=1), Calls() as calls:
         return workload.train(job), calls.npu

@@ -19,6 +19,7 @@ INTERLEAVED += " --num-layers-per-virtual-pipeline-stage 1"
 CP = "--context-parallel-size 2 --cp-comm-type"
 EXPERTS = "--num-experts 4 --expert-model-parallel-size 2 --moe-grouped-gemm"
 EXPERTS += " --moe-permutation-async-comm --moe-aux-loss-coeff 0.01 --moe-token-dispatcher-type"
+RECOMPUTATION = "--recompute-norm --recompute-activation-function"
 ON_TWO_RANKS = {
     "overlapped DDP": OVERLAP,
     "overlapped all-reduce": "--overlap-grad-reduce",
@@ -31,6 +32,9 @@ ON_TWO_RANKS = {
     "all-gather dispatcher": f"{EXPERTS} allgather {OVERLAP}",
     "all-to-all dispatcher": f"{EXPERTS} alltoall {OVERLAP}",
     "FSDP2": "--use-torch-fsdp2",
+    "recomputation under FSDP2": f"--use-torch-fsdp2 {RECOMPUTATION}",
+    "recomputation with TP": f"{TP} {OVERLAP} {RECOMPUTATION}",
+    "recomputation with experts": f"{EXPERTS} alltoall {OVERLAP} {RECOMPUTATION}",
     "FSDP1": "--use-fsdp1",
     "high availability": f"{OVERLAP} --enable-high-availability",
 }

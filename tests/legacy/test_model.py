@@ -83,7 +83,7 @@ def test_logits_and_gradients_equal_transformers_before_and_after_conversion(
             {"npu_rms_norm", "npu_swiglu", "npu_rotary_mul", "npu_fusion_attention"},
         ),
         (f"{FAMILIES['qwen2']} --optimization-level 0", set()),
-        (f"{FAMILIES['bloom']} --no-bias-gelu-fusion", {"npu_gelu", "npu_fusion_attention"}),
+        (f"{FAMILIES['bloom']} --no-bias-gelu-fusion", {"npu_gelu", "npu_fusion_attention_v2"}),
     ],
 )
 def test_the_fused_kernels_run(flags, kernels):

@@ -254,7 +254,7 @@ BAD_INPUT = {
     "no flags": ("--devices 1", "", "Give the job's flags"),
     "unknown flag": ("--devices 1", f"{TINY} --num-layerz 2", "did you mean --num-layers?"),
     "layout": ("--devices 3", f"{TINY} --tensor-model-parallel-size 2", "not divisible"),
-    "heads": ("--devices 1", f"{TINY} --num-query-groups 3", "Megatron refuses these flags"),
+    "config": ("--devices 1", f"{TINY} --recompute-granularity full", "Megatron refuses these"),
     "batch": ("--devices 3", TINY, "must be divisible by"),
     "chip": ("--devices 1 --chip H100", TINY, "give A2, A3, 910B2"),
     "dense skew": ("--devices 1 --routing-skew 2", TINY, "needs experts on several ranks"),

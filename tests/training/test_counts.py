@@ -38,11 +38,18 @@ def waits_of_an_iteration(flags):
     return marks[3] - marks[2]
 
 
-def test_on_two_replicas_the_waits_do_not_grow_with_the_micro_batches(pretrainers):
+@pytest.mark.parametrize(
+    "host_syncs",
+    [
+        pytest.param(5, marks=pytest.mark.releases(before="0.21", reason="its target")),
+        pytest.param(4, marks=pytest.mark.releases(since="0.21", reason="its target")),
+    ],
+)
+def test_on_two_replicas_the_waits_do_not_grow_with_the_micro_batches(pretrainers, host_syncs):
     flags = f"{STYLES['llama']} {data_flags()} --bf16 --eval-iters 0 --num-layers 1"
     few, many = (
         pretrainers.call_all(waits_of_an_iteration, f"{flags} --global-batch-size {size}")
         for size in (4, 12)
     )
     assert few == many
-    assert max(many) <= 4
+    assert max(many) <= host_syncs

@@ -319,6 +319,7 @@ HAS_SQRTSOFTPLUS = Trait(since="0.18")
 # It has one mscale, and reads the context before its extension from max_position_embeddings.
 HAS_THE_FIRST_YARN = Trait(before="0.14")
 FUSED_MLA_HAS_TP = Trait(since="0.19")
+HOST_OPTIMIZER_LOADS_EXACTLY = Trait(since="0.21")
 LEGACY_HAS_VIRTUAL_STAGES = Trait(before="0.13")
 LOCAL_LAYERS_GROUP_EXPERTS = Trait(before="0.17")
 MTP_HAS_CP = Trait(since="0.14")

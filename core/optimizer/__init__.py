@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import megatron.core.optimizer
 from megatron.core.utils import get_model_config
 
 from megatron_npu.core.distributed.torch_fully_sharded_data_parallel import (
@@ -14,13 +15,15 @@ from megatron_npu.core.distributed.torch_fully_sharded_data_parallel import (
 from megatron_npu.core.optimizer import clip_grads, distrib_optimizer, optimizer
 from megatron_npu.features import clipping, optimizer_instances
 from megatron_npu.features.fsdp import sharded
+from megatron_npu.features.offload.choice import choose_adam
 from megatron_npu.ops import usage
-from megatron_npu.patching import Patcher
+from megatron_npu.patching import Patcher, overriding, shadowing
+from megatron_npu.releases import Releases
 from megatron_npu.settings import options
 from megatron_npu.stubs.adam import MAIN_COPY, FusedAdam
 
 if TYPE_CHECKING:
-    from megatron.core.optimizer import MegatronOptimizer, OptimizerConfig
+    from megatron.core.optimizer import DistributedOptimizer, MegatronOptimizer, OptimizerConfig
     from megatron.core.transformer import MegatronModule
 
 
@@ -32,16 +35,23 @@ def get_megatron_optimizer(
     **kwargs: Any,
 ) -> MegatronOptimizer:
     """Build the optimizer, for FSDP's shards too, and give it the options of the model's config."""
+    model_config = get_model_config(model_chunks[0])
+    ddp_config = getattr(model_chunks[0], "ddp_config", None)
+    adam, config = choose_adam(config, model_config, ddp_config)
     if isinstance(model_chunks[0], TorchFullyShardedDataParallel):
         result = sharded.build(original, config, model_chunks[0], *args, **kwargs)
     else:
-        with optimizer_instances.expert_groups_of_one_instance():
+        with (
+            optimizer_instances.expert_groups_of_one_instance(),
+            overriding(vars(megatron.core.optimizer), {"Adam": adam}),
+        ):
             result = original(config, model_chunks, *args, **kwargs)
         optimizer_instances.number_instances(result)
-    model_config = get_model_config(model_chunks[0])
     clipping.choose_clipping(result, model_config)
     for member in getattr(result, "chained_optimizers", [result]):
         _set_up_adam(member, is_fused=options.fuses(model_config, "adamw"))
+        if config.use_precision_aware_optimizer and not member.is_stub_optimizer:
+            _show_shards_as_main_weights(member)
     return result
 
 
@@ -53,9 +63,27 @@ def _set_up_adam(member: MegatronOptimizer, is_fused: bool) -> None:
     adam.use_fused_kernel = is_fused
     if is_fused:  # the start-up summary comes before the first step
         usage.ran("adamw", "_fused_adamw_")
+    if member.config.use_precision_aware_optimizer:
+        return
     for name in ("fp32_from_float16_groups", "shard_fp32_from_float16_groups"):
         for param in itertools.chain(*getattr(member, name, ())):
             setattr(param, MAIN_COPY, True)
+
+
+def _show_shards_as_main_weights(member: DistributedOptimizer) -> None:
+    """`--log-params-norm` reads `main_param`, and would leave out each weight that has none."""
+    for params, shards in zip(
+        member.model_float16_groups, member.shard_float16_groups, strict=True
+    ):
+        for param, shard in zip(params, shards, strict=True):
+            param.main_param = shard
+
+
+def check_config(original: Callable[[Any], None], self: OptimizerConfig) -> None:
+    """Megatron looks for Transformer Engine's Adam, unless the optimizer is on the host."""
+    is_skipped = self.use_precision_aware_optimizer or self.optimizer_cpu_offload
+    with shadowing(self, optimizer_cpu_offload=is_skipped):
+        original(self)
 
 
 def patch_optimizer(patcher: Patcher) -> None:
@@ -67,6 +95,16 @@ def patch_optimizer(patcher: Patcher) -> None:
         if_used={"USING_PYTORCH_OPTIMIZER": False},
         why="Fused AdamW without apex",
     )
+    for method, releases in (
+        ("__post_init__", Releases(before="0.21")),
+        ("validate", Releases(since="0.21")),
+    ):
+        patcher.wrap(
+            f"{package}.optimizer_config.OptimizerConfig.{method}",
+            check_config,
+            why="The precision-aware optimizer runs on our Adam",
+            releases=releases,
+        )
     optimizer.patch(patcher)
     distrib_optimizer.patch(patcher)
     clip_grads.patch(patcher)

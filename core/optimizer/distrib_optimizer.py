@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ from megatron_npu import compat
 from megatron_npu.core.extensions.transformer_engine.layers import transformer_impl
 from megatron_npu.errors import CheckpointError
 from megatron_npu.features import optimizer_instances, param_gather
+from megatron_npu.features.offload.precision_aware import PrecisionAwareAdam
 from megatron_npu.features.optimizer_state import (
     POSITIONAL_FORMATS,
     has_grouped_experts,
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
 
 # The settings that tell one parameter group from another.
 _GROUP_KEYS = ("wd_mult", "lr_mult", "is_expert_parallel", "is_decoupled_lr")
+_CLASS_KEYS = ("cpu_optimizer_cls", "gpu_optimizer_cls")
 
 
 def step_with_ready_grads(
@@ -52,11 +55,20 @@ def copy_main_params_to_model_params(
     """Copy the fp32 main weights to the 16-bit ones, the small ones together."""
     # The shards are views of the model's weights, so in fp32 there is nothing to copy.
     mains = getattr(self, "shard_fp32_from_float16_groups", None)
-    if mains is None or not isinstance(self.optimizer, FusedAdam):  # FSDP, or a stub
+    if mains is None or type(self.optimizer) is not FusedAdam:  # FSDP, a stub, or no main copies
         original(self)
         return
     for shards, main_shards in zip(self.shard_float16_groups, mains, strict=True):
         flat.copy_(shards, main_shards)
+
+
+def copy_model_params_to_main_params(
+    original: Callable[..., None], self: DistributedOptimizer, *args: Any, **kwargs: Any
+) -> None:
+    """Take up weights that have been loaded, also where Adam holds the main ones."""
+    original(self, *args, **kwargs)
+    if isinstance(self.optimizer, PrecisionAwareAdam):
+        self.optimizer.reload_main_weights()
 
 
 def state_dict(
@@ -64,6 +76,9 @@ def state_dict(
 ) -> dict[str, Any]:
     """Return the state, with a record of the kind of layers that it is for."""
     state = original(self)
+    if self.config.optimizer_cpu_offload:  # a checkpoint that holds classes does not load safely
+        for group, name in itertools.product(state["optimizer"]["param_groups"], _CLASS_KEYS):
+            group.pop(name, None)
     write_record(state, transformer_impl(self.model_chunks), has_grouped_experts(self.model_chunks))
     return state
 
@@ -78,6 +93,8 @@ def load_state_dict(
     if state_dict.get("param_state_sharding_type") in POSITIONAL_FORMATS:
         refuse_other_order(record.get("transformer_impl"), transformer_impl(self.model_chunks))
         refuse_other_experts(record.get("grouped_experts"), has_grouped_experts(self.model_chunks))
+    if isinstance(self.optimizer, PrecisionAwareAdam):  # or Megatron would, in fp32 on the device
+        self.optimizer.create_state(())
     original(self, state_dict)
 
 
@@ -135,6 +152,11 @@ def patch(patcher: Patcher) -> None:
         f"{optimizer}._copy_main_params_to_model_params",
         copy_main_params_to_model_params,
         why="Small weights are copied from their main copies together",
+    )
+    patcher.wrap(
+        f"{optimizer}._copy_model_params_to_main_params",
+        copy_model_params_to_main_params,
+        why="The precision-aware optimizer would go on from the weights that were replaced",
     )
     patcher.wrap(
         f"{optimizer}.state_dict", state_dict, why="Optimizer state records the kind of its layers"

@@ -143,7 +143,8 @@ def clipped_step(chain: ChainedOptimizer) -> tuple[bool, Any, Any]:
         return False, reported_norm, None
     if isinstance(factor, Tensor) or factor < 1:
         params = (p for member in chain.chained_optimizers for p in member.get_parameters())
-        flat.scale_([flat.local(p.grad) for p in params if p.grad is not None], factor)
+        grads = (getattr(param, "decoupled_grad", param.grad) for param in params)
+        flat.scale_([flat.local(grad) for grad in grads if grad is not None], factor)
     zeros = chain.count_zeros() if chain.config.log_num_zeros_in_grad else None
     return chain.step_with_ready_grads(), reported_norm, zeros
 

@@ -239,6 +239,7 @@ FOR_RUNS = (
                 "exit_signal_handler",
                 "inprocess_restart",
                 "optimizer_cpu_offload",
+                "use_precision_aware_optimizer",
                 "overlap_param_gather_with_optimizer_step",
                 "sequence_packing_scheduler",
                 # A restart must resume all of the newest state.
@@ -259,6 +260,12 @@ FOR_RUNS = (
         _flags("use_torch_fsdp2"),
         "use_fsdp1 and {} exclude each other. Drop one.",
         error=OptionError,
+    ),
+    Exclusion(
+        (),
+        [Setting("optimizer_cpu_offload", unless=compat.HOST_OPTIMIZER_LOADS_EXACTLY)],
+        "{} needs Megatron 0.21: before that, it can load checkpoints wrongly. --swap-optimizer "
+        "saves as much.",
     ),
     _BESIDE_FSDP,
     Exclusion(_FSDP, _flags("async_save"), "FSDP saves only synchronously. Drop {}."),

@@ -67,7 +67,6 @@ MUST_BE_OFF = {
         "qk_clip",
         "log_max_attention_logit",
         "batch_invariant_mode",
-        "use_precision_aware_optimizer",
         "moe_latent_size",
         "moe_ep_invariant_combine",
         "moe_training_matches_inference",

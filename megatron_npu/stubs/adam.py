@@ -13,7 +13,7 @@ from megatron_npu.ops.adamw import adamw_
 
 # Set on the fp32 copies of 16-bit weights. Only the optimizer holds them, so it may move them.
 MAIN_COPY = "is_main_copy"
-_MOMENTS = ("exp_avg", "exp_avg_sq")
+MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class FusedAdam(torch.optim.Optimizer):
@@ -43,7 +43,7 @@ class FusedAdam(torch.optim.Optimizer):
         if asked_for:
             raise UnsupportedError(
                 f"Our Adam lacks Transformer Engine's {', '.join(asked_for)}. Turn off "
-                "use_precision_aware_optimizer and optimizer_cuda_graph."
+                "optimizer_cuda_graph, and have get_megatron_optimizer build the optimizer."
             )
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, {**defaults, "bias_correction": True})
@@ -71,7 +71,7 @@ class FusedAdam(torch.optim.Optimizer):
         """Give those of `params` that have no moments yet moments of zero."""
         for param in params:
             if not self.state[param]:
-                self.state[param] = {name: torch.zeros_like(param) for name in _MOMENTS}
+                self.state[param] = {name: torch.zeros_like(param) for name in MOMENTS}
 
     def _update(self, params: list[Tensor], group: dict[str, Any]) -> None:
         own = [param for param in params if flat.local(param).numel()]
@@ -88,8 +88,18 @@ class FusedAdam(torch.optim.Optimizer):
         grads = [_as_one(flat.joined, [param.grad for param in batch]) for batch in batches]
         exp_avgs, exp_avg_sqs = (
             [_as_one(flat.pooled, [self.state[p][name] for p in batch]) for batch in batches]
-            for name in _MOMENTS
+            for name in MOMENTS
         )
+        self._apply(weights, grads, exp_avgs, exp_avg_sqs, group)
+
+    def _apply(
+        self,
+        weights: list[Tensor],
+        grads: list[Tensor],
+        exp_avgs: list[Tensor],
+        exp_avg_sqs: list[Tensor],
+        group: dict[str, Any],
+    ) -> None:
         weight_decay = group["weight_decay"]
         if weight_decay and not self.adam_w_mode:
             grads, weight_decay = list(torch._foreach_add(grads, weights, alpha=weight_decay)), 0.0
@@ -119,7 +129,7 @@ class FusedAdam(torch.optim.Optimizer):
         return others + flat.runs([param.grad for param in params], sorted(large))
 
     def _create_pooled_state(self, params: list[Tensor], like: Tensor) -> None:
-        for name in _MOMENTS:
+        for name in MOMENTS:
             for param, part in zip(params, flat.parts(torch.zeros_like(like), params), strict=True):
                 self.state[param][name] = part
 

@@ -240,6 +240,15 @@ def test_offloaded_state_is_counted_and_never_touched(tmp_path):
     assert report["seconds"]["host"] > 7 * shard / 20e9  # Adam reads four, and writes three
 
 
+def test_a_swapped_optimizer_takes_three_slices_of_the_device():
+    flags = f"{LLAMA_8B} --num-layers 2 --use-distributed-optimizer --swap-optimizer"
+    (stage,) = rehearsed(f"{flags} --seq-length 128", 1, "--host-memory 2GiB")["stages"]
+    parameters = 2 * (LAYER + TABLE)
+    assert stage["resting_bytes"] == pytest.approx(6 * parameters, rel=0.01)
+    assert stage["peak_bytes"] - stage["resting_bytes"] < 0.75 * GIB
+    assert 12 * parameters <= stage["pinned_host_bytes"] < 15 * parameters
+
+
 def test_it_stops_before_it_exhausts_the_machine():
     """This mask takes 16 GiB on the host, in floats."""
     flags = f"{TINY} --seq-length 65536 --max-position-embeddings 65536 --reset-attention-mask"

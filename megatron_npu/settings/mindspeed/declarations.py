@@ -124,17 +124,6 @@ FLAGS = (
     _of_corpus("json_keys", "Names the one field of a raw corpus that is tokenized.", str),
     _of_corpus("append_eod", "Ends each document of a raw corpus with the EOS token."),
     Flag(
-        "swap_optimizer",
-        "Keeps the optimizer's state in host memory between steps.",
-        f"{_SAME} The state stays on the device, and takes 12 bytes a parameter over the "
-        "data-parallel ranks.",
-    ),
-    Flag(
-        "reuse_fp32_param",
-        "Lets bf16 weights share storage with their fp32 main weights.",
-        f"{_SAME} The weights take 2 more bytes a parameter, over the data-parallel ranks.",
-    ),
-    Flag(
         "gemm_gradient_accumulation_fusion",
         "Adds the experts' weight gradients straight to the gradient buffer.",
         "That always happens, unless --no-gradient-accumulation-fusion turns it off.",

@@ -231,6 +231,16 @@ OPTIONS = {
             parse=layer_counts,
             help="The number of layers of each pipeline stage, such as 3,4,4,2.",
         ),
+        _config_switch(
+            "swap_optimizer",
+            "Keep the distributed optimizer's main weights and moments in pinned host memory, and "
+            "pass them through the device in each step.",
+        ),
+        _config_switch(
+            "reuse_fp32_param",
+            "Have the distributed optimizer keep only the 16 bits that each bf16 weight lacks of "
+            "its fp32 main weight.",
+        ),
         *_recomputation("norm", "the norms"),
         *_recomputation("activation_function", "the MLP's activation function"),
         Option(

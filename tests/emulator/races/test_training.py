@@ -1,8 +1,11 @@
 """Megatron's `pretrain` has no race and no hang, in each way in which it overlaps its work."""
 
+from unittest import mock
+
 import pytest
 
 from megatron_npu.emulator.environment import FINDINGS_FILE, RACES_VARIABLE
+from megatron_npu.features.offload import blocks
 from tests.emulator.races.watching import found
 from tests.features.availability import faults
 from tests.harness.pretraining import printed_and_weights
@@ -36,6 +39,7 @@ ON_TWO_RANKS = {
     "recomputation with TP": f"{TP} {OVERLAP} {RECOMPUTATION}",
     "recomputation with experts": f"{EXPERTS} alltoall {OVERLAP} {RECOMPUTATION}",
     "FSDP1": "--use-fsdp1",
+    "remainders": f"{OVERLAP} --reuse-fp32-param",
     "high availability": f"{OVERLAP} --enable-high-availability",
 }
 ON_FOUR_RANKS = {
@@ -57,6 +61,27 @@ def assert_is_clean(pool, flags, folder):
 @pytest.mark.variations(*(ON_TWO_RANKS.keys() - {"overlapped DDP", "interleaved"}))
 def test_on_two_ranks(watched, tmp_path, name):
     assert_is_clean(watched(2, "pretrain"), ON_TWO_RANKS[name], tmp_path)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.releases(since="0.21", reason="refused before")
+def test_an_optimizer_on_the_host(watched, tmp_path):
+    flags = (
+        "--use-precision-aware-optimizer --optimizer-cpu-offload --overlap-cpu-optimizer-d2h-h2d"
+    )
+    assert_is_clean(watched(2, "pretrain"), f"{OVERLAP} {flags}", tmp_path)
+
+
+def train_in_many_slices(flags):
+    with mock.patch.object(blocks, "SLICE", 4096):
+        return printed_and_weights(flags)
+
+
+def test_a_swapped_optimizer_reuses_its_buffers_in_order(watched, tmp_path):
+    flags = (
+        f"{COMMON} {data_flags()} {OVERLAP} --swap-optimizer --save {tmp_path} --save-interval 2"
+    )
+    assert found(watched(2, "pretrain"), train_in_many_slices, flags) == []
 
 
 @pytest.mark.exhaustive

@@ -1,5 +1,6 @@
 """Device memory, operations and host syncs."""
 
+import gc
 import re
 import sys
 
@@ -15,6 +16,7 @@ MIB = 2**20
 
 def test_the_peak_holds_the_activations_and_no_temporary_of_a_reference_kernel():
     def peak(layers):
+        gc.collect()  # or what earlier tests have left could be freed as we measure
         x = torch.ones(1024, 1, 256, device="npu", requires_grad=True)  # 1 MiB
         torch.npu.reset_peak_memory_stats()
         before = torch.npu.memory_allocated()

@@ -1,4 +1,7 @@
-"""Exchange activations and gradients with the neighbouring pipeline stages in one batch."""
+"""Exchange activations and gradients with the neighbouring pipeline stages."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
@@ -33,7 +36,21 @@ def batched_p2p_ops(
     return dist.batch_isend_irecv(ops) if ops else []
 
 
+def p2p_ops(original: Callable[..., Any], **given: Any) -> Any:
+    """Send aliases, which keep the memory when the schedule empties an output that is under way."""
+    for name in ("tensor_send_prev", "tensor_send_next"):
+        if given[name] is not None:
+            given[name] = given[name].detach()
+    return original(**given)
+
+
 def patch(patcher: Patcher) -> None:
+    patcher.wrap(
+        "megatron.core.pipeline_parallel.p2p_communication._p2p_ops",
+        p2p_ops,
+        why="Interleaved stages free an output while gloo still sends it",
+        releases=Releases(before="0.18"),
+    )
     patcher.replace(
         "megatron.core.pipeline_parallel.p2p_communication._batched_p2p_ops",
         batched_p2p_ops,

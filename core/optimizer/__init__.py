@@ -72,11 +72,8 @@ def _set_up_adam(member: MegatronOptimizer, is_fused: bool) -> None:
 
 def _show_shards_as_main_weights(member: DistributedOptimizer) -> None:
     """`--log-params-norm` reads `main_param`, and would leave out each weight that has none."""
-    for params, shards in zip(
-        member.model_float16_groups, member.shard_float16_groups, strict=True
-    ):
-        for param, shard in zip(params, shards, strict=True):
-            param.main_param = shard
+    for param, shard in distrib_optimizer.shards_of_16_bit_weights(member):
+        vars(param)["main_param"] = shard
 
 
 def check_config(original: Callable[[Any], None], self: OptimizerConfig) -> None:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from megatron_npu import compat
 from megatron_npu.core.extensions.transformer_engine.layers import transformer_impl
 from megatron_npu.errors import CheckpointError
 from megatron_npu.features import optimizer_instances, param_gather
-from megatron_npu.features.offload.precision_aware import PrecisionAwareAdam
+from megatron_npu.features.offload.precision_aware import MAIN, PrecisionAwareAdam
 from megatron_npu.features.optimizer_state import (
     POSITIONAL_FORMATS,
     has_grouped_experts,
@@ -63,12 +64,37 @@ def copy_main_params_to_model_params(
 
 
 def copy_model_params_to_main_params(
-    original: Callable[..., None], self: DistributedOptimizer, *args: Any, **kwargs: Any
+    original: Callable[..., None], self: DistributedOptimizer, state_dict: Any = None
 ) -> None:
-    """Take up weights that have been loaded, also where Adam holds the main ones."""
-    original(self, *args, **kwargs)
-    if isinstance(self.optimizer, PrecisionAwareAdam):
-        self.optimizer.reload_main_weights()
+    """Take up the model's weights, or finer ones from a state dict, also where Adam holds them."""
+    if not isinstance(self.optimizer, PrecisionAwareAdam):
+        original(self) if state_dict is None else original(self, state_dict)
+        return
+    self.optimizer.reload_main_weights()
+    if state_dict is not None:
+        saved = self._build_model_param_to_state_dict_param_map(state_dict)
+        for param, shard in shards_of_16_bit_weights(self):
+            own = self._get_model_param_range_map(param)["param"]
+            self.optimizer.set_scaled_state(shard, MAIN, saved[param].view(-1)[own.start : own.end])
+
+
+def shards_of_16_bit_weights(optimizer: DistributedOptimizer) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield each 16-bit weight of which this rank updates a part, and that part."""
+    groups = optimizer.model_float16_groups, optimizer.shard_float16_groups
+    return zip(*(itertools.chain(*each) for each in groups), strict=True)
+
+
+def get_main_param_and_states(
+    original: Callable[..., Any], self: DistributedOptimizer, model_param: Tensor
+) -> Any:
+    """A checkpoint can be due before any step has succeeded, as in fp16."""
+    _create_held_state(self)
+    return original(self, model_param)
+
+
+def _create_held_state(optimizer: DistributedOptimizer) -> None:
+    if isinstance(optimizer.optimizer, PrecisionAwareAdam):
+        optimizer.optimizer.create_state(())
 
 
 def state_dict(
@@ -93,8 +119,7 @@ def load_state_dict(
     if state_dict.get("param_state_sharding_type") in POSITIONAL_FORMATS:
         refuse_other_order(record.get("transformer_impl"), transformer_impl(self.model_chunks))
         refuse_other_experts(record.get("grouped_experts"), has_grouped_experts(self.model_chunks))
-    if isinstance(self.optimizer, PrecisionAwareAdam):  # or Megatron would, in fp32 on the device
-        self.optimizer.create_state(())
+    _create_held_state(self)  # or Megatron would, in fp32 on the device
     original(self, state_dict)
 
 
@@ -157,6 +182,11 @@ def patch(patcher: Patcher) -> None:
         f"{optimizer}._copy_model_params_to_main_params",
         copy_model_params_to_main_params,
         why="The precision-aware optimizer would go on from the weights that were replaced",
+    )
+    patcher.wrap(
+        f"{optimizer}._get_main_param_and_optimizer_states",
+        get_main_param_and_states,
+        why="The precision-aware optimizer fails to save before its first update",
     )
     patcher.wrap(
         f"{optimizer}.state_dict", state_dict, why="Optimizer state records the kind of its layers"

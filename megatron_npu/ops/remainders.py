@@ -7,6 +7,8 @@ A remainder is the signed distance between the two in units of fp32's last place
 import torch
 from torch import Tensor
 
+from megatron_npu.ops.cache import constant
+
 _HALF_OF_A_PLACE = 1 << 15  # of bf16's last one
 _BITS_OF_BF16 = -(1 << 16)
 
@@ -14,7 +16,9 @@ _BITS_OF_BF16 = -(1 << 16)
 def split(weights: Tensor) -> tuple[Tensor, Tensor]:
     """Return fp32 weights rounded to values that bf16 holds, and their remainders in int32."""
     bits = weights.view(torch.int32)
-    rounded = (bits + _HALF_OF_A_PLACE).bitwise_and_(_BITS_OF_BF16)
+    # With a Python integer, CANN would compute in int64.
+    half, mask = constant((_HALF_OF_A_PLACE, _BITS_OF_BF16), torch.int32, weights.device)
+    rounded = (bits + half).bitwise_and_(mask)
     return rounded.view(torch.float32), bits - rounded
 
 

@@ -99,6 +99,8 @@ def check(settings: object) -> Problems:
         limited["moe_router_dtype"] = ("fp32",)
         if not getattr(settings, "disable_straggler_on_startup", False):  # it asks NVIDIA's NVML
             limited["log_straggler"] = (False,)
+    if backends.activate().name == "cpu":  # whose state is on the host already
+        limited["optimizer_cpu_offload"] = (False,)
     if backends.activate().name != "cuda":  # it calls flash-attn
         limited["flash_decode"] = (False,)
     problems += [

@@ -42,9 +42,10 @@ def choose_adam(
         )
     elif asked:
         adam = SwappedAdam if "swap_optimizer" in asked else PrecisionAwareAdam
-        return adam, _precision_aware(config)
-    holds_main_weights = config.use_precision_aware_optimizer and not config.optimizer_cpu_offload
-    return PrecisionAwareAdam if holds_main_weights else FusedAdam, config
+        return adam, _precision_aware(config, store_param_remainders=True)
+    if config.use_precision_aware_optimizer and not config.optimizer_cpu_offload:
+        return PrecisionAwareAdam, _precision_aware(config)
+    return FusedAdam, config
 
 
 def _obstacle(config: OptimizerConfig, ddp_config: Any) -> str | None:
@@ -62,9 +63,9 @@ def _obstacle(config: OptimizerConfig, ddp_config: Any) -> str | None:
     return None
 
 
-def _precision_aware(config: OptimizerConfig) -> OptimizerConfig:
+def _precision_aware(config: OptimizerConfig, **changes: Any) -> OptimizerConfig:
     config = copy.copy(config)
-    config.use_precision_aware_optimizer = config.store_param_remainders = True
+    vars(config).update(changes, use_precision_aware_optimizer=True)
     vars(config)["use_precision_aware_optimizer_no_fp8_or_ds_fp8"] = True  # derived, from 0.13
-    vars(config)["fp8_recipe"] = None  # which has no meaning without fp8
+    vars(config)["fp8_recipe"] = "delayed"  # which, without fp8, only says that Adam holds them
     return config

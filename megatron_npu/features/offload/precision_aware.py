@@ -22,6 +22,7 @@ MAIN = "master_param"
 class PrecisionAwareAdam(FusedAdam):
     """Has the keywords and the methods that Megatron uses of Transformer Engine's FusedAdam.
 
+    It always holds the main weights and reads decoupled gradients, whatever those keywords say.
     With `store_param_remainders`, a bf16 weight's main copy is itself and 16 more bits.
     """
 
@@ -29,8 +30,8 @@ class PrecisionAwareAdam(FusedAdam):
         self,
         params: Iterable[Any],
         *,
-        master_weights: bool = False,
-        use_decoupled_grad: bool = False,
+        master_weights: bool = True,
+        use_decoupled_grad: bool = True,
         master_weight_dtype: torch.dtype = torch.float32,
         exp_avg_dtype: torch.dtype = torch.float32,
         exp_avg_sq_dtype: torch.dtype = torch.float32,
@@ -44,8 +45,6 @@ class PrecisionAwareAdam(FusedAdam):
                 "The precision-aware optimizer needs --main-params-dtype fp32, and moments in fp32 "
                 "or bf16."
             )
-        if not (master_weights and use_decoupled_grad):
-            raise UnsupportedError("The precision-aware optimizer does not take an fp8_recipe.")
         super().__init__(params, **settings)
         self._stores_remainders = store_param_remainders
         self._slices: list[list[Slice]] = []  # of each parameter group
@@ -123,11 +122,12 @@ class PrecisionAwareAdam(FusedAdam):
     def set_scaled_state(self, param: Tensor, name: str, value: Tensor) -> None:
         stored = self._stored(param, name)
         if _is_remainders(stored):
-            param.copy_(_keep_remainders(value.cpu().contiguous(), stored).to(param.dtype))
+            param.copy_(_keep_remainders(value.cpu().float().contiguous(), stored).to(param.dtype))
         else:
             stored.copy_(value.to(stored.dtype))
 
     def _stored(self, param: Tensor, name: str) -> Tensor:
+        self.create_state(())
         return self.state[param][name]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

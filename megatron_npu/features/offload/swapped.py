@@ -47,8 +47,9 @@ class SwappedAdam(PrecisionAwareAdam):
         main.wait_stream(self._outward)
 
     def _stored(self, param: Tensor, name: str) -> Tensor:
+        stored = super()._stored(param, name)
         self._outward.synchronize()  # the host is about to touch it
-        return super()._stored(param, name)
+        return stored
 
 
 def _buffers_for(slices: Sequence[Slice]) -> list[dict[str, Tensor]]:

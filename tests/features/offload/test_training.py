@@ -36,10 +36,12 @@ LAYOUTS = {
 
 
 def kinds(*names):
-    def mark(name):
-        return pytest.mark.releases(since=SINCE.get(name, "0.12"), reason="needs this release")
+    def marks(name):
+        yield pytest.mark.releases(since=SINCE.get(name, "0.12"), reason="needs this release")
+        if "host" in name:
+            yield pytest.mark.npu
 
-    return pytest.mark.parametrize("kind", [pytest.param(x, marks=mark(x)) for x in names])
+    return pytest.mark.parametrize("kind", [pytest.param(x, marks=[*marks(x)]) for x in names])
 
 
 def run(pool, flags):
@@ -52,8 +54,8 @@ def assert_ends_alike(ours, plain, kind):
     """Only swapping computes the very same. Elsewhere a few weights round the other way."""
     (steps, weights), (plain_steps, plain_weights) = ours, plain
     if kind == "swapped":
-        assert (steps[5], weights) == (plain_steps[5], plain_weights)
-    assert steps[5] == pytest.approx(plain_steps[5], rel=5e-3)
+        assert (steps[4], weights) == (plain_steps[4], plain_weights)
+    assert steps[4] == pytest.approx(plain_steps[4], rel=5e-3)
     ours, plain = (numpy.frombuffer(b"".join(x[0]), "float32") for x in (weights, plain_weights))
     assert numpy.abs(ours - plain).mean() < 2e-4  # where a step moves each weight by about 1e-2
 
@@ -68,7 +70,8 @@ def test_it_trains_resumes_and_exchanges_checkpoints_with_a_plain_run(pretrainer
     ours = run(pretrainers, f"{KINDS[kind]} --save {tmp_path / 'ours'} --save-interval 3")
     assert_ends_alike(ours, plain, kind)
     steps, weights = from_step_3(KINDS[kind], "ours")
-    assert (steps, weights) == ({n: ours[0][n] for n in (4, 5)}, ours[1])
+    # Some releases log the mean of a run's first two losses as its second.
+    assert (list(steps), steps[4], weights) == ([4, 5], ours[0][4], ours[1])
     assert_ends_alike(from_step_3(KINDS[kind], "plain"), plain, kind)
     assert_ends_alike(from_step_3("", "ours"), plain, kind)
 
@@ -93,6 +96,27 @@ def test_fine_tuning_starts_from_the_loaded_weights(pretrainers, tmp_path, kind)
     run(pretrainers, f"--save {tmp_path} --save-interval 5 --seed 7")
     tuning = f"--load {tmp_path} --finetune"
     assert_ends_alike(run(pretrainers, f"{tuning} {KINDS[kind]}"), run(pretrainers, tuning), kind)
+
+
+def test_it_saves_while_fp16_still_skips_every_step(pretrainers, tmp_path):
+    def in_fp16(flags):
+        common = COMMON.replace("--bf16", "--fp16 --accumulate-allreduce-grads-in-fp32")
+        results = pretrainers.call_all(printed_and_weights, f"{common} {data_flags()} {flags}")
+        return [weights for _, weights in results]
+
+    saved = in_fp16(f"--swap-optimizer --save {tmp_path} --save-interval 2")
+    assert in_fp16(f"--swap-optimizer --load {tmp_path} --ckpt-step 2") == saved
+
+
+@pytest.mark.exhaustive
+@pytest.mark.releases(since="0.14", reason="has the flag")
+@kinds("swapped")
+def test_main_weights_come_from_an_fp32_checkpoint_if_asked(pretrainers, tmp_path, kind):
+    in_fp32 = f"{COMMON.replace('--bf16', '')} {data_flags()} --ckpt-format torch"
+    pretrainers.call_all(run_pretrain, f"{in_fp32} --save {tmp_path} --save-interval 2")
+    flags = f"--ckpt-format torch --load {tmp_path} --ckpt-step 2 --no-load-optim"
+    flags += " --load-main-params-from-ckpt"
+    assert_ends_alike(run(pretrainers, f"{flags} {KINDS[kind]}"), run(pretrainers, flags), kind)
 
 
 @pytest.mark.exhaustive

@@ -68,6 +68,8 @@ def layer_init(
     original: Callable[..., None],
     self: TransformerLayer,
     config: TransformerConfig,
+    submodules: TransformerLayerSubmodules,
+    layer_number: int = 1,
     *args: Any,
     **kwargs: Any,
 ) -> None:
@@ -75,13 +77,13 @@ def layer_init(
     comm_types = config.cp_comm_type
     if isinstance(comm_types, list) and compat.CP_COMM_TYPE_IS_OFF_BY_ONE:
         with shadowing(config, cp_comm_type=comm_types[:1] + comm_types):
-            original(self, config, *args, **kwargs)
+            original(self, config, submodules, layer_number, *args, **kwargs)
     else:
-        original(self, config, *args, **kwargs)
+        original(self, config, submodules, layer_number, *args, **kwargs)
     sublayers.add_dense_bias(self)
     sublayers.add_post_norms(self)
     # The layer's own number counts those of the earlier stages too.
-    recomputation.add_to(self, args[1] if len(args) > 1 else kwargs.get("layer_number", 1))
+    recomputation.add_to(self, layer_number)
 
 
 def get_transformer_layer_offset(

@@ -56,6 +56,8 @@ def printed_and_weights(flags, die_in_save=None, small=SMALL, script=None):
             runpy.run_path(script, run_name="__main__") if script else pretrain_gpt()
     finally:
         training.destroy_global_state()
+        if moe_logging := sys.modules.get("megatron.core.transformer.moe.moe_logging"):
+            moe_logging.destroy_moe_metrics_tracker()  # which has this model's number of layers
         options.reset_defaults()  # those of a --patch-config
     weights = [
         flat.local(p).detach().float().cpu().numpy().tobytes()

@@ -5,7 +5,6 @@ import io
 import json
 
 import pytest
-import torch
 import torch.distributed.checkpoint as dcp
 from megatron.core import dist_checkpointing
 
@@ -48,8 +47,8 @@ def test_training_goes_on_with_the_recorded_losses(record, examples, expected, e
     """Every run reads the recorded instruction dataset."""
     run = expected["runs"][example]
     steps, wanted = train(examples, run["flags"]), run["steps"]
-    if example == "fsdp" and record.parent.name == "3b2ed51" and torch.__version__ < "2.8":
-        # There gloo summed the two ranks' gradients, where FSDP had asked for their mean.
+    if example == "fsdp" and record.parts[-2:] == ("3b2ed51", "megatron-0.12"):
+        # On that record's torch 2.7, gloo summed the gradients where FSDP asked for their mean.
         first, (loss, doubled_norm) = next(iter(wanted.items()))
         steps, wanted = {first: steps[first]}, {first: (loss, doubled_norm / 2)}
     assert steps == approximately(wanted)

@@ -5,6 +5,7 @@ Megatron's attributes is patched once, by the mirror of the module that defines 
 lacks lives in `features/` and `layers/`, which the replacements call.
 """
 
+from megatron_npu.core.activation_policy.offload import patch_activation_offloading
 from megatron_npu.core.activation_policy.recompute import patch_recomputation
 from megatron_npu.core.datasets import patch_datasets
 from megatron_npu.core.dist_checkpointing import patch_dist_checkpointing
@@ -29,6 +30,7 @@ from megatron_npu.core.transformer.moe import patch_moe
 from megatron_npu.core.utils import patch_utils
 
 __all__ = [
+    "patch_activation_offloading",
     "patch_cross_entropy",
     "patch_datasets",
     "patch_dist_checkpointing",

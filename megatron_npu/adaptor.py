@@ -188,6 +188,7 @@ def patch_megatron(patcher: Patcher) -> None:
     core.patch_models(patcher)
     core.patch_moe(patcher)
     core.patch_recomputation(patcher)
+    core.patch_activation_offloading(patcher)
     core.patch_distributed(patcher)
     core.patch_optimizer(patcher)
     core.patch_fp8_utils(patcher)

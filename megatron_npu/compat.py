@@ -86,11 +86,19 @@ SCHEDULE_DIVIDES_BY_NO_TOKENS = Trait(before="0.15")
 MTP_LOSS_IS_PER_CP_RANK = Trait(before="0.21")
 # A router's `routing` takes a `padding_mask`.
 ROUTER_TAKES_PADDING = Trait(since="0.16")
+# A GPT's `forward` leaves the output layer and the loss to `_postprocess`.
+GPT_HAS_POSTPROCESS = Trait(since="0.13")
+# Multi-token prediction reads its logits, to count how many of its guesses are right.
+MTP_COUNTS_ACCEPTANCES = Trait(since="0.19")
 # Several instances of the distributed optimizer share one gradient norm, and exclude experts.
 OPTIMIZER_INSTANCES_LACK_GROUPS = Trait(before="0.13")
 
 # For each module that Megatron moved: its earlier path, and the releases that have it there.
 MOVED_MODULES = {
+    "megatron.core.activation_policy.offload.fine_grained_activation_offload": (
+        "megatron.core.pipeline_parallel.fine_grained_activation_offload",
+        Trait(before="0.21"),
+    ),
     "megatron.core.activation_policy.recompute.checkpointing": (
         "megatron.core.tensor_parallel.random",
         Trait(before="0.21"),
@@ -170,6 +178,14 @@ def stage_keywords(
 ) -> dict[str, Any]:
     """Return the keywords that name a pipeline stage: `vp_stage` from 0.13, `pp_rank` from 0.15."""
     return _taken_by(function, vp_stage=vp_stage, pp_rank=pp_rank)
+
+
+def virtual_stage(given: int | None) -> int | None:
+    """Return the virtual stage that a module was given. In 0.12 it is a global."""
+    from megatron.core import parallel_state
+
+    is_global = Trait(before="0.13")
+    return parallel_state.get_virtual_pipeline_model_parallel_rank() if is_global else given
 
 
 def rope_keywords(function: Callable[..., Any], **keywords: Any) -> dict[str, Any]:
@@ -303,7 +319,8 @@ def grads_for_norm(optimizer: "MegatronOptimizer") -> "list[Tensor]":
 def logits_are_observed() -> bool:
     """Whether Megatron's tensor observation, which came with 0.20, is recording the logits."""
     observation = sys.modules.get("megatron.core.tensor_observation")
-    return observation is not None and observation.is_observing_tensor("output_logits")
+    names = ("output_logits", "mtp_logits")
+    return observation is not None and any(map(observation.is_observing_tensor, names))
 
 
 def needs_serialization_format(write_item: Callable[..., Any]) -> bool:
@@ -313,7 +330,10 @@ def needs_serialization_format(write_item: Callable[..., Any]) -> bool:
 
 # Settings that only some releases honour.
 
+COMBINED_1F1B_RECOMPUTES = Trait(since="0.21")
+COMBINED_MTP_NEEDS_STAGES = Trait(since="0.16", before="0.18")
 HAS_ALLTOALL_SEQ = Trait(before="0.13")
+HAS_COMBINED_1F1B = Trait(since="0.14")
 HAS_PIPELINE_LAYOUTS = Trait(since="0.13")
 HAS_SQRTSOFTPLUS = Trait(since="0.18")
 # It has one mscale, and reads the context before its extension from max_position_embeddings.
@@ -323,6 +343,8 @@ HOST_OPTIMIZER_LOADS_EXACTLY = Trait(since="0.21")
 LEGACY_HAS_VIRTUAL_STAGES = Trait(before="0.13")
 LOCAL_LAYERS_GROUP_EXPERTS = Trait(before="0.17")
 MTP_HAS_CP = Trait(since="0.14")
+OFFLOADS_ACTIVATIONS = Trait(since="0.16")
+OVERLAPS_EXPERTS_WEIGHT_GRADIENTS = Trait(since="0.18")
 
 
 # megatron.training.

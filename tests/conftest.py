@@ -124,6 +124,14 @@ def pretrainers():
     pool.close()
 
 
+@pytest.fixture(scope="module")
+def four_pretrainers():
+    skip_without_devices(4)
+    pool = pools.forked_ranks(4)
+    yield pool
+    pool.close()
+
+
 @pytest.fixture(scope="session")
 def oracle(stock, tmp_path_factory):
     """`oracle(job)` gives the job with a stock checkpoint to load, and stock's run from it."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from megatron_npu import compat
 from megatron_npu.features import optimizer_instances, param_gather
-from megatron_npu.ops import main_grad
+from megatron_npu.ops import delayed, main_grad
 from megatron_npu.patching import Patcher, shadowing
 from megatron_npu.settings import options
 
@@ -31,7 +32,8 @@ def make_backward_post_hook(
 ) -> Callable[..., None]:
     """Return a parameter's hook, and mark the parameter if operators may add to its `main_grad`.
 
-    Such an operator leaves `param.grad` empty, which the hook must then accept.
+    Such an operator leaves `param.grad` empty, which the hook must then accept. If its GEMM is
+    delayed, so is the hook.
     """
     hook = original(self, param)
     if not options.fuses(self.config, "weight_gradient") and hasattr(param, "main_grad"):
@@ -43,6 +45,13 @@ def make_backward_post_hook(
     setattr(param, main_grad.MARK, True)
 
     def tolerant_hook(*args: Any) -> None:
+        if delayed.is_pending(param):
+            param.grad = None  # a placeholder, if any
+            delayed.afterwards(param, functools.partial(ready_hook, *args))
+        else:
+            ready_hook(*args)
+
+    def ready_hook(*args: Any) -> None:
         main_grad.wait_for_writes(param)
         if param.grad is not None or not self.ddp_config.overlap_grad_reduce:
             hook(*args)
@@ -54,6 +63,14 @@ def make_backward_post_hook(
         param.grad = None
 
     return tolerant_hook
+
+
+def finish_grad_sync(
+    original: Callable[..., None], self: DistributedDataParallel, *args: Any, **kwargs: Any
+) -> None:
+    """Reduce the gradients, with any that are still delayed since nobody called `backward_dw`."""
+    delayed.finish(self.module.parameters())
+    original(self, *args, **kwargs)
 
 
 def start_param_sync(
@@ -84,6 +101,11 @@ def patch(patcher: Patcher) -> None:
         f"{ddp}._make_backward_post_hook",
         make_backward_post_hook,
         why="Gradient accumulation fusion also for RMSNorm, the embedding and the fused loss",
+    )
+    patcher.wrap(
+        f"{ddp}.finish_grad_sync",
+        finish_grad_sync,
+        why="No delayed weight gradient may be left out of the step",
     )
     patcher.wrap(
         f"{ddp}.start_param_sync",

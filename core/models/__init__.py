@@ -8,7 +8,12 @@ from megatron_npu.core.models.common.embeddings import (
     yarn_rotary_pos_embedding,
 )
 from megatron_npu.core.models.common.language_module import language_module
-from megatron_npu.core.models.gpt import gpt_layer_specs, gpt_model, moe_module_specs
+from megatron_npu.core.models.gpt import (
+    fine_grained_callables,
+    gpt_layer_specs,
+    gpt_model,
+    moe_module_specs,
+)
 from megatron_npu.core.models.gpt.heterogeneous import heterogeneous_layer_specs
 from megatron_npu.core.models.T5 import t5_model, t5_spec
 from megatron_npu.patching import Patcher
@@ -28,6 +33,7 @@ def patch_models(patcher: Patcher) -> None:
     """Give the models and their embeddings our features and operators."""
     language_module.patch(patcher)
     gpt_model.patch(patcher)
+    fine_grained_callables.patch(patcher)
     bert_model.patch(patcher)
     t5_model.patch(patcher)
     language_model_embedding.patch(patcher)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from megatron.core.tensor_parallel import gather_from_tensor_model_parallel_region
 from megatron.core.transformer import multi_token_prediction
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from megatron_npu import compat
 from megatron_npu.core.extensions import transformer_engine
 from megatron_npu.features import loss_weights
+from megatron_npu.features.fused_loss import Operands
 from megatron_npu.patching import Patcher
 from megatron_npu.releases import Releases
 
@@ -23,7 +25,32 @@ def roll_tensor(
     return rolled, loss_weights.mtp_tokens(total) if is_loss_mask else total
 
 
+def acceptance_counts(
+    original: Callable[..., tuple[Tensor, Tensor]],
+    mtp_logits: Tensor | Operands,
+    mtp_labels: Tensor,
+    loss_mask: Tensor,
+    *args: Any,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor]:
+    """Count the right guesses and all guesses. Under the fused loss, a few positions at a time."""
+    if not isinstance(mtp_logits, Operands):
+        return original(mtp_logits, mtp_labels, loss_mask, *args, **kwargs)
+    counts = [
+        torch.stack(original(logits, mtp_labels[:, at], loss_mask[:, at], *args, **kwargs))
+        for at, logits in mtp_logits.logits_in_chunks()
+    ]
+    right, guesses = torch.stack(counts).sum(0)
+    return right, guesses
+
+
 def patch(patcher: Patcher) -> None:
+    patcher.wrap(
+        f"{multi_token_prediction.__name__}._compute_mtp_acceptance_counts",
+        acceptance_counts,
+        why="Under --mtp-mem-efficient-logits the logits never exist whole",
+        releases=compat.MTP_COUNTS_ACCEPTANCES,
+    )
     patcher.wrap(
         f"{multi_token_prediction.__name__}.roll_tensor",
         roll_tensor,

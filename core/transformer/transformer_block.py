@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from megatron_npu import compat
 from megatron_npu.core.extensions.transformer_engine import layers as te_layers
-from megatron_npu.features import uneven_stages
-from megatron_npu.features.summary import Summary
+from megatron_npu.features import recomputed_layers, uneven_stages
+from megatron_npu.features.summary import Summary, summary_of
 from megatron_npu.ops.cache import one_forward_pass
 from megatron_npu.patching import Patcher
 
 if TYPE_CHECKING:
     from megatron.core.transformer import ModuleSpec, TransformerConfig
+    from megatron.core.transformer.transformer_block import TransformerBlock
 
 
 def get_block_submodules(
@@ -45,10 +46,17 @@ def get_num_layers_to_build(
     return original(config, **compat.stage_keywords(original, vp_stage, pp_rank))
 
 
-def forward(summary: Summary, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def forward(
+    summary: Summary,
+    original: Callable[..., Any],
+    self: TransformerBlock,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
     """Run the layers, which share what they read from masks and lengths, and log the summary."""
-    with one_forward_pass():
-        return summary.after(original, *args, **kwargs)
+    vp_stage = compat.virtual_stage(getattr(self, "vp_stage", None))
+    with one_forward_pass(), recomputed_layers.in_stage(self.config, vp_stage):
+        return summary.after(original, self, *args, **kwargs)
 
 
 def patch(patcher: Patcher) -> None:
@@ -65,6 +73,7 @@ def patch(patcher: Patcher) -> None:
     )
     patcher.wrap(
         f"{module}.TransformerBlock.forward",
-        functools.partial(forward, Summary(patcher.backend, patcher.release)),
-        why="Layers read masks and lengths once per pass, and the first pass logs what ran",
+        functools.partial(forward, summary_of(patcher)),
+        why="Layers read masks and lengths once per pass, recomputed layers may be counted per "
+        "rank, and the first pass logs what ran",
     )

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from megatron_npu import compat
 from megatron_npu.errors import CheckpointError
-from megatron_npu.features import recomputation, sublayers, uneven_stages
+from megatron_npu.features import recomputation, recomputed_layers, sublayers, uneven_stages
 from megatron_npu.patching import Patcher, shadowing
 
 if TYPE_CHECKING:
@@ -83,7 +83,10 @@ def layer_init(
     sublayers.add_dense_bias(self)
     sublayers.add_post_norms(self)
     # The layer's own number counts those of the earlier stages too.
-    recomputation.add_to(self, layer_number)
+    vp_stage = compat.virtual_stage(kwargs.get("vp_stage"))
+    place = recomputed_layers.place_of(config, layer_number, vp_stage)
+    recomputed_layers.mark(self, place)
+    recomputation.add_to(self, place)
 
 
 def get_transformer_layer_offset(

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -21,18 +21,21 @@ from torch.distributed import ProcessGroup
 from megatron_npu import compat
 from megatron_npu.features.logits import mask_padding
 from megatron_npu.ops import usage
-from megatron_npu.ops.linear_cross_entropy import linear_cross_entropy
+from megatron_npu.ops.linear_cross_entropy import CHUNK, linear_cross_entropy
 from megatron_npu.ops.main_grad import main_grad_of
+from megatron_npu.ops.matmul_collectives import all_gather
 from megatron_npu.patching import shadowing
 from megatron_npu.settings import options
 
 if TYPE_CHECKING:
     from megatron.core.models.gpt import GPTModel
+    from megatron.core.transformer import TransformerConfig
 
 
 # If one of these arguments or config fields is set, something else reads or changes the logits.
 _OTHER_ARGUMENTS = ("inference_context", "inference_params", "output_processor")
-_OTHER_FIELDS = ("config_logger_dir", "defer_embedding_wgrad_compute", "mtp_num_layers")
+_OTHER_FIELDS = ("config_logger_dir", "defer_embedding_wgrad_compute")
+_OTHER_MTP_FIELDS = ("mtp_kl_loss_weight", "mtp_loss_early_backward")
 # The logits pass through these methods, which a host may have replaced.
 _METHODS_ON_THE_WAY = (
     "_postprocess",
@@ -46,35 +49,51 @@ _PLAIN_WEIGHTS = (torch.nn.Parameter, Tensor)  # FSDP1 shows views of its flat p
 _signature = functools.cache(inspect.signature)
 
 
-class _Operands(NamedTuple):
+class Operands(NamedTuple):
     """What the output layer hands to the loss in the place of the logits."""
 
     hidden_states: Tensor
     weight: Tensor
+    layer: ColumnParallelLinear
+
+    @torch.no_grad()
+    def logits_in_chunks(self) -> Iterator[tuple[slice, Tensor]]:
+        """Yield some positions at a time, with their logits in this rank's vocabulary."""
+        x = self.hidden_states
+        if self.layer.sequence_parallel:
+            x = all_gather(x, compat.tensor_parallel_group(self.layer))
+        length = max(CHUNK // (x.shape[1] * len(self.weight)), 1)
+        for start in range(0, len(x), length):
+            positions = slice(start, start + length)
+            logits = x[positions] @ self.weight.t()
+            if mask_padding in self.layer._forward_hooks.values():
+                logits, _ = mask_padding(self.layer, (), (logits, None))
+            yield positions, logits
 
 
 def run_model(forward: Callable[..., Any], model: GPTModel, *args: Any, **kwargs: Any) -> Any:
-    """Call Megatron's `forward` on a model, with the fused loss if this call allows it."""
+    """Call a model's method that ends in its loss, which is fused if this call allows it."""
     if not _only_the_loss_reads_logits(model, _signature(forward).bind(model, *args, **kwargs)):
         return forward(model, *args, **kwargs)
     usage.chosen("cross_entropy")  # the summary comes before the loss
     layer = model.output_layer
     with (
         shadowing(layer, forward=functools.partial(_defer, layer)),
-        shadowing(model, compute_language_model_loss=functools.partial(_loss, layer)),
+        shadowing(model, compute_language_model_loss=_loss),
     ):
         return forward(model, *args, **kwargs)
 
 
 def _defer(
     layer: ColumnParallelLinear, input_: Tensor, weight: Tensor | None = None, **defaults: Any
-) -> tuple[_Operands, None]:
-    return _Operands(input_, layer.weight if weight is None else weight), None
+) -> tuple[Operands, None]:
+    return Operands(input_, layer.weight if weight is None else weight, layer), None
 
 
-def _loss(layer: ColumnParallelLinear, labels: Tensor, logits: _Operands) -> Tensor:
+def _loss(labels: Tensor, logits: Operands) -> Tensor:
+    x, weight, layer = logits
     group, valid = compat.tensor_parallel_group(layer), layer.config.valid_vocab_size
-    return loss_per_token(*logits, labels, group, layer.sequence_parallel, valid)
+    return loss_per_token(x, weight, labels, group, layer.sequence_parallel, valid)
 
 
 def loss_per_token(
@@ -102,12 +121,21 @@ def _only_the_loss_reads_logits(model: GPTModel, call: inspect.BoundArguments) -
         and not given.get("runtime_gather_output")
         and all(given.get(name) is None for name in _OTHER_ARGUMENTS)
         and not any(getattr(model.config, name, None) for name in _OTHER_FIELDS)
+        and _mtp_allows_it(model.config)
         and not compat.newer_attribute(model.config, "use_mup")
         and all(_is_megatrons(model, name) for name in _METHODS_ON_THE_WAY)
         and _has_a_plain_output_layer(model)
         and not torch.is_autocast_enabled(given["labels"].device.type)
         and not compat.logits_are_observed()
     )
+
+
+def _mtp_allows_it(config: TransformerConfig) -> bool:
+    """With multi-token prediction it is an option, since its metrics then take one more GEMM."""
+    if not config.mtp_num_layers:
+        return True
+    needs_logits = any(getattr(config, name, None) for name in _OTHER_MTP_FIELDS)
+    return options.value(config, "mtp_mem_efficient_logits") and not needs_logits
 
 
 def _is_megatrons(module: nn.Module, name: str) -> bool:

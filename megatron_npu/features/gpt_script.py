@@ -117,13 +117,19 @@ def datasets(sample_counts: list[int], vp_stage: int | None = None) -> Any:
     return BlendedMegatronDatasetBuilder(kind, sample_counts, lambda: True, config).build()
 
 
-def forward_step(batches: Iterator[dict[str, Tensor]], model: Any) -> tuple[Tensor, Any]:
-    """Return one micro-batch's loss for each token, and the function that reduces them."""
+def forward_step(
+    batches: Iterator[dict[str, Tensor]], model: Any, return_schedule_plan: bool = False
+) -> tuple[Any, Any]:
+    """Return one micro-batch's loss for each token, and the function that reduces them.
+
+    The combined 1F1B schedule asks for a plan in the place of the losses, and runs it itself.
+    """
     tokens, positions, mask, labels, loss_mask = (
         None if x is None else to_device(own_positions(x)) for x in map(next(batches).get, _INPUTS)
     )
-    token_losses = model(tokens, positions, mask, labels=labels, loss_mask=loss_mask)
-    return token_losses, functools.partial(_loss, loss_mask)
+    run = model.build_schedule_plan if return_schedule_plan else model
+    output = run(tokens, positions, mask, labels=labels, loss_mask=loss_mask)
+    return output, functools.partial(_loss, loss_mask)
 
 
 def _loss(loss_mask: Any, token_losses: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:

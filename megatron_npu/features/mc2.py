@@ -1,4 +1,7 @@
-"""MC2, for `use_mc2`: a sequence-parallel linear layer's GEMM fused with its collective."""
+"""MC2: a sequence-parallel linear layer's GEMM fused with its collective.
+
+`tp_comm_overlap` turns it on where Ascend supports it, and `use_mc2` wherever the kernels apply.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,12 @@ from torch.autograd.function import once_differentiable
 
 from megatron_npu import compat
 from megatron_npu.log import notice
-from megatron_npu.ops.matmul_collectives import all_gather, all_gather_matmul, matmul_reduce_scatter
+from megatron_npu.ops.matmul_collectives import (
+    all_gather,
+    all_gather_matmul,
+    is_atlas_a3,
+    matmul_reduce_scatter,
+)
 from megatron_npu.settings import options
 from megatron_npu.stubs.weight_gradient import wgrad_gemm_accum_fp32
 
@@ -22,13 +30,30 @@ if TYPE_CHECKING:
 def warn_if_idle(config: TransformerConfig) -> None:
     """Say so if MC2 is asked for and cannot apply. It changes only speed, so that is no error."""
     can_apply = config.sequence_parallel and options.value(config, "optimization_level") >= 2
-    if options.value(config, "use_mc2") and not can_apply:
-        notice("use_mc2 is ignored: it needs sequence parallelism and optimization level 2.")
+    if options.value(config, "use_mc2"):
+        if not can_apply:
+            notice("use_mc2 is ignored: it needs sequence parallelism and optimization level 2.")
+    elif config.tp_comm_overlap and not can_apply:
+        notice(
+            "tp_comm_overlap is ignored: it needs sequence parallelism and optimization level 2."
+        )
 
 
 def _is_allowed(config: TransformerConfig) -> bool:
-    is_on = options.value(config, "use_mc2") and options.fuses(config, "mc2")
-    return is_on and options.value(config, "optimization_level") >= 2
+    is_on = options.value(config, "use_mc2") or (config.tp_comm_overlap and _is_supported(config))
+    is_allowed = options.fuses(config, "mc2") and options.value(config, "optimization_level") >= 2
+    return is_on and is_allowed
+
+
+def _is_supported(config: TransformerConfig) -> bool:
+    """Whether Ascend supports MC2 for this model and this device, going by MindSpeed's manual."""
+    if not (options.get(config, "num_moe_experts") or is_atlas_a3()):
+        return True
+    notice(
+        "Tensor-parallel GEMMs are not overlapped, with the same results: Ascend supports MC2 "
+        "neither for MoE models nor on Atlas 900 A3. Pass --use-mc2 to try it all the same."
+    )
+    return False
 
 
 def applies(layer: ColumnParallelLinear | RowParallelLinear) -> bool:

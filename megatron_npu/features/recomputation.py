@@ -13,8 +13,11 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.moe.experts import TEGroupedMLP
+from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
+from megatron_npu.features import recomputed_layers
 from megatron_npu.layers import dropped
 from megatron_npu.log import notice
 from megatron_npu.patching import overriding
@@ -25,16 +28,25 @@ if TYPE_CHECKING:
     from megatron.core.transformer.transformer_layer import TransformerLayer
 
 
-def add_to(layer: TransformerLayer, number_in_stage: int) -> None:
-    """Have a layer drop the outputs that its config names for the layer of this number, from 1."""
-    kinds = {kind for kind in dropped.KINDS if _applies(layer.config, kind, number_in_stage)}
+_KINDS = "dropped_kinds"  # an attribute of each layer that drops outputs
+
+
+def add_to(layer: TransformerLayer, place: int) -> None:
+    """Have a layer drop the outputs that its config names for the layer in this place, from 1."""
+    kinds = {kind for kind in dropped.KINDS if _applies(layer.config, kind, place)}
     if not kinds:
         return
+    setattr(layer, _KINDS, kinds)
     layer.register_forward_pre_hook(functools.partial(_begin, kinds))
     layer.register_forward_hook(_end, always_call=True)
     if dropped.ACTIVATION in kinds:
         for module in layer.modules():
-            if isinstance(module, (MLP, TEGroupedMLP)):
+            if isinstance(module, SharedExpertMLP) and layer.config.moe_shared_expert_overlap:
+                notice(
+                    "Under --moe-shared-expert-overlap the shared experts keep their activations, "
+                    "despite --recompute-activation-function. The routed experts drop theirs."
+                )
+            elif isinstance(module, (MLP, TEGroupedMLP)):
                 _Activation(module)
             elif type(module).__name__ == "GroupedMLP":
                 notice(
@@ -43,12 +55,35 @@ def add_to(layer: TransformerLayer, number_in_stage: int) -> None:
                 )
 
 
-def _applies(config: TransformerConfig, kind: str, number: int) -> bool:
-    """A count of layers starts after those that Megatron recomputes whole."""
+def dropping_in(layer: TransformerLayer, part: Callable[..., Any]) -> Callable[..., Any]:
+    """Have one part of a layer drop its outputs, for a schedule that runs each part as a node."""
+    if not (kinds := getattr(layer, _KINDS, None)):
+        return part
+
+    def run(node: Any, *inputs: Any) -> Any:
+        dropped.begin(kinds)
+        needed: list[Tensor] = []  # by the later nodes
+        try:
+            outputs = part(node, *inputs)
+            needed = [x for x in (*tree_leaves(outputs), *node.detached) if x is not None]
+        finally:
+            refill = dropped.end(needed)
+        node.backward_func = functools.partial(_after, refill, node.backward_func)
+        return outputs
+
+    return run
+
+
+def _after(refill: Callable[[], None], backward: Callable[..., Any], *args: Any) -> Any:
+    refill()
+    return backward(*args)
+
+
+def _applies(config: TransformerConfig, kind: str, place: int) -> bool:
+    """A count of layers starts after those that are recomputed whole, or in their MLP."""
     count = options.value(config, f"recompute_{kind}_num_layers")
-    if (config.recompute_granularity, config.recompute_method) == ("full", "block"):
-        number -= config.recompute_num_layers
-    return options.value(config, f"recompute_{kind}") and (count is None or 0 < number <= count)
+    place -= recomputed_layers.first_layers(config)
+    return options.value(config, f"recompute_{kind}") and (count is None or 0 < place <= count)
 
 
 def _begin(kinds: set[str], layer: nn.Module, args: Any) -> None:
@@ -56,7 +91,13 @@ def _begin(kinds: set[str], layer: nn.Module, args: Any) -> None:
 
 
 def _end(layer: nn.Module, args: Any, output: Any) -> None:
-    dropped.end(output[0] if isinstance(output, tuple) else output)
+    hidden_states = output[0] if isinstance(output, tuple) else output
+    if hidden_states is None or hidden_states.grad_fn is None:
+        dropped.end([])
+        return
+    refill = dropped.end([hidden_states])
+    # A node's hooks run after its tensor's, by which FSDP gathers the layer's weights.
+    hidden_states.grad_fn.register_prehook(lambda grads: refill())
 
 
 class _ActivatedError(Exception):

@@ -5,6 +5,7 @@ It is logged after the first forward pass, so that it says what really ran.
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ import torch
 from megatron_npu.backends import Backend
 from megatron_npu.log import is_first_rank, logger
 from megatron_npu.ops import usage
+from megatron_npu.patching import Patcher
 from megatron_npu.settings import options
 
 if TYPE_CHECKING:
@@ -31,12 +33,15 @@ class Summary:
     def after(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Call a block's `forward`, whose first argument is the block, and log if it is due."""
         output = forward(*args, **kwargs)
+        self.log_once(args[0].config)
+        return output
+
+    def log_once(self, config: TransformerConfig) -> None:
         if self._is_due:
             self._is_due = False
             if is_first_rank():
                 # A warning, as that is the lowest level that shows when logging is not configured.
-                logger.getChild("summary").warning("megatron_npu: %s", self.text(args[0].config))
-        return output
+                logger.getChild("summary").warning("megatron_npu: %s", self.text(config))
 
     def text(self, config: TransformerConfig) -> str:
         """Say which operators ran, which fell back to PyTorch and why, and which are off."""
@@ -60,6 +65,12 @@ class Summary:
                 for title, entries in sections.items()
             )
         )
+
+
+@functools.lru_cache(maxsize=1)
+def summary_of(patcher: Patcher) -> Summary:
+    """Return the one summary of an adaptation, which each kind of forward pass may log."""
+    return Summary(patcher.backend, patcher.release)
 
 
 def _switched_off(config: TransformerConfig) -> list[str]:

@@ -7,8 +7,8 @@ emptied, so this works for any layer that consumes it.
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -57,27 +57,27 @@ def _under_the_same_autocast(compute: Callable[[], Tensor], device: str) -> Call
     return torch.autocast(device, dtype)(compute) if is_enabled else compute
 
 
-def end(output: Tensor | None) -> None:
-    """End a layer's forward pass, whose `output` is None if it has failed, and free the memory."""
+def end(outputs: Sequence[Tensor]) -> Callable[[], None]:
+    """End a forward pass and free the memory. Return the function that fills it again.
+
+    `outputs` stay as they are. If there are none, no backward pass follows, and nothing is freed.
+    """
     _, offers = _layers.running.pop()
-    if output is None or output.grad_fn is None:
-        return
-    storages = ((offer, offer.storage()) for offer in offers)
-    saved = [offer for offer, storage in storages if _may_empty(storage, offer, output)]
+    saved = [offer for offer in offers if outputs and _may_empty(offer, outputs)]
     for offer in saved:
         offer.storage().resize_(0)  # type: ignore[union-attr]
-    # A node's hooks run after its tensor's, by which FSDP gathers the layer's weights.
-    output.grad_fn.register_prehook(functools.partial(_refill, saved))
+    return functools.partial(_refill, saved)
 
 
-def _may_empty(storage: UntypedStorage | None, offer: _Offer, output: Tensor) -> bool:
+def _may_empty(offer: _Offer, outputs: Sequence[Tensor]) -> bool:
     """Megatron's own selective recomputation may have emptied it already."""
+    storage = offer.storage()
     is_whole = storage is not None and storage.nbytes() == offer.size
-    return is_whole and storage is not output.untyped_storage()
+    return is_whole and all(storage is not output.untyped_storage() for output in outputs)
 
 
 @torch.no_grad()
-def _refill(offers: list[_Offer], grads: Any) -> None:
+def _refill(offers: list[_Offer]) -> None:
     while offers:  # so that the inputs are let go, and a second backward pass finds them filled
         offer = offers.pop(0)
         if (storage := offer.storage()) is not None:

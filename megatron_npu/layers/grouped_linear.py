@@ -19,6 +19,7 @@ from torch.distributed import ProcessGroup
 
 from megatron_npu import compat
 from megatron_npu.layers.extra_state import ExtraState
+from megatron_npu.ops.delayed import DelayedWork
 from megatron_npu.ops.grouped_matmul import grouped_linear
 from megatron_npu.ops.groups import Groups
 from megatron_npu.settings import options
@@ -26,6 +27,9 @@ from megatron_npu.settings import options
 if TYPE_CHECKING:
     from megatron.core.process_groups_config import ProcessGroupCollection
     from megatron.core.transformer import TransformerConfig
+
+# The settings under which Megatron calls the experts' `backward_dw`.
+_DELAYING = ("delay_wgrad_compute", "overlap_dispatch_backward_with_experts_wgrad")
 
 
 class ExpertsLastFirst(Groups):
@@ -72,11 +76,14 @@ class GroupedLinear(ExtraState):
             for name, parameter in expert.named_parameters():
                 self.register_parameter(f"{name}{index}", parameter)
         self.out_features, self.in_features = expert.weight.shape
+        self._delayed = DelayedWork()
         self._pack()
 
     def forward(self, x: Tensor, m_splits: Groups | Tensor | Sequence[int]) -> tuple[Tensor, Any]:
         """Multiply each expert's rows of `x`, which `m_splits` counts, by that expert's weight."""
         groups = Groups.of(m_splits, x.device)
+        is_delayed = any(options.get(self.config, name) for name in _DELAYING)
+        self._delayed.accept(self._each("weight"), is_delayed)
         output = grouped_linear(
             x,
             in_order_of(groups, self._each("weight")),
@@ -89,6 +96,10 @@ class GroupedLinear(ExtraState):
         if self.use_bias:
             output = output + bias_of_rows(self._each("bias"), groups, len(x))
         return output, None
+
+    def backward_dw(self) -> None:
+        """Compute the weights' gradients that backward has delayed."""
+        self._delayed.run()
 
     def sharded_state_dict(
         self,

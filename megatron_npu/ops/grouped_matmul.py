@@ -3,6 +3,7 @@
 torch_npu's kernel has no derivative, so the backward pass is written here.
 """
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from megatron_npu.backends import npu
+from megatron_npu.ops.delayed import now_or_later
 from megatron_npu.ops.dispatch import takes_npu_kernel
 from megatron_npu.ops.groups import Groups
 from megatron_npu.ops.main_grad import main_grad_of, takes_16_bit_gemms
@@ -187,7 +189,9 @@ class _GroupedLinear(torch.autograd.Function):
             and ctx.accumulating
             and all(hasattr(w, "grad_added_to_main_grad") for w in ctx.accumulating)
         ):
-            _accumulate(grad, x, groups, on_npu, [w.main_grad for w in ctx.accumulating])
+            main_grads = [weight.main_grad for weight in ctx.accumulating]
+            add = functools.partial(_accumulate, grad, x, groups, on_npu, main_grads)
+            now_or_later(main_grads[0], add)
             if not ctx.may_omit_grads:  # Megatron's own DDP needs some gradient for its hook to run
                 grads = [torch.empty_like(weight) for weight in weights]
             for weight in ctx.accumulating:

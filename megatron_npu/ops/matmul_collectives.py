@@ -47,12 +47,16 @@ def matmul_reduce_scatter(x: Tensor, weight: Tensor, group: dist.ProcessGroup) -
     return share
 
 
+def is_atlas_a3() -> bool:
+    return "Ascend910_93" in torch.cuda.get_device_name()
+
+
 def _npu_limits(x: Tensor, weight: Tensor, group: dist.ProcessGroup) -> dict[str, bool]:
     limits = {
         "fp16 or bf16": x.element_size() == 2 and x.dtype == weight.dtype,
         "an inner dimension from 256 to 65534": 256 <= x.shape[1] < 65535,
     }
-    if "Ascend910_93" in torch.cuda.get_device_name():  # Atlas A3
+    if is_atlas_a3():
         return limits | {"2, 4, 8, 16 or 32 ranks": group.size() in (2, 4, 8, 16, 32)}
     per_node = int(os.environ.get("LOCAL_WORLD_SIZE", "8"))
     nodes = {rank // per_node for rank in dist.get_process_group_ranks(group)}

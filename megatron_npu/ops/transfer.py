@@ -1,4 +1,4 @@
-"""Copy from the host to the device while the host goes on."""
+"""Copy between the host and the device while the host goes on."""
 
 from typing import Any
 
@@ -14,6 +14,22 @@ def to_device(tensor: Tensor, device: torch.device | str | int = "cuda") -> Tens
     if not tensor.is_cpu or str(device) == "cpu" or backends.activate().name == "cpu":
         return tensor.to(device)
     return (tensor if tensor.is_pinned() else tensor.pin_memory()).to(device, non_blocking=True)
+
+
+class ToHost:
+    """A copy to the host, which waits for it only when it needs the values."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._copy, self._copied = tensor, None
+        if not tensor.is_cpu:
+            self._copy = torch.empty_like(tensor, device="cpu", pin_memory=True)
+            self._copy.copy_(tensor, non_blocking=True)
+            self._copied = torch.cuda.current_stream().record_event()
+
+    def wait(self) -> Tensor:
+        if self._copied is not None:
+            self._copied.synchronize()
+        return self._copy
 
 
 def _tensor(data: Any, *, device: Any = None, **settings: Any) -> Tensor:

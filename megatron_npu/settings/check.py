@@ -111,14 +111,14 @@ def _virtual_stages(args: Namespace) -> Problems:
             "nothing is interleaved. Lower it, or leave it out."
         )
     is_on_npu = backends.activate().name == "npu"
-    if is_on_npu and get(args, "variable_seq_lengths") and _is_interleaved(args):
+    if is_on_npu and get(args, "variable_seq_lengths") and is_interleaved(args):
         yield UnsupportedError(
             "--variable-seq-lengths has the stages exchange shapes in a batch, which HCCL does not "
             "support with virtual stages. Leave one of the two out."
         )
 
 
-def _is_interleaved(args: Namespace) -> bool:
+def is_interleaved(args: Namespace) -> bool:
     """Whether a rank will hold several stages, by any of the three ways to ask for that."""
     if layout := get(args, "pipeline_model_parallel_layout"):
         module = importlib.import_module("megatron.core.transformer.pipeline_parallel_layer_layout")

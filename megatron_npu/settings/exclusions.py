@@ -149,6 +149,12 @@ FOR_MODELS = (
         "LoRA is not supported with {}. Turn it off.",
     ),
     Exclusion(
+        _flags("overlap_moe_expert_parallel_comm"),
+        _fields("recompute_mlp_num_layers"),
+        "overlap_moe_expert_parallel_comm runs an MoE layer in parts, which {} cannot recompute. "
+        "Turn one of them off.",
+    ),
+    Exclusion(
         _flags("mla_down_proj_fusion"),
         [_above("tensor_model_parallel_size", 1, "tensor parallelism", compat.FUSED_MLA_HAS_TP)],
         "mla_down_proj_fusion works under {} from Megatron 0.19. Turn it off.",
@@ -190,12 +196,14 @@ FOR_RUNS = (
                 "activation_func_clamp_value",
                 "attention_output_gate",
                 "experimental_attention_variant",
+                "fine_grained_activation_offloading",
                 "glu_linear_offset",
                 "multi_latent_attention",
                 "no_rope_freq",
                 "qk_l2_norm",
                 "qk_layernorm",
                 "quick_geglu",
+                "recompute_mlp_num_layers",
                 "spec",
                 "use_mup",
                 "moe_expert_capacity_factor",

@@ -26,8 +26,6 @@ MUST_BE_OFF = {
         "optimizer_cuda_graph",
     ),
     "this speed-up is Transformer Engine's; results are the same without it": (
-        "tp_comm_overlap",
-        "delay_wgrad_compute",
         "symmetric_ar_type",
         "use_te_activation_func",
         "use_transformer_engine_op_fuser",
@@ -35,10 +33,7 @@ MUST_BE_OFF = {
         "fused_residual_rmsnorm",
         "moe_router_fusion",
         "moe_router_aux_loss_fusion",
-        "overlap_moe_expert_parallel_comm",
         "defer_embedding_wgrad_compute",
-        "moe_shared_expert_overlap",
-        "overlap_dispatch_backward_with_experts_wgrad",
         "moe_use_grouped_tensor",
         "moe_paged_stash",
         "moe_single_grouped_weight",
@@ -50,9 +45,8 @@ MUST_BE_OFF = {
         "moe_virtual_expert_load_balance",
         "moe_expert_rank_capacity_factor",
     ),
-    "offloading activations needs Transformer Engine; recompute them instead": (
+    "this needs Transformer Engine; use fine_grained_activation_offloading, from Megatron 0.16": (
         "cpu_offloading",
-        "fine_grained_activation_offloading",
     ),
     "its schedule needs Transformer Engine; use a fixed context_parallel_size": (
         "hybrid_context_parallel",

@@ -92,6 +92,11 @@ def _hiding_what_we_add(args: Namespace) -> dict[str, Any]:
         shown["apply_rope_fusion"] = False  # which 0.12 and 0.13 refuse beside it
         if get(args, "use_legacy_models"):
             shown["rotary_interleaved"] = False
+    # These would need a newer Transformer Engine than we report, or one at all.
+    if get(args, "delay_wgrad_compute") and args.transformer_impl == "transformer_engine":
+        shown["delay_wgrad_compute"] = False
+    if get(args, "fine_grained_activation_offloading"):
+        shown["fine_grained_activation_offloading"] = False
     if is_sharded(args):  # we keep a tied embedding in the root's unit
         shown["untie_embeddings_and_output_weights"] = True
         if args.tensor_model_parallel_size > 1:  # and the tensor ranks' shards apart in torch_dcp

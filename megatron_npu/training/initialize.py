@@ -27,6 +27,10 @@ def initialize_distributed(original: Callable[..., Any], *args: Any, **kwargs: A
         return original(*args, **kwargs)
 
 
+def initialize_tp_communicators(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """Set nothing up: --tp-comm-overlap runs on MC2, which needs no buffers of its own."""
+
+
 def patch_initialize(patcher: Patcher) -> None:
     module = "megatron.training.initialize"
     patcher.replace(
@@ -36,4 +40,9 @@ def patch_initialize(patcher: Patcher) -> None:
         f"{module}._initialize_distributed",
         initialize_distributed,
         why="After a restart by torchrun, ranks would connect to the dead ones' addresses",
+    )
+    patcher.wrap(
+        f"{module}._initialize_tp_communicators",
+        initialize_tp_communicators,
+        why="--tp-comm-overlap runs on MC2, and not on Transformer Engine's user buffers",
     )

@@ -9,7 +9,13 @@ import torch
 from megatron_npu.checkpoints.saved_arguments import carry_tokenizer
 from megatron_npu.checkpoints.source import Kind
 from megatron_npu.checkpoints.weights import load_any_format
-from megatron_npu.features import availability, full_validation, profiling, throughput
+from megatron_npu.features import (
+    availability,
+    expert_overlap,
+    full_validation,
+    profiling,
+    throughput,
+)
 from megatron_npu.features.lora import checkpointing as lora
 from megatron_npu.log import notice
 from megatron_npu.ops.transfer import TORCH_WITHOUT_BLOCKING
@@ -56,8 +62,16 @@ def train(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
 
 
-def train_step(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    result = original(*args, **kwargs)
+def train_step(
+    original: Callable[..., Any],
+    forward_step_func: Callable[..., Any],
+    data_iterator: Any,
+    model: list[torch.nn.Module],
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    expert_overlap.fit_to_script(forward_step_func, model)
+    result = original(forward_step_func, data_iterator, model, *args, **kwargs)
     profiling.step()
     return result
 
@@ -113,9 +127,12 @@ def patch_training_loop(patcher: Patcher) -> None:
         why="No trip to the device for a constant",
         releases=Releases(since="0.20"),
     )
-    why = "--profile runs the backend's own profiler"
-    patcher.wrap(f"{module}.train", train, why=why)
-    patcher.wrap(f"{module}.train_step", train_step, why=why)
+    patcher.wrap(f"{module}.train", train, why="--profile runs the backend's own profiler")
+    patcher.wrap(
+        f"{module}.train_step",
+        train_step,
+        why="The profiler counts the steps, and not every script can run the combined schedule",
+    )
     patcher.wrap(
         f"{module}.print_rank_last",
         functools.partial(throughput.print_rank_last, patcher.backend),

@@ -58,6 +58,10 @@ def printed_and_weights(flags, die_in_save=None, small=SMALL, script=None):
         training.destroy_global_state()
         if moe_logging := sys.modules.get("megatron.core.transformer.moe.moe_logging"):
             moe_logging.destroy_moe_metrics_tracker()  # which has this model's number of layers
+        if offload := sys.modules.get(
+            "megatron.core.pipeline_parallel.fine_grained_activation_offload"
+        ):
+            offload.PipelineOffloadManager.OFFLOAD_MGR = None  # which has this model's schedule
         options.reset_defaults()  # those of a --patch-config
     weights = [
         flat.local(p).detach().float().cpu().numpy().tobytes()

@@ -6,6 +6,7 @@ that asks takes its answer from here.
 """
 
 import importlib
+from types import SimpleNamespace
 from typing import Any
 
 from packaging.version import Version
@@ -65,6 +66,10 @@ def thd_get_partitioned_indices(cu_seqlens: Tensor, tokens: int, ranks: int, ran
     return held_rows(packing, ranks, rank).index(cu_seqlens.device).clone()
 
 
+def set_save_original_input(module: Any) -> None:
+    """TE's layers may save a quantized copy of their input. Ours always save the original."""
+
+
 def names_for_specs() -> dict[str, Any]:
     """Return the names that a module of layer specs would have imported if TE were installed.
 
@@ -83,6 +88,13 @@ def patch(patcher: Patcher) -> None:
     names = {**_EXPORTS, "fused_apply_rotary_pos_emb": fused_apply_rotary_pos_emb}
     patcher.supply(
         _MODULE, names, why="Our layers under TE's names", releases=Releases(since="0.13")
+    )
+    patcher.supply(
+        _MODULE,
+        # Megatron sets a switch in `cpu_offload`, which only TE's layers read.
+        {"cpu_offload": SimpleNamespace(), "set_save_original_input": set_save_original_input},
+        why="Activation offloading asks TE to prepare its layers",
+        releases=compat.OFFLOADS_ACTIVATIONS,
     )
     patcher.add_module(
         _MODULE,

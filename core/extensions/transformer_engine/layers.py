@@ -23,6 +23,8 @@ from megatron_npu.errors import UnsupportedError
 from megatron_npu.layers import norms
 from megatron_npu.layers.attention_mask import Masking, Scores, read_mask
 from megatron_npu.layers.extra_state import ExtraState
+from megatron_npu.ops.delayed import DelayedWork
+from megatron_npu.settings.options import get
 
 if TYPE_CHECKING:
     from megatron.core.transformer import TransformerConfig
@@ -101,8 +103,32 @@ class TELinear(ExtraState):
             return F.linear(x, self.weight), self.bias
         return F.linear(x, self.weight, self.bias), None
 
+    def backward_dw(self) -> None:
+        """Nothing is left to do, since autograd computes this weight's gradient with the rest."""
 
-class TEColumnParallelLinear(ColumnParallelLinear):
+
+class _DelaysWeightGradient(nn.Module):
+    """For Megatron's linear layers: under `delay_wgrad_compute`, `backward_dw` has that GEMM."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._delayed = DelayedWork()
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # A gathered input lies in a buffer that the next layer reuses. Megatron already hides that
+        # layer's reduce-scatter behind the GEMM.
+        gathers = self.sequence_parallel and self.parallel_mode == "column"
+        is_delayed = bool(get(self.config, "delay_wgrad_compute")) and not gathers
+        if self.weight is not None:
+            self._delayed.accept([self.weight], is_delayed)
+        return super().forward(*args, **kwargs)
+
+    def backward_dw(self) -> None:
+        """Compute the weight's gradient that backward has delayed."""
+        self._delayed.run()
+
+
+class TEColumnParallelLinear(_DelaysWeightGradient, ColumnParallelLinear):
     """Megatron's column-parallel linear layer, with TE's attributes."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -110,7 +136,7 @@ class TEColumnParallelLinear(ColumnParallelLinear):
         _describe(self, "column")
 
 
-class TERowParallelLinear(RowParallelLinear):
+class TERowParallelLinear(_DelaysWeightGradient, RowParallelLinear):
     """Megatron's row-parallel linear layer, with TE's attributes."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -118,7 +144,7 @@ class TERowParallelLinear(RowParallelLinear):
         _describe(self, "row")
 
 
-class TELayerNormColumnParallelLinear(ColumnParallelLinear):
+class TELayerNormColumnParallelLinear(_DelaysWeightGradient, ColumnParallelLinear):
     """A norm and the column-parallel linear layer after it, as one module."""
 
     def __init__(

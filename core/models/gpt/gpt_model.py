@@ -6,8 +6,16 @@ import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from megatron_npu import compat
 from megatron_npu.errors import UnsupportedError
-from megatron_npu.features import alibi, fused_loss, logits, micro_batch, script_settings
+from megatron_npu.features import (
+    alibi,
+    fused_loss,
+    logits,
+    micro_batch,
+    recomputed_layers,
+    script_settings,
+)
 from megatron_npu.features.lora.models import add_adapters
 from megatron_npu.layers.packed_seq_params import is_packed
 from megatron_npu.patching import Patcher
@@ -46,9 +54,25 @@ def _tie_under_mtp(model: GPTModel) -> None:
 
 
 def forward(original: Callable[..., Any], self: GPTModel, *args: Any, **kwargs: Any) -> Any:
-    """Run the model, with the output layer and the loss fused if only the loss is wanted."""
+    """Run the model with the batch's mask. 0.12 has the loss in here, and not in `postprocess`."""
     args, kwargs = micro_batch.with_attention_mask(args, kwargs)
+    if compat.GPT_HAS_POSTPROCESS:
+        return original(self, *args, **kwargs)
     return fused_loss.run_model(original, self, *args, **kwargs)
+
+
+def postprocess(original: Callable[..., Any], self: GPTModel, *args: Any, **kwargs: Any) -> Any:
+    """Run the output layer and the loss, fused if only the loss is wanted."""
+    return fused_loss.run_model(original, self, *args, **kwargs)
+
+
+def build_schedule_plan(
+    original: Callable[..., Any], self: GPTModel, *args: Any, **kwargs: Any
+) -> Any:
+    """Plan a micro-batch for the combined 1F1B schedule, as `forward` would run it."""
+    args, kwargs = micro_batch.with_attention_mask(args, kwargs)
+    with recomputed_layers.in_stage(self.config, self.vp_stage):
+        return original(self, *args, **kwargs)
 
 
 def refuse_packed_chunks(
@@ -74,7 +98,19 @@ def patch(patcher: Patcher) -> None:
     patcher.wrap(
         f"{model}.forward",
         forward,
+        why="Every stage has the batch's mask, and in 0.12 the fused loss is called from here",
+    )
+    patcher.wrap(
+        f"{model}._postprocess",
+        postprocess,
         why="The output layer and the loss run fused, in chunks of the vocabulary",
+        releases=compat.GPT_HAS_POSTPROCESS,
+    )
+    patcher.wrap(
+        f"{model}.build_schedule_plan",
+        build_schedule_plan,
+        why="Every stage has the batch's mask, and recomputed layers may be counted per rank",
+        releases=compat.HAS_COMBINED_1F1B,
     )
     patcher.wrap(
         f"{model}._preprocess",

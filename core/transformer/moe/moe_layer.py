@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from megatron_npu.core.extensions.transformer_engine.grouped_linear import TEGroupedLinear
 from megatron_npu.errors import CheckpointError
+from megatron_npu.features import expert_overlap
 from megatron_npu.patching import Patcher
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ def layer_init(original: Callable[..., None], self: MoELayer, *args: Any, **kwar
     original(self, *args, **kwargs)
     linear = getattr(self.experts, "linear_fc1", None)
     self.token_dispatcher.experts_last_first = isinstance(linear, TEGroupedLinear)
+    expert_overlap.prepare(self)
     # Before 0.19 Megatron overlooks that experts of another tensor size have other replicas.
     if (size := self.config.expert_tensor_parallel_size) != self.config.tensor_model_parallel_size:
         for module in self.experts.modules():

@@ -22,6 +22,7 @@ from megatron_npu.layers.gathers import Gather
 from megatron_npu.layers.grouped_linear import ExpertsLastFirst
 from megatron_npu.ops.groups import Groups
 from megatron_npu.ops.permutation import Permutation
+from megatron_npu.ops.transfer import ToHost
 from megatron_npu.patching import Patcher, overrides
 from megatron_npu.settings import options
 
@@ -182,7 +183,15 @@ class MoEAllGatherTokenDispatcher(_Dispatcher, upstream.MoEAllGatherTokenDispatc
 
 
 class MoEAlltoAllTokenDispatcher(_Dispatcher, upstream.MoEAlltoAllTokenDispatcher):
-    """Each copy goes to its expert's rank, and from there to that expert's other tensor ranks."""
+    """Each copy goes to its expert's rank, and from there to that expert's other tensor ranks.
+
+    Under `moe_shared_expert_overlap` it also runs the shared experts, on their own stream.
+    """
+
+    _arriving_on_host: Tensor | None
+    _counts: ToHost | None
+    _sent: list[int] | None
+    _received: list[int] | None
 
     @overrides(compat.DISPATCHES_IN_STEPS)
     def dispatch_preprocess(
@@ -190,43 +199,66 @@ class MoEAlltoAllTokenDispatcher(_Dispatcher, upstream.MoEAlltoAllTokenDispatche
     ) -> tuple[Tensor, Tensor]:
         """Sort the tokens' copies by their keys, and plan the all-to-all."""
         self.hidden_shape = hidden_states.shape
+        if (shared := self.shared_experts) is not None:
+            hidden_states.record_stream(shared.stream)
+            shared.pre_forward_comm(hidden_states)
         tokens = hidden_states.reshape(-1, self.hidden_shape[-1])
         keys, weights = self._choices(routing_map, probs)
         counts = self._gather(_count(keys, routing_map.shape[1]))
-        kept = self._plan(counts, len(tokens)) if self._drops else None
+        kept = None
+        if self._drops:
+            self._fetch_counts(counts, len(tokens))
+            kept = self._plan()
         self._outbound = self._permutation(keys, tokens, kept)
-        rows = self._outbound.permute(tokens)
-        if not self._drops:  # by now the device has work to do while the host waits
-            self._plan(counts, len(tokens))
-        return rows, self._outbound.permute_choices(weights)
+        if not self._drops:
+            self._fetch_counts(counts, len(tokens))
+        return self._outbound.permute(tokens), self._outbound.permute_choices(weights)
 
-    def _plan(self, counts: Gather, tokens: int) -> int | None:
-        """Settle who sends how many rows to whom, and return how many this rank sends."""
-        ep, tp, own = self.ep_group, self.tp_group, self.ep_group.rank()
+    def _fetch_counts(self, counts: Gather, tokens: int) -> None:
+        """Start to bring the counts of all ranks to the host, if it needs them."""
+        ep, tp = self.ep_group, self.tp_group
         # By the sender's expert rank and tensor rank, the receiver's expert rank, and its expert.
         everyone = counts.wait().view(ep.size(), tp.size(), ep.size(), self.num_local_experts)
-        self._arriving = everyone[:, :, own].transpose(0, 1)
-        self._arriving_on_host = self._sent = self._received = None
+        self._arriving = everyone[:, :, ep.rank()].transpose(0, 1)
+        self._arriving_on_host = self._sent = self._received = self._counts = None
         if self._pads:
-            on_host = torch.full(everyone.shape, self._capacity(tokens), device="cpu")
+            capacity = self._capacity(tokens)
+            self._counts = ToHost(torch.full(everyone.shape, capacity, device="cpu"))
         elif self.tp_ep_group.size() > 1:
-            on_host = everyone.cpu()  # the layer's one host sync
-        else:
-            return None
-        self._arriving_on_host = arriving = on_host[:, :, own].transpose(0, 1)
-        self._sent = on_host[own, tp.rank()].sum(1).tolist()
-        self._received = arriving[tp.rank()].sum(1).tolist()
-        self._shared = arriving.sum((1, 2)).tolist()
-        return sum(self._sent)
+            self._counts = ToHost(everyone)
+
+    def _plan(self) -> int | None:
+        """Settle who sends how many rows to whom, and return how many this rank sends.
+
+        This is the layer's one host sync. It comes as late as it can, so that the host first
+        launches whatever else there is, such as another micro-batch's backward pass.
+        """
+        if self._counts is not None:
+            on_host, self._counts = self._counts.wait(), None
+            own, tensor_rank = self.ep_group.rank(), self.tp_group.rank()
+            self._arriving_on_host = arriving = on_host[:, :, own].transpose(0, 1)
+            self._sent = on_host[own, tensor_rank].sum(1).tolist()
+            self._received = arriving[tensor_rank].sum(1).tolist()
+            self._shared = arriving.sum((1, 2)).tolist()
+        return None if self._sent is None else sum(self._sent)
 
     @overrides(compat.DISPATCHES_IN_STEPS)
     def token_dispatch(
         self, permutated_local_input_tokens: Tensor, permuted_probs: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Send the copies and their weights to their experts' ranks."""
+        self._plan()
         splits = self._received, self._sent
+        self._let_shared_experts_start()
         tokens = all_to_all(self.ep_group, permutated_local_input_tokens, *splits)
+        if self.shared_experts is not None:
+            self.shared_experts.linear_fc1_forward_and_act(tokens)
         return tokens, all_to_all(self.ep_group, permuted_probs, *splits)
+
+    def _let_shared_experts_start(self) -> None:
+        """Their next GEMM is to run beside the all-to-all, and not beside the work before it."""
+        if self.shared_experts is not None:
+            self.shared_experts.stream.wait_stream(torch.cuda.current_stream())
 
     @overrides(compat.DISPATCHES_IN_STEPS)
     def dispatch_postprocess(
@@ -269,12 +301,18 @@ class MoEAlltoAllTokenDispatcher(_Dispatcher, upstream.MoEAlltoAllTokenDispatche
     @overrides(compat.DISPATCHES_IN_STEPS)
     def token_combine(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """Send the outputs back to the ranks of their tokens."""
-        return all_to_all(self.ep_group, hidden_states, self._sent, self._received)
+        self._let_shared_experts_start()
+        outputs = all_to_all(self.ep_group, hidden_states, self._sent, self._received)
+        if self.shared_experts is not None:
+            self.shared_experts.linear_fc2_forward(outputs)
+            self.shared_experts.post_forward_comm()
+        return outputs
 
     @overrides(compat.DISPATCHES_IN_STEPS)
     def combine_postprocess(self, permutated_local_input_tokens: Tensor) -> Tensor:
-        """Sum the copies of each token."""
-        return self._outbound.unpermute(permutated_local_input_tokens).view(self.hidden_shape)
+        """Sum the copies of each token, and add the output of overlapped shared experts."""
+        output = self._outbound.unpermute(permutated_local_input_tokens).view(self.hidden_shape)
+        return output if self.shared_experts is None else output + self.shared_experts.get_output()
 
 
 def patch(patcher: Patcher) -> None:

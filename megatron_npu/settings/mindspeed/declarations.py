@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatron_npu import compat
-from megatron_npu.settings.mindspeed import corpus, rope, spellings
+from megatron_npu.settings.mindspeed import corpus, memory, overlap, rope, spellings
 from megatron_npu.settings.options.option import flag_of
 
 
@@ -44,8 +44,12 @@ def _of_corpus(name: str, meaning: str, type: Any = None) -> Flag:
     return Flag(name, meaning, here, type, corpus.passed_on(name))
 
 
+def _of_overlap(name: str, meaning: str) -> Flag:
+    here = "With sequence parallelism it becomes --tp-comm-overlap, which runs on MC2."
+    return Flag(name, meaning, here, translate=overlap.tensor_parallel)
+
+
 _SAME = "Results are the same without it."
-_TRY_MC2 = f"{_SAME} The nearest feature is --use-mc2."
 _CONVERT = "Run `megatron-npu convert` once, and name its output with --pretrained-checkpoint."
 _NO_DSA = "megatron_npu has no sparse attention. Leave its flags out to train with dense MLA."
 
@@ -129,27 +133,63 @@ FLAGS = (
         "That always happens, unless --no-gradient-accumulation-fusion turns it off.",
     ),
     Flag(
-        "moe_alltoall_overlap_comm",
-        "Overlaps an MoE layer's all-to-all with the experts' GEMMs.",
-        _SAME,
+        "swap_attention",
+        "Keeps attention's activations in host memory until the backward pass.",
+        "From Megatron 0.16 it becomes --fine-grained-activation-offloading of qkv_linear, "
+        "core_attn and attn_proj. Without full recomputation, --recompute-num-layers becomes "
+        "--recompute-mlp-num-layers.",
+        translate=memory.swapped_attention,
+    ),
+    Flag(
+        "moe_zero_memory",
+        "Drops most of an MoE layer's activations, at level0 or level1.",
+        "At either level the MoE layers are recomputed, which keeps less.",
+        str,
+        memory.zero_memory,
+    ),
+    Flag(
+        "moe_zero_memory_num_layers",
+        "Limits level1 of --moe-zero-memory to some layers.",
+        "All MoE layers are recomputed.",
+        int,
+    ),
+    Flag(
+        "recompute_in_advance",
+        "Recomputes layers while a stage waits for its gradient.",
+        "Results are the same without it, and it saves no memory.",
+    ),
+    Flag(
+        "swap_optimizer_times",
+        "Sets the number of slices in which --swap-optimizer brings its state to the device.",
+        "The slices have a small, fixed size.",
+        int,
     ),
     Flag(
         "moe_fb_overlap",
         "Overlaps an MoE layer's all-to-all with another micro-batch's forward or backward pass.",
-        _SAME,
+        "It becomes --overlap-moe-expert-parallel-comm and --delay-wgrad-compute. Where Megatron "
+        "cannot run those, a notice says why, and it counts as --moe-alltoall-overlap-comm.",
+        translate=overlap.between_micro_batches,
     ),
-    Flag("use_ascend_coc", "Overlaps tensor-parallel GEMMs with their collectives.", _TRY_MC2),
+    Flag(
+        "moe_alltoall_overlap_comm",
+        "Overlaps an MoE layer's all-to-all with the experts' GEMMs.",
+        "It becomes --moe-shared-expert-overlap and, from Megatron 0.18, "
+        "--overlap-dispatch-backward-with-experts-wgrad.",
+        translate=overlap.within_a_layer,
+    ),
+    _of_overlap("use_ascend_mc2", "Fuses tensor-parallel GEMMs with their collectives."),
+    _of_overlap("use_ascend_coc", "Overlaps tensor-parallel GEMMs with their collectives."),
     Flag(
         "coc_fused_kernel",
-        "Runs a tensor-parallel GEMM and its collective as one kernel.",
-        _TRY_MC2,
+        "Has --use-ascend-coc run a GEMM and its collective as one kernel.",
+        "MC2 always does.",
     ),
     Flag(
         "mla_fa_without_pad",
         "Passes MLA's values to the attention kernel without padding them to the keys' width.",
         _SAME,
     ),
-    Flag("mtp_mem_efficient_logits", "Saves memory in multi-token prediction.", _SAME),
     _refused("enable_hf2mg_convert", "Converts Hugging Face weights at start-up.", _CONVERT),
     _refused(
         "model_type_hf",
@@ -190,7 +230,9 @@ NATIVE_VALUES = {"sqrtsoftplus": compat.HAS_SQRTSOFTPLUS}
 IMPLEMENTED = (
     "add_rmsnorm_offset",
     "context_parallel_algo",
+    "enable_recompute_layers_per_pp_rank",
     "moe_permutation_async_comm",
+    "mtp_mem_efficient_logits",
     "no_shared_storage",
     "tokenizer_name_or_path",
     "use_fused_rmsnorm",

@@ -54,7 +54,7 @@ def _recomputation(kind: str, what: str) -> tuple[Option, Option]:
         default=None,
         parse=whole_number,
         help=f"Limit {switch.flag} to this many layers of each stage, counted after those that "
-        "--recompute-method block recomputes whole.",
+        "--recompute-method block or --recompute-mlp-num-layers recomputes.",
     )
 
 
@@ -113,7 +113,8 @@ OPTIONS = {
             bool,
             default=False,
             help="Fuse the GEMM of each sequence-parallel linear layer with its all-gather "
-            "or reduce-scatter, which Ascend calls MC2.",
+            "or reduce-scatter, which Ascend calls MC2. Unlike --tp-comm-overlap, it also does so "
+            "for MoE models and on Atlas A3.",
         ),
         Option(
             "context_parallel_algo",
@@ -243,6 +244,21 @@ OPTIONS = {
         ),
         *_recomputation("norm", "the norms"),
         *_recomputation("activation_function", "the MLP's activation function"),
+        Option(
+            "recompute_mlp_num_layers",
+            int,
+            default=None,
+            parse=whole_number,
+            help="Recompute the MLP or the MoE layer in this many first layers of each stage.",
+        ),
+        _config_switch(
+            "enable_recompute_layers_per_pp_rank",
+            "Count the recomputed layers for each pipeline rank, and not for each virtual stage.",
+        ),
+        _config_switch(
+            "mtp_mem_efficient_logits",
+            "Use the fused loss with multi-token prediction too, so that no logits are held whole.",
+        ),
         Option(
             "hccl_group_buffer",
             dict,

@@ -23,6 +23,17 @@ CP = "--context-parallel-size 2 --cp-comm-type"
 EXPERTS = "--num-experts 4 --expert-model-parallel-size 2 --moe-grouped-gemm"
 EXPERTS += " --moe-permutation-async-comm --moe-aux-loss-coeff 0.01 --moe-token-dispatcher-type"
 RECOMPUTATION = "--recompute-norm --recompute-activation-function"
+FULL = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
+SHARED = f"{EXPERTS} alltoall {OVERLAP} --moe-shared-expert-intermediate-size 64"
+SHARED += " --attention-dropout 0 --hidden-dropout 0"
+SWAP = f"{OVERLAP} --swap-attention --min-offloaded-tensor-size 1024"
+OFFLOADING = {
+    "interleaved": f"{SWAP} {INTERLEAVED} --reuse-fp32-param --recompute-activation-function",
+    "TP": f"{SWAP} {TP} --num-layers 3 --recompute-num-layers 1 --recompute-norm",
+    "experts": f"{SWAP} {SHARED} --moe-alltoall-overlap-comm --offload-modules expert_fc1 moe_act",
+    "between micro-batches": f"{SWAP} {SHARED} --moe-fb-overlap --offload-modules expert_fc1 "
+    "moe_act attn_norm mlp_norm",
+}
 ON_TWO_RANKS = {
     "overlapped DDP": OVERLAP,
     "overlapped all-reduce": "--overlap-grad-reduce",
@@ -40,6 +51,13 @@ ON_TWO_RANKS = {
     "recomputation with experts": f"{EXPERTS} alltoall {OVERLAP} {RECOMPUTATION}",
     "FSDP1": "--use-fsdp1",
     "remainders": f"{OVERLAP} --reuse-fp32-param",
+    "overlap within an MoE layer": f"{SHARED} --moe-alltoall-overlap-comm",
+    "overlap within a recomputed layer": f"{SHARED} --moe-alltoall-overlap-comm {FULL}",
+    "overlap within a layer with TP": f"{SHARED} --moe-alltoall-overlap-comm {TP} "
+    "--expert-tensor-parallel-size 1",
+    "overlap between micro-batches": f"{SHARED} --moe-fb-overlap {RECOMPUTATION}",
+    "overlap between recomputed micro-batches": f"{SHARED} --moe-fb-overlap {FULL}",
+    "MTP's fused loss": f"{OVERLAP} --mtp-num-layers 1 --mtp-mem-efficient-logits",
     "high availability": f"{OVERLAP} --enable-high-availability",
 }
 ON_FOUR_RANKS = {
@@ -48,6 +66,9 @@ ON_FOUR_RANKS = {
     "ring of Ulysses": "--context-parallel-size 4 --cp-comm-type a2a+p2p "
     "--hierarchical-context-parallel-sizes 2 2",
     "experts with TP": f"{EXPERTS} alltoall {TP} {OVERLAP}",
+    "overlap between interleaved micro-batches": f"{SHARED} {INTERLEAVED} --moe-fb-overlap",
+    "overlap with expert replicas": f"{SHARED} --moe-fb-overlap --global-batch-size 16",
+    "overlap within a layer with expert replicas": f"{SHARED} --moe-alltoall-overlap-comm",
 }
 
 
@@ -61,6 +82,13 @@ def assert_is_clean(pool, flags, folder):
 @pytest.mark.variations(*(ON_TWO_RANKS.keys() - {"overlapped DDP", "interleaved"}))
 def test_on_two_ranks(watched, tmp_path, name):
     assert_is_clean(watched(2, "pretrain"), ON_TWO_RANKS[name], tmp_path)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.releases(since="0.16", reason="has fine-grained offloading")
+@pytest.mark.parametrize("name", OFFLOADING)
+def test_offloaded_activations(watched, tmp_path, name):
+    assert_is_clean(watched(2, "pretrain"), OFFLOADING[name], tmp_path)
 
 
 @pytest.mark.exhaustive

@@ -1,0 +1,40 @@
+"""MindSpeed's ways to keep fewer activations, as features that need no more memory."""
+
+from argparse import Namespace
+
+from megatron_npu import compat
+from megatron_npu.log import notice
+from megatron_npu.settings.mindspeed.spellings import Given, Refusal
+
+_ATTENTION = ("qkv_linear", "core_attn", "attn_proj")
+
+
+def swapped_attention(args: Namespace, given: Given) -> None:
+    """Beside it, a --recompute-num-layers without a granularity counts the MLPs to recompute."""
+    if (args.recompute_granularity, args.recompute_method) == ("full", "uniform"):
+        notice("--swap-attention has nothing to offload, since every layer is recomputed.")
+        return
+    if not compat.OFFLOADS_ACTIVATIONS:
+        raise Refusal("It needs Megatron 0.16. Upgrade, or recompute the layers in its place.")
+    if args.recompute_granularity != "full":
+        is_uniform = args.recompute_method == "uniform"
+        count = args.num_layers if is_uniform else args.recompute_num_layers
+        args.recompute_mlp_num_layers = count or args.recompute_mlp_num_layers
+        args.recompute_method = args.recompute_num_layers = None
+    args.fine_grained_activation_offloading = True
+    args.offload_modules = list(dict.fromkeys([*(args.offload_modules or ()), *_ATTENTION]))
+
+
+def zero_memory(args: Namespace, given: Given) -> None:
+    """Either level drops a part of an MoE layer's activations, and recomputing it drops all."""
+    if (level := given["moe_zero_memory"]) not in ("disable", "level0", "level1"):
+        raise Refusal(f"Its level is disable, level0 or level1, and not {level}.")
+    if level == "disable" or not args.num_experts:
+        return
+    if args.recompute_granularity == "full":  # which Megatron does not combine with selective
+        args.recompute_mlp_num_layers = args.num_layers
+    else:
+        is_selective = args.recompute_granularity == "selective" or args.recompute_activations
+        others = (args.recompute_modules or ["core_attn"]) if is_selective else []
+        args.recompute_granularity = "selective"
+        args.recompute_modules = list(dict.fromkeys([*others, "moe"]))

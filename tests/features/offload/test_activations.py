@@ -1,0 +1,121 @@
+"""Runs that keep activations on the host, or recompute some, train exactly as others do."""
+
+import functools
+
+import pytest
+
+from megatron_npu import compat
+from tests.features.test_expert_overlap import BETWEEN, MLA, MOE, OVERLAPPED_DDP, ROUNDING, WITHIN
+from tests.harness.watching import train
+from tests.skips import needs_training
+from tests.training.runs import under_each_script
+from tests.training.scripts import STYLES, pretrain_forked
+
+pytestmark = needs_training
+offloads = pytest.mark.releases(since="0.16", reason="has fine-grained offloading")
+
+DENSE = f"{STYLES['llama']} --bf16 --train-iters 3 --global-batch-size 8 --num-layers 4"
+DENSE += " --qk-layernorm --eval-interval 2"
+SWAP = "--swap-attention --min-offloaded-tensor-size 1024"
+MODULE = compat.installed_path(
+    "megatron.core.activation_policy.offload.fine_grained_activation_offload"
+)
+OFFLOADS = {"offloads": f"{MODULE}.ChunkOffloadHandler.offload"}
+RERUNS = {
+    "MLPs": "megatron.core.transformer.mlp.MLP.forward",
+    "attentions": "megatron.core.transformer.attention.SelfAttention.get_query_key_value_tensors",
+}
+INTERLEAVED = "--pipeline-model-parallel-size 2 --num-layers 8"
+INTERLEAVED += " --num-layers-per-virtual-pipeline-stage 2"
+BLOCK = "--recompute-granularity full --recompute-method block --recompute-num-layers"
+EVERYTHING = "--fine-grained-activation-offloading --min-offloaded-tensor-size 1024"
+EVERYTHING += " --offload-modules attn_norm qkv_linear core_attn attn_proj mlp_norm"
+EVERYTHING += " expert_fc1 moe_act"
+BESIDE = {
+    "the commonest line": f"{DENSE} {INTERLEAVED} {OVERLAPPED_DDP} --reuse-fp32-param "
+    "--recompute-activation-function",
+    "one layer a stage": f"{DENSE} {INTERLEAVED} --num-layers-per-virtual-pipeline-stage 1",
+    "pipeline": f"{DENSE} --pipeline-model-parallel-size 2",
+    "TP": f"{DENSE} --tensor-model-parallel-size 2 --sequence-parallel --recompute-norm",
+    "ring": f"{DENSE} --context-parallel-size 2 --cp-comm-type p2p",
+    "Ulysses": f"{DENSE} --context-parallel-size 2 --cp-comm-type a2a",
+    "local layers": f"{DENSE} --transformer-impl local",
+    "masks": f"{DENSE} --reset-attention-mask --reset-position-ids",
+    "by block": f"{DENSE} {INTERLEAVED} {BLOCK} 3 --enable-recompute-layers-per-pp-rank",
+    "selective": f"{DENSE} --recompute-granularity selective",
+    "LoRA": f"{DENSE} --lora-target-modules linear_qkv linear_proj",
+    "FSDP2": f"{DENSE} --use-torch-fsdp2",
+    "MLA and zero memory": f"{MOE} {MLA} {WITHIN} --moe-zero-memory level1",
+    "MTP": f"{MOE} --mtp-num-layers 1",
+}
+
+
+@functools.cache
+def plain(pool, flags, script=None):
+    return train(pool, flags, RERUNS, script)
+
+
+@offloads
+@under_each_script
+def test_attention_is_swapped_and_the_first_mlps_are_recomputed(pretrainers, script):
+    ours = train(pretrainers, f"{DENSE} {SWAP} --recompute-num-layers 3", OFFLOADS | RERUNS, script)
+    without = plain(pretrainers, DENSE, script)
+    ours.assert_ends_as(without)
+    assert ours.calls["offloads"] > 3 * 2 * 3 * 4  # steps, micro-batches, layers, tensors
+    assert ours.calls["MLPs"] - without.calls["MLPs"] == 3 * 2 * 3
+    assert ours.calls["attentions"] == without.calls["attentions"]
+
+
+@offloads
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("other", BESIDE)
+def test_swapping_with_other_features(pretrainers, tmp_path, other):
+    flags = BESIDE[other]
+    if other == "LoRA":
+        train(pretrainers, f"{DENSE} --save {tmp_path / 'base'} --save-interval 3")
+        flags += f" --pretrained-checkpoint {tmp_path / 'base'}"
+    ours = train(pretrainers, f"{flags} {SWAP} --save {tmp_path} --save-interval 2", OFFLOADS)
+    ours.assert_ends_as(train(pretrainers, flags))
+    assert ours.calls["offloads"]
+    for resumed in (flags, f"{flags} {SWAP}"):
+        again = train(pretrainers, f"{resumed} --load {tmp_path} --ckpt-step 2")
+        assert again.weights == ours.weights
+
+
+@offloads
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "overlap", ["", WITHIN, BETWEEN, "--recompute-norm --recompute-activation-function"]
+)
+def test_every_module_is_offloaded(pretrainers, overlap):
+    flags = f"{MOE} --num-layers 3 --first-k-dense-replace 1"
+    ours = train(pretrainers, f"{flags} {overlap} {EVERYTHING}", OFFLOADS)
+    ours.assert_ends_as(plain(pretrainers, flags), ROUNDING if "overlap" in overlap else 0)
+    assert ours.calls["offloads"]
+
+
+@pytest.mark.releases(before="0.16", reason="which has offloading")
+def test_swapping_names_the_release_that_it_needs():
+    assert "needs Megatron 0.16" in pretrain_forked("--swap-attention", check=False).stderr
+
+
+def test_recomputed_layers_are_counted_for_a_whole_rank(pretrainers):
+    def reruns(count):
+        flags = f"{DENSE} {INTERLEAVED} {BLOCK} {count} --enable-recompute-layers-per-pp-rank"
+        ours, without = (
+            train(pretrainers, flags, RERUNS),
+            plain(pretrainers, f"{DENSE} {INTERLEAVED}"),
+        )
+        ours.assert_ends_as(without)
+        return (ours.calls["attentions"] - without.calls["attentions"]) / (3 * 4)
+
+    assert [reruns(1), reruns(3)] == [1, 3]
+
+
+@pytest.mark.parametrize("flags", ["level0", f"level1 {BLOCK} 1"], ids=["alone", "by block"])
+@pytest.mark.variations("by block")
+def test_zero_memory_recomputes_the_experts(pretrainers, flags):
+    counted = {"experts": "megatron.core.transformer.moe.experts.TEGroupedMLP.forward"}
+    ours = train(pretrainers, f"{MOE} --eval-iters 0 --moe-zero-memory {flags}", counted)
+    ours.assert_ends_as(plain(pretrainers, f"{MOE} --eval-iters 0"))
+    assert ours.calls["experts"] == 2 * 3 * 4 * 2  # twice, and steps, micro-batches and layers

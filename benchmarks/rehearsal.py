@@ -22,15 +22,11 @@ CHIP = CHIPS[ALIASES["A2"]]
 # MindSpeed's flags that we lack, each with our flags for the same thing if there are any.
 REPLACED = {
     "--disable-gloo-group": "",
-    "--enable-recompute-layers-per-pp-rank": "",
     "--kv-head-repeat-before-uly-alltoall": "",
     "--mla-mm-split": "",
     "--noop-layers 2,3": "--pipeline-model-parallel-layout Ett|mL",
     "--num-layers 4 --hidden-size 7168": "--num-layers 2 --hidden-size 7168",
-    "--recompute-in-advance": "",
-    "--swap-attention": "",
     "--ulysses-degree-in-cp 2": "--hierarchical-context-parallel-sizes 2 2",
-    "--use-ascend-mc2": "--use-mc2",
     "--use-cp-send-recv-overlap": "",
     "--use-glm-rope": "",
 }

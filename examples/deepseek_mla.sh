@@ -10,6 +10,10 @@ MODEL=(
   --moe-router-topk-scaling-factor 2.5 --moe-router-dtype fp32
   --moe-router-load-balancing-type seq_aux_loss --moe-aux-loss-coeff 0.0001
 )
+TUNED=(
+  --expert-model-parallel-size 8 --moe-grouped-gemm --moe-token-dispatcher-type alltoall
+  --moe-fb-overlap --reuse-fp32-param
+)
 LAYOUT=(
   --expert-model-parallel-size 8 --moe-grouped-gemm --moe-token-dispatcher-type alltoall
   --recompute-granularity full --recompute-method uniform --recompute-num-layers 1

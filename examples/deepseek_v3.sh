@@ -16,4 +16,5 @@ LAYOUT=(
   --expert-model-parallel-size 64 --moe-grouped-gemm --moe-token-dispatcher-type alltoall
   --recompute-granularity full --recompute-method uniform --recompute-num-layers 1
 )
+TUNED=("${LAYOUT[@]}" --moe-alltoall-overlap-comm --mtp-mem-efficient-logits)
 source "$(dirname "$0")/launch.sh"

@@ -1,11 +1,25 @@
-# What the recipes share. A recipe sets MODEL and LAYOUT, and then sources this file.
+# What the recipes share. A recipe sets MODEL, TUNED and LAYOUT, and then sources this file.
 #
 #   DATA=corpus_text_document TOKENIZER=folder RUN=checkpoints examples/llama3_8b.sh [FLAGS]
 #
 # For several nodes, which share DATA and RUN, run it on each with NNODES, NODE_RANK and MASTER_ADDR.
-# FLAGS win over the recipe's. With REHEARSE=1 the job is only rehearsed, and needs no files.
+# FLAGS win over the recipe's. PLAIN=1 chooses the recipe's plain layout, and not its tuned one.
+# With REHEARSE=1 the job is only rehearsed, and needs no files.
 # REHEARSAL holds options for that, such as "--chip A3 --json".
 set -euo pipefail
+
+# TUNED rehearses fastest, but suits only this very job. LAYOUT leaves room for changes. It is used
+# if FLAGS change the job's shape, and to resume a run that began with it, since the optimizer's
+# state does not move to another layout.
+RESHAPING='(^| )--[a-z0-9-]*(layer|parallel|batch|seq-length|recompute|fsdp|lora|fp16|optimizer|availability|load)'
+MARK=${RUN:-}/tuned_layout
+if [[ ${PLAIN:-} || $* =~ $RESHAPING ]]; then
+  MARK=
+elif [[ -e ${RUN:-}/latest_checkpointed_iteration.txt && ! -e $MARK ]]; then
+  MARK=
+else
+  LAYOUT=("${TUNED[@]}")
+fi
 
 JOB=(
   --normalization RMSNorm --swiglu --position-embedding-type rope --disable-bias-linear
@@ -21,6 +35,10 @@ JOB=(
 if [[ ${REHEARSE:-} ]]; then
   exec megatron-npu rehearse --devices $((${DEVICES_PER_NODE:-8} * ${NNODES:-1})) \
     --devices-per-node "${DEVICES_PER_NODE:-8}" ${REHEARSAL:-} -- "${JOB[@]}" "$@"
+fi
+
+if [[ $MARK && ${RUN:-} ]]; then
+  mkdir -p "$RUN" && touch "$MARK"
 fi
 
 exec ${TORCHRUN:-torchrun} \

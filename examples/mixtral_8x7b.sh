@@ -6,6 +6,11 @@ MODEL=(
   --max-position-embeddings 32768 --padded-vocab-size 32000
   --num-experts 8 --moe-router-topk 2 --moe-aux-loss-coeff 0.02
 )
+TUNED=(
+  --pipeline-model-parallel-size 4 --num-layers-per-virtual-pipeline-stage 2
+  --expert-model-parallel-size 8 --moe-grouped-gemm --moe-token-dispatcher-type alltoall
+  --moe-fb-overlap --swap-optimizer
+)
 LAYOUT=(
   --pipeline-model-parallel-size 4 --expert-model-parallel-size 8
   --moe-grouped-gemm --moe-token-dispatcher-type alltoall

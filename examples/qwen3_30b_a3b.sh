@@ -7,6 +7,11 @@ MODEL=(
   --num-experts 128 --moe-router-topk 8 --moe-ffn-hidden-size 768 --moe-aux-loss-coeff 0.001
   --moe-router-dtype fp32
 )
+TUNED=(
+  --pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 4
+  --expert-model-parallel-size 8 --moe-grouped-gemm --moe-token-dispatcher-type alltoall
+  --moe-fb-overlap --swap-optimizer
+)
 LAYOUT=(
   --pipeline-model-parallel-size 2 --expert-model-parallel-size 8
   --moe-grouped-gemm --moe-token-dispatcher-type alltoall

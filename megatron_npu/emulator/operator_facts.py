@@ -129,10 +129,11 @@ def syncs_before_its_kernel(op: OpOverload) -> bool:
 
 def _cause_of_a_copy(op: OpOverload, given: dict[str, Any], result: Tensor) -> str | None:
     source = given.get("src", given["self"])
+    if is_pinned_copy(op, given, result):  # if the host waits for it, that is the host sync
+        return None
     if result.is_cpu:
         return "copy to the host"
-    is_blocking = source.is_cpu and source.numel() and not is_pinned_copy(op, given, result)
-    return "copy to the device" if is_blocking else None
+    return "copy to the device" if source.is_cpu and source.numel() else None
 
 
 def ai_cpu_dtype(op: OpOverload, given: dict[str, Any], result: Any) -> torch.dtype | None:

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 # If one of these arguments or config fields is set, something else reads or changes the logits.
 _OTHER_ARGUMENTS = ("inference_context", "inference_params", "output_processor")
-_OTHER_FIELDS = ("config_logger_dir", "defer_embedding_wgrad_compute")
+_OTHER_FIELDS = ("config_logger_dir",)
 _OTHER_MTP_FIELDS = ("mtp_kl_loss_weight", "mtp_loss_early_backward")
 # The logits pass through these methods, which a host may have replaced.
 _METHODS_ON_THE_WAY = (

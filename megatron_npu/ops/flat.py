@@ -91,6 +91,7 @@ def copy_(destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         else:
             cast = joined([sources[i] for i in batch]).to(targets[0].dtype)
             torch._foreach_copy_(targets, parts(cast, targets))
+            del cast  # before the next one is made
 
 
 def _span(tensors: Sequence[Tensor]) -> Tensor | None:

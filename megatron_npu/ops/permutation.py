@@ -45,6 +45,12 @@ class Permutation:
         """Sum the rows [rows, hidden] back into their tokens [tokens, hidden]."""
         return _Move.apply(rows, self._collect, self._spread)
 
+    def record_stream(self, stream: torch.cuda.Stream) -> None:
+        """Tell the allocator that this is also used on another stream than it was made on."""
+        for indices in (self._tokens, self._inverse):
+            if indices is not None:
+                indices.record_stream(stream)
+
     def _set_order(self, order: Tensor) -> None:
         choices = self._keys.shape[1]
         self._order = order

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from megatron_npu.log import size_text
 from megatron_npu.rehearsal.report import Stage
 from megatron_npu.rehearsal.request import MOST_DEVICES, Request
+from megatron_npu.settings.options import get
 from megatron_npu.settings.resolve import is_sharded
 
 _SMALLER_HCCL_BUFFER = 64  # MB, against HCCL's 200
@@ -26,6 +27,8 @@ class Settings:
     micro_batch_size: int
     sequence_length: int
     shards_the_optimizer: bool
+    may_swap_the_optimizer: bool
+    may_offload_attention: bool
     has_virtual_stages: bool
     recomputes_all: bool
     recomputes_the_cheap: bool  # norms or activation functions
@@ -44,6 +47,8 @@ def settings_of(args: Namespace) -> Settings:
         micro_batch_size=args.micro_batch_size,
         sequence_length=args.seq_length,
         shards_the_optimizer=args.use_distributed_optimizer or is_sharded(args),
+        may_swap_the_optimizer=args.use_distributed_optimizer and args.bf16,
+        may_offload_attention=get(args, "fine_grained_activation_offloading") is False,
         has_virtual_stages=bool(args.virtual_pipeline_model_parallel_size),
         recomputes_the_cheap=args.recompute_norm or args.recompute_activation_function,
         recomputes_all=(args.recompute_granularity, args.recompute_method) == ("full", "uniform"),
@@ -106,6 +111,8 @@ def _for_activations(size: int, job: Settings, request: Request) -> Iterator[Rem
         yield Remedy(size, flags, removed=selective if selective in request.flags else "")
     if not (job.recomputes_all or job.recomputes_the_cheap):
         yield Remedy(size / 3, "--recompute-norm --recompute-activation-function")
+    if job.may_offload_attention and not job.recomputes_all:
+        yield Remedy(size / 3, "--swap-attention")
     if job.micro_batch_size > 1:
         yield Remedy(size * (1 - 1 / job.micro_batch_size), "--micro-batch-size 1")
     if job.tp > 1 and not job.sequence_parallel:
@@ -116,6 +123,8 @@ def _for_activations(size: int, job: Settings, request: Request) -> Iterator[Rem
 def _by_another_layout(stage: Stage, stages: list[Stage], job: Settings) -> Iterator[Remedy]:
     state = stage.weight_bytes + stage.gradient_bytes + stage.optimizer_bytes
     replicas, more_stages = job.dp * job.cp, f"--pipeline-model-parallel-size {2 * job.pp}"
+    if job.may_swap_the_optimizer:
+        yield Remedy(stage.optimizer_bytes, "--swap-optimizer")
     if job.shards_the_optimizer:
         yield Remedy(stage.optimizer_bytes / 2, doubles_the_devices=True)
         state -= stage.optimizer_bytes  # on the same devices, the share of each stays as it is

@@ -74,7 +74,7 @@ class HostSync(NamedTuple):
     back: int
     cause: str
     line: str
-    blocks: bool = True  # a copy into pinned memory leaves the waiting to a later event
+    blocks: bool = True  # false for one that only some releases of CANN have
 
 
 class HostWork(NamedTuple):

@@ -9,6 +9,7 @@ from megatron_npu.settings.mindspeed import rope, take_given
 from megatron_npu.settings.mindspeed.declarations import FLAGS, NATIVE_VALUES, REFUSED_VALUES
 from megatron_npu.settings.mindspeed.spellings import Refusal
 from megatron_npu.settings.options import get
+from megatron_npu.settings.unsupported import turn_off_idle
 
 
 def translate(args: Namespace) -> list[MegatronNpuError]:
@@ -16,6 +17,7 @@ def translate(args: Namespace) -> list[MegatronNpuError]:
     given = take_given(args)
     problems = _refused_values(args)
     _respell_values(args)
+    turn_off_idle(args)
     rope.warn_of_an_idle_factor(args, given)
     for flag in FLAGS:
         if flag.name not in given:

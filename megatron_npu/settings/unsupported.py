@@ -1,9 +1,10 @@
-"""The features that we refuse whatever else is set, most of them Transformer Engine's."""
+"""The features that we lack whatever else is set, most of them Transformer Engine's."""
 
 from typing import Any
 
 from megatron_npu import backends
 from megatron_npu.errors import Problems, UnsupportedError
+from megatron_npu.log import notice
 
 # Settings that must be off, grouped by what to tell the user.
 MUST_BE_OFF = {
@@ -25,16 +26,8 @@ MUST_BE_OFF = {
         "external_cuda_graph",
         "optimizer_cuda_graph",
     ),
-    "this speed-up is Transformer Engine's; results are the same without it": (
-        "symmetric_ar_type",
+    "this needs Transformer Engine's layers": (
         "use_te_activation_func",
-        "use_transformer_engine_op_fuser",
-        "fused_single_qkv_rope",
-        "fused_residual_rmsnorm",
-        "moe_router_fusion",
-        "moe_router_aux_loss_fusion",
-        "defer_embedding_wgrad_compute",
-        "moe_use_grouped_tensor",
         "moe_paged_stash",
         "moe_single_grouped_weight",
         "moe_single_grouped_bias",
@@ -53,15 +46,10 @@ MUST_BE_OFF = {
         "dynamic_context_parallel",
     ),
     "this needs FlashMLA; the ordinary cache gives the same results": ("cache_mla_latents",),
-    "this speed-up is NCCL's; results are the same without it": (
-        "nccl_ub",
-        "use_sharp",
-    ),
     "this needs Transformer Engine's kernels": (
         "qk_clip",
         "log_max_attention_logit",
         "batch_invariant_mode",
-        "moe_latent_size",
         "moe_ep_invariant_combine",
         "moe_training_matches_inference",
     ),
@@ -76,6 +64,28 @@ MUST_BE_AMONG: dict[str, tuple[Any, ...]] = {
     "moe_token_dispatcher_type": ("allgather", "alltoall", "alltoall_seq"),
     "transformer_impl": ("transformer_engine", "local"),
 }
+
+# Speed-ups of Transformer Engine's and of NCCL's, and the values that turn them off.
+IDLE: dict[str, Any] = {
+    "defer_embedding_wgrad_compute": False,
+    "fused_residual_rmsnorm": False,
+    "fused_single_qkv_rope": False,
+    "moe_router_aux_loss_fusion": False,
+    "moe_router_fusion": False,
+    "moe_use_grouped_tensor": False,
+    "nccl_ub": False,
+    "symmetric_ar_type": None,
+    "use_sharp": False,
+    "use_transformer_engine_op_fuser": False,
+}
+
+
+def turn_off_idle(settings: object) -> None:
+    """Turn off the speed-ups that we lack, and say so."""
+    for name, off in IDLE.items():
+        if getattr(settings, name, None):
+            notice(f"{name} is turned off: we lack this speed-up, and the results are the same.")
+            setattr(settings, name, off)
 
 
 def check(settings: object) -> Problems:

@@ -10,12 +10,15 @@ from megatron_npu.settings import options
 from megatron_npu.settings.check import check
 from megatron_npu.settings.resolve import resolve
 from megatron_npu.settings.translate import translate
+from megatron_npu.settings.unsupported import turn_off_idle
 from megatron_npu.training.arguments import megatrons_validation
 
 
 def validate_yaml(original: Callable[..., Any], args: Any, *rest: Any, **kwargs: Any) -> Any:
     untranslated = translate(args)
     model, parallel = args.language_model, args.model_parallel
+    turn_off_idle(model)
+    turn_off_idle(parallel)
     merged = Namespace(**{**vars(args), **vars(model), **vars(parallel)})
     for name, option in options.CONFIG_OPTIONS.items():  # Megatron demands a key for every field
         value = option.check(options.value(merged, name))

@@ -50,21 +50,15 @@ def test_faults_of_several_kinds_come_in_one_message():
 
 def test_all_that_we_lack_is_refused_in_one_message():
     with pytest.raises(UnsupportedError) as refusal:
-        TransformerConfig(
-            **SHAPE, fp8="hybrid", tp_comm_overlap=True, defer_embedding_wgrad_compute=True
-        )
-    for expected in (
-        "fp8=hybrid",
-        "train in bf16",
-        "tp_comm_overlap",
-        "defer_embedding_wgrad_compute",
-    ):
+        TransformerConfig(**SHAPE, fp8="hybrid", cpu_offloading=True, enable_cuda_graph=True)
+    for expected in ("fp8=hybrid", "train in bf16", "cpu_offloading", "enable_cuda_graph"):
         assert expected in str(refusal.value)
 
 
-def test_shared_experts_that_would_overlap_are_refused():
-    with pytest.raises(UnsupportedError, match="moe_shared_expert_overlap"):
-        TransformerConfig(**SHAPE, moe_shared_expert_overlap=True)
+def test_a_speed_up_that_we_lack_is_turned_off_with_a_notice(notices):
+    config = TransformerConfig(**SHAPE, defer_embedding_wgrad_compute=True)
+    assert not config.defer_embedding_wgrad_compute
+    assert "defer_embedding_wgrad_compute is turned off" in notices()[0]
 
 
 @pytest.mark.npu

@@ -55,6 +55,7 @@ COUNTS = {
     "torch.ones(2).npu(non_blocking=True)": (1, 1),
     "torch.ones(2).pin_memory().npu()": (1, 1),
     "torch.ones(2).pin_memory().npu(non_blocking=True)": (1, 0),
+    "torch.ones(2).pin_memory().copy_(torch.empty(2, device='npu'), non_blocking=True)": (1, 0),
     "torch.tensor([1.], device='npu')": (0, 1),
     "x[torch.zeros(1, dtype=torch.long)]": (1, 1),
     "x.index_fill_(0, index, 2)": (1, 1),

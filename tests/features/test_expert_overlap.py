@@ -64,6 +64,7 @@ def test_within_a_layer(pretrainers, script):
     assert bool(ours.calls["delayed"]) == release_in(since="0.18")
 
 
+@pytest.mark.exhaustive
 @pytest.mark.releases(since="0.18", reason="has the flag")
 def test_delayed_weight_gradients_change_no_bit(pretrainers):
     flag = "--overlap-dispatch-backward-with-experts-wgrad"
@@ -87,8 +88,6 @@ def test_between_micro_batches(pretrainers, script):
 @pytest.mark.parametrize("other", BESIDE)
 @pytest.mark.parametrize("overlap", [WITHIN, BETWEEN])
 def test_with_other_features(pretrainers, tmp_path, overlap, other):
-    if other == "MTP" and release_in(before="0.13"):
-        other = "plain DDP"
     flags = f"{MOE} {BESIDE[other]} {overlap}"
     ours = train(pretrainers, f"{flags} --save {tmp_path} --save-interval 2", COUNTED)
     without = plain(pretrainers, BESIDE[other])
@@ -116,6 +115,7 @@ def test_with_virtual_stages(four_pretrainers, flags):
     assert ours.calls["plans"] or "Megatron 0.21 beside full recomputation" in ours.notices
 
 
+@pytest.mark.host
 @pytest.mark.releases(since="0.14", reason="has the schedule")
 def test_a_script_that_cannot_plan_trains_without_the_schedule(pretrainers, tmp_path):
     (script := tmp_path / "own.py").write_text(
@@ -129,3 +129,5 @@ def test_a_script_that_cannot_plan_trains_without_the_schedule(pretrainers, tmp_
     ours.assert_ends_as(plain(pretrainers, OVERLAPPED_DDP))
     assert "takes no return_schedule_plan" in ours.notices
     assert ours.calls["plans"] == ours.calls["delayed"] == 0
+
+

@@ -1,5 +1,7 @@
 """Products fused with their collectives equal Megatron's own sequence-parallel layers."""
 
+from unittest import mock
+
 import pytest
 import torch
 from megatron.core.transformer.module import MegatronModule
@@ -36,9 +38,9 @@ def gradients(job):
     return grads, [calls.counts[name] for name in KERNELS]
 
 
-def compare(job, config):
+def compare(job, config, switch="use_mc2"):
     expected, unfused_calls = gradients(job.but(config=SP | config))
-    actual, calls = gradients(job.but(config=SP | config | {"use_mc2": True}))
+    actual, calls = gradients(job.but(config=SP | config | {switch: True}))
     for name in expected:
         assert_close(actual[name], expected[name], getattr(torch, job.dtype))
     assert unfused_calls == [0, 0]
@@ -77,7 +79,18 @@ def test_outside_the_kernels_limits_it_equals_stock(oracle, ranks):
     assert_trains_like(ranks(2).call(workload.train, job), expected)
 
 
-def test_an_moe_model_fuses_its_dense_layers_and_not_its_experts(ranks):
+def compare_on(device, job):
+    with mock.patch.object(torch.cuda, "get_device_name", lambda *args: device):
+        return compare(job, {}, "tp_comm_overlap")
+
+
+@pytest.mark.npu
+def test_megatrons_switch_turns_it_on_except_on_atlas_a3(ranks):
+    assert ranks(2).call(compare_on, "Ascend910B2", WIDE) == [4, 4]
+    assert ranks(2).call(compare_on, "Ascend910_9392", WIDE) == [0, 0]
+
+
+def test_an_moe_model_fuses_its_dense_layers_only_if_asked_by_name(ranks):
     job = WIDE.but(layers=2, impl="local")
     moe = {
         "num_moe_experts": 2,
@@ -88,6 +101,7 @@ def test_an_moe_model_fuses_its_dense_layers_and_not_its_experts(ranks):
     }
     # Two attentions and one MLP.
     assert ranks(2).call(compare, job, moe) == ([6, 6] if ON_NPU else [0, 0])
+    assert ranks(2).call(compare, job, moe, "tp_comm_overlap") == [0, 0]
 
 
 @pytest.mark.parametrize("config", [{}, SP | {"optimization_level": 1}], ids=str)

@@ -72,7 +72,8 @@ def test_the_variable_that_names_the_emulators_cache(tmp_path):
 
 
 @pytest.mark.host
-def test_the_variables_of_the_recipes():
+def test_the_variables_of_the_recipes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     cluster = {"DEVICES_PER_NODE": 4, "NNODES": 3, "NODE_RANK": 2}
     cluster |= {"MASTER_ADDR": "localhost", "MASTER_PORT": 29501}
     inputs = {"DATA": "corpus", "TOKENIZER": "folder", "RUN": "saves"}

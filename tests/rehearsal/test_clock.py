@@ -47,6 +47,12 @@ def test_a_collective_costs_only_what_no_kernel_hides():
     assert seconds_of([gemm(1), *start, gemm(2), *end]) == {"matmul": 4, "communication": 1}
 
 
+def test_kernels_on_two_streams_share_the_device_and_a_copy_does_not():
+    copy = Kernel(SIDE, "copy_", Work("other", 1, 0, "float16", 0, host_bytes=int(75e9)))
+    assert seconds_of([gemm(2), gemm(1)._replace(stream=SIDE)]) == {"matmul": 3}
+    assert seconds_of([gemm(2), copy]) == {"matmul": 2, "other": 1}
+
+
 def test_a_wait_refers_to_the_work_before_its_event():
     events = [all_reduce(1), all_reduce(5), Wait(MAIN, SIDE, 1), gemm(6)]
     assert seconds_of(events) == {"matmul": 6, "communication": 1}

@@ -187,8 +187,8 @@ def test_limits_are_checked_at_the_real_shapes():
     assert report["fallbacks"] == ["npu_grouped_matmul needs matrices narrower than 65536"]
     assert "npu_grouped_matmul" in report["operations"][0]  # for the second, narrower GEMM
     assert report["on_ai_cpu"] == []
-    syncs = [each for each in report["host_syncs"] if "token_dispatcher.py:" in each["line"]]
-    assert [(each["what"], each["count"]) for each in syncs] == [("copy to the host", 2)]
+    syncs = [each for each in report["host_syncs"] if "/ops/transfer.py:" in each["line"]]
+    assert [(each["what"], each["count"]) for each in syncs] == [("synchronize an event", 2)]
 
 
 UNGUARDED = """

@@ -17,6 +17,7 @@ MLA = (
     "--multi-latent-attention --q-lora-rank 32 --kv-lora-rank 16 --qk-head-dim 16 --v-head-dim 16 "
     "--qk-pos-emb-head-dim 16 --position-embedding-type rope --max-position-embeddings 2560"
 )
+TP = "--tensor-model-parallel-size 2 --sequence-parallel"
 YARN = "--rope-scaling-type yarn --rope-scaling-original-max-position-embeddings 64"
 
 
@@ -37,6 +38,10 @@ def plain(config):
             "--seq-aux --moe-router-load-balancing-type none",
             "--moe-router-load-balancing-type seq_aux_loss",
         ),
+        (f"{TP} --use-ascend-coc", f"{TP} --tp-comm-overlap"),
+        (f"{TP} --use-ascend-mc2", f"{TP} --tp-comm-overlap"),
+        ("--use-ascend-mc2 --moe-fb-overlap --moe-alltoall-overlap-comm", ""),
+        ("--moe-zero-memory level0", "--recompute-granularity selective --recompute-modules moe"),
         ("--router-gating-in-fp32", "--moe-router-dtype fp32"),
         (
             "--noop-layers 3 --first-k-dense-replace 1 --pipeline-model-parallel-size 2",
@@ -154,3 +159,26 @@ def test_a_scripts_own_flag_of_the_same_name_is_its_own(parse):  # noqa: F811
         return parser
 
     assert parse("--index-topk 3", provider=provider).index_topk == 3
+
+
+@pytest.mark.parametrize(
+    ("flags", "need"),
+    [
+        ("", "bf16 or fp16"),
+        ("--bf16 --moe-zero-memory level1", "not recomputed alone"),
+        ("--bf16 --recompute-granularity full --recompute-method block", "without dropout"),
+        ("--bf16 --pipeline-model-parallel-size 2", "virtual stages"),
+    ],
+)
+def test_an_overlap_that_megatron_would_refuse_gives_way_to_the_next_best(
+    parse,  # noqa: F811
+    notices,
+    flags,
+    need,
+):
+    flags += " --recompute-num-layers 1" * ("full" in flags)
+    flags += " --expert-model-parallel-size 2 --moe-token-dispatcher-type alltoall"
+    config = config_of(parse(f"{MOE} --n-shared-experts 1 --moe-fb-overlap {flags}", 4))
+    assert config.moe_shared_expert_overlap
+    assert not getattr(config, "overlap_moe_expert_parallel_comm", False)
+    assert any("--moe-fb-overlap is off" in notice and need in notice for notice in notices())

@@ -72,12 +72,12 @@ def test_all_problems_come_in_one_message(parse):
     from megatron.training.arguments import validate_args
 
     args = parse(
-        "--use-torch-fsdp2 --fp16 --tp-comm-overlap --square-alibi-mask --num-layer-list 1,2 "
+        "--use-torch-fsdp2 --fp16 --fp8-param-gather --square-alibi-mask --num-layer-list 1,2 "
         "--enable-optimizer-state-local-copy"
     )
     with pytest.raises(MegatronNpuError) as caught:
         validate_args(args)
-    for words in ("with fp16", "tp_comm_overlap", "--fill-neg-inf", "add up to", "local copy"):
+    for words in ("with fp16", "fp8_param_gather", "--fill-neg-inf", "add up to", "local copy"):
         assert words in str(caught.value)
 
 
@@ -130,7 +130,7 @@ def test_every_name_in_the_tables_is_megatrons_or_ours(parse):
         for name in setting.names
     }
     names |= {name for group in unsupported.MUST_BE_OFF.values() for name in group}
-    names |= unsupported.MUST_BE_AMONG.keys()
+    names |= unsupported.MUST_BE_AMONG.keys() | unsupported.IDLE.keys()
     assert names - known == GONE
     assert set(REVIEWED.read_text().splitlines()) >= GONE - {"logits_load_dir"}  # a flag only
 

@@ -154,9 +154,9 @@ def test_a_yaml_config_gets_the_same_checks():
     from megatron.training.yaml_arguments import validate_yaml
 
     args = Namespace(
-        language_model=Namespace(fp8="e4m3"), model_parallel=Namespace(tp_comm_overlap=True)
+        language_model=Namespace(fp8="e4m3"), model_parallel=Namespace(cpu_offloading=True)
     )
-    with pytest.raises(UnsupportedError, match=r"(?s)fp8=e4m3.*tp_comm_overlap"):
+    with pytest.raises(UnsupportedError, match=r"(?s)fp8=e4m3.*cpu_offloading"):
         validate_yaml(args)
 
 

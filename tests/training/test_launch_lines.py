@@ -136,6 +136,18 @@ def test_a_recipe_trains(pretrainers, tmp_path, name):
     assert_learns(pretrainers, flags)
 
 
+@pytest.mark.host
+def test_a_run_keeps_the_layout_with_which_it_began(tmp_path):
+    def is_tuned(folder, *flags):
+        variables = {"DATA": "-", "TOKENIZER": "-", "RUN": folder, "TORCHRUN": "echo"}
+        line = run(ROOT / "examples/llama3_8b.sh", *flags, **variables).stdout
+        (folder / "latest_checkpointed_iteration.txt").write_text("1000")
+        return "--tensor-model-parallel-size 2 --sequence-parallel" not in line
+
+    assert [is_tuned(tmp_path / "new", "--lr", "1e-4"), is_tuned(tmp_path / "new")] == [True, True]
+    assert [is_tuned(tmp_path, "--seq-length", "8192"), is_tuned(tmp_path)] == [False, False]
+
+
 def test_every_recipe_is_listed():
     assert {path.stem for path in (ROOT / "examples").glob("*.sh")} == {*RECIPES, "launch"}
 

@@ -71,11 +71,16 @@ def finish_all_groups(self: ChunkOffloadHandler, name: str | None = None) -> boo
 
 
 def tensor_pop(original: Callable[..., Tensor], self: ChunkOffloadHandler, tensor_tag: Any) -> Any:
-    """Return a saved tensor. If it was not prefetched, its copy to the host must have ended."""
+    """Return a saved tensor, after the copies that brought it to the host and back.
+
+    Megatron waits for a prefetch only on the stream on which the group ends, and else not at all.
+    """
     if not isinstance(tensor_tag, Tensor):
-        group = self.offload_groups[tensor_tag[0] - 1]
-        if isinstance(group._tensors[tensor_tag], tuple):
-            group.wait_offload_event(torch.cuda.current_stream())
+        group, stream = self.offload_groups[tensor_tag[0] - 1], torch.cuda.current_stream()
+        if isinstance(group._tensors[tensor_tag], tuple):  # still on the host
+            group.wait_offload_event(stream)
+        else:
+            group.wait_reload_event(stream)
     return original(self, tensor_tag)
 
 
@@ -120,7 +125,7 @@ def patch(patcher: Patcher) -> None:
     patcher.wrap(
         f"{handler}.tensor_pop",
         tensor_pop,
-        why="A reload that was not prefetched does not wait for the offload",
+        why="Backward may read a tensor before its copy has ended",
         releases=compat.OFFLOADS_ACTIVATIONS,
     )
     patcher.rebind(

@@ -6,10 +6,12 @@ import re
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
+from megatron_npu.core.extensions import transformer_engine
 from megatron_npu.core.extensions.transformer_engine.grouped_linear import TEGroupedLinear
 from megatron_npu.errors import CheckpointError
 from megatron_npu.features import expert_overlap
 from megatron_npu.patching import Patcher
+from megatron_npu.releases import Releases
 
 if TYPE_CHECKING:
     from megatron.core.transformer.moe.moe_layer import MoELayer
@@ -76,4 +78,11 @@ def patch(patcher: Patcher) -> None:
         f"{layer}._load_from_state_dict",
         load_from_state_dict,
         why="A torch-format file loads only into the kind and number of experts that saved it",
+    )
+    patcher.supply(
+        "megatron.core.transformer.moe.moe_layer",
+        transformer_engine.IS_INSTALLED,
+        if_used=transformer_engine.LAYERS,
+        why="The projections of --moe-latent-size are our layers",
+        releases=Releases(since="0.16"),
     )

@@ -311,6 +311,8 @@ class MoEAlltoAllTokenDispatcher(_Dispatcher, upstream.MoEAlltoAllTokenDispatche
     @overrides(compat.DISPATCHES_IN_STEPS)
     def combine_postprocess(self, permutated_local_input_tokens: Tensor) -> Tensor:
         """Sum the copies of each token, and add the output of overlapped shared experts."""
+        if options.get(self.config, "overlap_moe_expert_parallel_comm"):
+            self._outbound.record_stream(torch.cuda.current_stream())
         output = self._outbound.unpermute(permutated_local_input_tokens).view(self.hidden_shape)
         return output if self.shared_experts is None else output + self.shared_experts.get_output()
 

@@ -67,7 +67,7 @@ class Costs:
             seconds = crossings * self._of_a_gather(rank, collective.ranks, collective.sizes[0])
         if collective.fused_with:  # in as many pieces as ranks, of which one is not hidden
             hidden = min(seconds, self._of_work(collective.fused_with)) * (1 - 1 / count)
-            return seconds - hidden
+            return seconds - hidden + self.constants.collective
         nodes = len({self._node(each) for each in collective.ranks})
         return seconds + self.constants.collective + _BETWEEN_NODES * math.log2(nodes)
 

@@ -20,6 +20,7 @@ from megatron_npu.rehearsal.events import (
 
 COMMUNICATION, BUBBLE, HOST = "communication", "bubble", "host"
 _WAITING = "waiting"  # for another stream or another rank
+_COPYING = "copying"  # to or from the host
 MOST_EVENTS = 3_000_000  # that are played. A longer step is extrapolated from two shorter ones.
 
 _Spans = numpy.ndarray  # [2, count]: starts and ends
@@ -57,15 +58,17 @@ def _of_a_stage(stage: Timeline, step: float) -> dict[str, float]:
 
     A kernel runs. Or the device is held up by a collective that runs, or by another stage. Or
     nothing holds it up, and it lacks work because the host is busy.
+
+    Kernels on two streams share the device's cores, so where they ran at once, both count, and the
+    step is longer by that much. A copy to or from the host takes no core.
     """
     spans = _spans_by_kind(stage)
-    seconds: dict[str, float] = {}
-    busy: list[_Spans] = []
-    for kind in (MATMUL, ATTENTION, OTHER):
-        before = _covered(*busy)
-        busy += spans[kind]
-        seconds[kind] = _covered(*busy) - before
+    kernels = (MATMUL, ATTENTION, OTHER)
+    seconds = {kind: sum(float((x[1] - x[0]).sum()) for x in spans[kind]) for kind in kernels}
+    on_cores = [each for kind in kernels for each in spans[kind]]
+    busy = [*on_cores, *spans[_COPYING]]
     computing = _covered(*busy)
+    seconds[OTHER] += computing - _covered(*on_cores)
     is_sync = numpy.array([isinstance(event, HostSync) for event in stage.host.events], dtype=bool)
     last_work = max(each[1].max(initial=0.0) for each in (*busy, _spans(stage.host)[:, ~is_sync]))
     held = [*spans[_WAITING], _spans(stage.host)[:, is_sync], numpy.array([[last_work], [step]])]
@@ -84,7 +87,7 @@ def _spans_by_kind(stage: Timeline) -> dict[str, list[_Spans]]:
     kinds = {number: numpy.array(list(_kinds(lane))) for number, lane in stage.streams.items()}
     main = max(kinds, key=lambda number: (kinds[number] == OTHER).sum(), default=None)
     for number, lane in stage.streams.items():
-        for kind in (MATMUL, ATTENTION, OTHER, COMMUNICATION):
+        for kind in (MATMUL, ATTENTION, OTHER, _COPYING, COMMUNICATION):
             spans[kind].append(_spans(lane)[:, kinds[number] == kind])
         if number == main:
             is_waiting = numpy.isin(kinds[number], (_WAITING, COMMUNICATION))
@@ -95,7 +98,7 @@ def _spans_by_kind(stage: Timeline) -> dict[str, list[_Spans]]:
 def _kinds(lane: Lane) -> Iterable[str]:
     for event in lane.events:
         if isinstance(event, Kernel):
-            yield event.work.kind
+            yield _COPYING if event.work.host_bytes else event.work.kind
         else:
             yield COMMUNICATION if isinstance(event, (Collective, Transfers)) else _WAITING
 

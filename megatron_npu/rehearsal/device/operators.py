@@ -152,8 +152,7 @@ class OnShapes(TorchDispatchMode):
         known.sync_cause = facts.sync_cause(call.op, given, results)
         if dtype := facts.ai_cpu_dtype(call.op, given, results):
             known.on_ai_cpu = f"{call.name} in {dtype}"
-        is_awaited = known.sync_cause != facts.ON_SOME_CANN
-        self._record(known, blocks=is_awaited and not facts.is_pinned_copy(call.op, given, results))
+        self._record(known, blocks=known.sync_cause != facts.ON_SOME_CANN)
 
     def _record(self, known: _Known, blocks: bool = True) -> None:
         assert known.work is not None

@@ -48,6 +48,7 @@ def within_a_layer(args: Namespace, given: Given) -> None:
     is_dropped = args.recompute_activation_function or "shared_experts" in _recomputed(args)
     for_shared_experts = {
         "a run without LoRA": not args.lora_target_modules,
+        "no --moe-latent-size": not get(args, "moe_latent_size"),
         "shared experts that keep their activations": not is_dropped,
     }
     has_shared_experts = args.moe_shared_expert_intermediate_size

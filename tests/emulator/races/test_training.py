@@ -74,7 +74,8 @@ ON_FOUR_RANKS = {
 
 def assert_is_clean(pool, flags, folder):
     flags = f"{COMMON} {data_flags()} {flags} --save {folder} --save-interval 2"
-    assert found(pool, printed_and_weights, flags) == []
+    findings = found(pool, printed_and_weights, flags)
+    assert not findings, "\n".join(findings)
     assert (folder / "iter_0000003").is_dir()
 
 

@@ -1,10 +1,15 @@
 """Runs that keep activations on the host, or recompute some, train exactly as others do."""
 
 import functools
+import re
+from unittest import mock
 
 import pytest
 
 from megatron_npu import compat
+from megatron_npu.features import fused_loss
+from tests.harness import workload
+from tests.harness.job import Job
 from tests.features.test_expert_overlap import BETWEEN, MLA, MOE, OVERLAPPED_DDP, ROUNDING, WITHIN
 from tests.harness.watching import train
 from tests.skips import needs_training
@@ -119,3 +124,45 @@ def test_zero_memory_recomputes_the_experts(pretrainers, flags):
     ours = train(pretrainers, f"{MOE} --eval-iters 0 --moe-zero-memory {flags}", counted)
     ours.assert_ends_as(plain(pretrainers, f"{MOE} --eval-iters 0"))
     assert ours.calls["experts"] == 2 * 3 * 4 * 2  # twice, and steps, micro-batches and layers
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--tensor-model-parallel-size 2 --sequence-parallel --valid-vocab-size 256 "
+        "--padded-vocab-size 320",
+        "--pipeline-model-parallel-size 2 --mtp-num-layers 2",
+        "--context-parallel-size 2 --eod-mask-loss",
+    ],
+    ids=["TP", "PP", "CP"],
+)
+@pytest.mark.variations("PP", "CP")
+def test_multi_token_prediction_takes_the_fused_loss_if_asked(pretrainers, flags):
+    flags = f"{STYLES['gpt2']} --mtp-num-layers 1 --train-iters 3 --eval-iters 0 {flags}"
+    counted = {"fused": "megatron_npu.features.fused_loss.loss_per_token"}
+    ours = train(pretrainers, f"{flags} --mtp-mem-efficient-logits", counted)
+    without = train(pretrainers, flags, counted)
+    ours.assert_ends_as(without, 1e-5)
+    assert ours.calls["fused"] >= 2 * 3 * 2 > without.calls["fused"] == 0
+    pattern = r"mtp_1 loss: (\S+)"
+    losses = [[float(x) for x in re.findall(pattern, run.printed)] for run in (ours, without)]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+
+
+def acceptances(is_fused):
+    from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
+
+    job = Job(vocabulary=16, config={"mtp_num_layers": 1, "mtp_mem_efficient_logits": is_fused})
+    with (
+        mock.patch.object(MTPLossLoggingHelper, "save_metrics_to_tracker") as save,
+        mock.patch.object(fused_loss, "CHUNK", 5 * 2 * 16),
+    ):
+        workload.train(job.but(steps=1))
+    return [[count.item() for count in call.args[1:3]] for call in save.call_args_list]
+
+
+@pytest.mark.releases(since="0.19", reason="counts them")
+def test_its_right_guesses_are_counted_in_chunks():
+    counts = acceptances(is_fused=True)
+    assert counts == acceptances(is_fused=False)
+    assert sum(right for right, _ in counts) > 0

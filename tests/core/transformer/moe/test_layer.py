@@ -168,3 +168,24 @@ def test_a_torch_format_file_of_other_experts_is_refused(model_parallel, grouped
     fewer = make_layer(sparse(experts=2).but(config={"moe_grouped_gemm": not grouped})).state_dict()
     with pytest.raises(CheckpointError, match="2 experts per rank, not 4"):
         ours.load_state_dict({k: v for k, v in fewer.items() if "router" not in k}, strict=False)
+
+
+@pytest.mark.releases(since="0.16", reason="has the field")
+def test_experts_in_a_latent_space(model_parallel):
+    job = sparse(moe_latent_size=16).but(config=GROUPED | DISPATCHERS["alltoall"])
+    layer, x = make_layer(job), torch.randn(12, 1, job.hidden).cuda()
+    layer(x)[0].square().sum().backward()
+    weights = dict(layer.named_parameters())
+    exact = {name: w.detach().cpu().double().requires_grad_() for name, w in weights.items()}
+    total = 0
+    for token in x[:, 0].cpu().double():
+        logits, experts = (exact["router.weight"] @ token).topk(2)
+        latent, output = exact["fc1_latent_proj.weight"] @ token, 0
+        for p, expert in zip(logits.softmax(0), experts.tolist(), strict=True):
+            gate, up = (exact[f"experts.linear_fc1.weight{expert}"] @ latent).chunk(2)
+            hidden = torch.nn.functional.silu(gate) * up
+            output = output + p * (exact[f"experts.linear_fc2.weight{expert}"] @ hidden)
+        total = total + (exact["fc2_latent_proj.weight"] @ output).square().sum()
+    total.backward()
+    for name, weight in weights.items():
+        assert_close(weight.grad, exact[name].grad, torch.float32)

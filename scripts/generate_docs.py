@@ -120,6 +120,8 @@ def refused() -> str:
         _table(("Settings", "Why, and what to do"), rows)
         + "\nThese settings can have only some of their values:\n\n"
         + _table(("Setting", "Accepted values"), limited)
+        + "\nThese only affect speed, and are turned off with a notice: "
+        + f"{_code(tuple(unsupported.IDLE))}.\n"
     )
 
 

@@ -5,6 +5,7 @@ import functools
 import pytest
 
 from megatron_npu.ops import delayed
+from tests.data import corpus
 from tests.harness.watching import train
 from tests.skips import needs_training, release_in
 from tests.training.runs import under_each_script
@@ -131,3 +132,13 @@ def test_a_script_that_cannot_plan_trains_without_the_schedule(pretrainers, tmp_
     assert ours.calls["plans"] == ours.calls["delayed"] == 0
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("flags", ["", FULL], ids=["kept", "recomputed"])
+def test_each_micro_batch_keeps_its_own_padding(pretrainers, tmp_path, flags):
+    chats = [{"instruction": "the cat " * (n % 7 + 1), "output": "a dog ran"} for n in range(48)]
+    corpus.preprocess(tmp_path, corpus.json_lines(chats), "--is-instruction-dataset")
+    flags += f" {MOE} --is-instruction-dataset --data-path {tmp_path}/out/p --moe-aux-loss-coeff 3"
+    flags += " --seq-length 128 --max-position-embeddings 128 --vocab-size 511 --split 1,0,0"
+    flags += " --eval-iters 0 --train-iters 1"
+    ours, without = train(pretrainers, f"{flags} {BETWEEN}"), train(pretrainers, flags)
+    assert ours.steps[1] == pytest.approx(without.steps[1], rel=2e-3)

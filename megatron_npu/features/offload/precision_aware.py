@@ -120,6 +120,8 @@ class PrecisionAwareAdam(FusedAdam):
 
     @torch.no_grad()
     def set_scaled_state(self, param: Tensor, name: str, value: Tensor) -> None:
+        if name == "padding":  # a mark of the checkpoint's, which some releases pass on
+            return
         stored = self._stored(param, name)
         if _is_remainders(stored):
             param.copy_(_keep_remainders(value.cpu().float().contiguous(), stored).to(param.dtype))

@@ -8,9 +8,9 @@ import pytest
 
 from megatron_npu import compat
 from megatron_npu.features import fused_loss
+from tests.features.test_expert_overlap import BETWEEN, MLA, MOE, OVERLAPPED_DDP, ROUNDING, WITHIN
 from tests.harness import workload
 from tests.harness.job import Job
-from tests.features.test_expert_overlap import BETWEEN, MLA, MOE, OVERLAPPED_DDP, ROUNDING, WITHIN
 from tests.harness.watching import train
 from tests.skips import needs_training
 from tests.training.runs import under_each_script
@@ -132,13 +132,16 @@ def test_zero_memory_recomputes_the_experts(pretrainers, flags):
         "--tensor-model-parallel-size 2 --sequence-parallel --valid-vocab-size 256 "
         "--padded-vocab-size 320",
         "--pipeline-model-parallel-size 2 --mtp-num-layers 2",
-        "--context-parallel-size 2 --eod-mask-loss",
+        pytest.param(
+            "--context-parallel-size 2 --eod-mask-loss",
+            marks=pytest.mark.releases(since="0.14", reason="has MTP under CP"),
+        ),
     ],
     ids=["TP", "PP", "CP"],
 )
 @pytest.mark.variations("PP", "CP")
 def test_multi_token_prediction_takes_the_fused_loss_if_asked(pretrainers, flags):
-    flags = f"{STYLES['gpt2']} --mtp-num-layers 1 --train-iters 3 --eval-iters 0 {flags}"
+    flags = f"--position-embedding-type rope --mtp-num-layers 1 --train-iters 3 {flags}"
     counted = {"fused": "megatron_npu.features.fused_loss.loss_per_token"}
     ours = train(pretrainers, f"{flags} --mtp-mem-efficient-logits", counted)
     without = train(pretrainers, flags, counted)

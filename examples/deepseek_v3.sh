@@ -11,10 +11,15 @@ MODEL=(
   --moe-router-topk-scaling-factor 2.5 --moe-router-dtype fp32
   --moe-router-load-balancing-type seq_aux_loss --moe-aux-loss-coeff 0.0001 --mtp-num-layers 1
 )
+TUNED=(
+  --pipeline-model-parallel-size 16 --pipeline-model-parallel-layout "E(tt|)*30t|mL"
+  --expert-model-parallel-size 64 --moe-grouped-gemm --moe-token-dispatcher-type alltoall
+  --recompute-granularity full --recompute-method uniform --recompute-num-layers 1
+  --moe-fb-overlap --mtp-mem-efficient-logits
+)
 LAYOUT=(
   --pipeline-model-parallel-size 16 --num-layer-list 4,4,4,4,4,4,4,4,4,4,4,4,4,4,4,1
   --expert-model-parallel-size 64 --moe-grouped-gemm --moe-token-dispatcher-type alltoall
   --recompute-granularity full --recompute-method uniform --recompute-num-layers 1
 )
-TUNED=("${LAYOUT[@]}" --moe-alltoall-overlap-comm --mtp-mem-efficient-logits)
 source "$(dirname "$0")/launch.sh"

@@ -8,13 +8,14 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from megatron_npu import compat
+from megatron_npu.layers.gathers import Gather
 from megatron_npu.log import notice
 from megatron_npu.ops.matmul_collectives import (
-    all_gather,
     all_gather_matmul,
     is_atlas_a3,
     matmul_reduce_scatter,
@@ -102,10 +103,16 @@ class _GatherThenMultiply(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
         (x, weight), group = ctx.saved_tensors, compat.tensor_parallel_group(ctx.layer)
-        grad_x = matmul_reduce_scatter(grad, weight, group)
         if x is None:
-            return grad_x, None, None
-        return grad_x, _weight_gradient(ctx.layer, all_gather(x, group), grad), None
+            return matmul_reduce_scatter(grad, weight, group), None, None
+        # With two GEMMs, each hides a whole collective, which is more than a fused kernel can.
+        gathering = Gather(x, group, overlap=True)
+        summands, grad_x = grad @ weight, torch.empty_like(x)
+        inputs = gathering.wait()
+        scattering = dist.reduce_scatter_tensor(grad_x, summands, group=group, async_op=True)
+        grad_weight = _weight_gradient(ctx.layer, inputs, grad)
+        scattering.wait()
+        return grad_x, grad_weight, None
 
 
 class _MultiplyThenScatter(torch.autograd.Function):

@@ -57,8 +57,10 @@ def compare(job, config, switch="use_mc2"):
     ids=["llama", "gpt2", "frozen"],
 )
 def test_gradients_equal_the_unfused_layers_and_both_kernels_run(ranks, job, config):
-    # Each of a layer's four products takes one kernel forward and the other backward.
-    assert ranks(2).call(compare, job, config) == ([4, 4] if ON_NPU else [0, 0])
+    # Each of a layer's four products takes one kernel forward and the other backward, except that
+    # a trained column's backward hides its collectives behind its two GEMMs.
+    expected = [4, 4] if job.frozen else [4, 2]
+    assert ranks(2).call(compare, job, config) == (expected if ON_NPU else [0, 0])
 
 
 def test_training_equals_the_unfused_path(ranks):
@@ -86,7 +88,7 @@ def compare_on(device, job):
 
 @pytest.mark.npu
 def test_megatrons_switch_turns_it_on_except_on_atlas_a3(ranks):
-    assert ranks(2).call(compare_on, "Ascend910B2", WIDE) == [4, 4]
+    assert ranks(2).call(compare_on, "Ascend910B2", WIDE) == [4, 2]
     assert ranks(2).call(compare_on, "Ascend910_9392", WIDE) == [0, 0]
 
 
@@ -100,7 +102,7 @@ def test_an_moe_model_fuses_its_dense_layers_only_if_asked_by_name(ranks):
         "moe_token_dispatcher_type": "allgather",
     }
     # Two attentions and one MLP.
-    assert ranks(2).call(compare, job, moe) == ([6, 6] if ON_NPU else [0, 0])
+    assert ranks(2).call(compare, job, moe) == ([6, 3] if ON_NPU else [0, 0])
     assert ranks(2).call(compare, job, moe, "tp_comm_overlap") == [0, 0]
 
 

@@ -5,6 +5,7 @@ goes on without it.
 """
 
 from argparse import Namespace
+from collections.abc import Mapping
 
 from megatron_npu import compat
 from megatron_npu.log import notice
@@ -14,7 +15,7 @@ from megatron_npu.settings.options import get
 from megatron_npu.settings.resolve import is_sharded
 
 # What a feature needs, and whether the run has it.
-Needs = dict[str, object]
+Needs = Mapping[str, object]
 
 
 def _is_met(what: str, needs: Needs) -> bool:
@@ -31,8 +32,8 @@ def tensor_parallel(args: Namespace, given: Given) -> None:
 
 def between_micro_batches(args: Namespace, given: Given) -> None:
     """Turn on the combined 1F1B schedule, or else the overlaps within a layer."""
-    needs = {"Megatron 0.14": compat.HAS_COMBINED_1F1B} | _of_an_all_to_all(args)
-    if _is_met("--moe-fb-overlap", needs | _of_the_combined_schedule(args)):
+    needs = {"Megatron 0.14": compat.HAS_COMBINED_1F1B, **_of_an_all_to_all(args)}
+    if _is_met("--moe-fb-overlap", {**needs, **_of_the_combined_schedule(args)}):
         args.overlap_moe_expert_parallel_comm = True
         args.delay_wgrad_compute = args.transformer_impl == "transformer_engine"
     elif all(_of_an_all_to_all(args).values()):
@@ -77,7 +78,7 @@ def _of_the_combined_schedule(args: Namespace) -> Needs:
         args, "overlap_dispatch_backward_with_experts_wgrad"
     )
     is_recomputed = "moe" in _recomputed(args) or args.moe_layer_recompute
-    needs: Needs = {
+    needs: dict[str, object] = {
         "bf16 or fp16": args.bf16 or args.fp16,
         "virtual stages": not is_pipelined or is_interleaved(args),
         "MoE layers that are not recomputed alone": not (

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # DeepSeek-V3 671B, on 128 nodes of 8 devices or 64 of 16. See launch.sh for the variables.
+# Its tuned layout needs Megatron 0.21. With an older release, set PLAIN=1.
 MODEL=(
   --num-layers 61 --hidden-size 7168 --ffn-hidden-size 18432 --num-attention-heads 128
   --multi-latent-attention --qk-layernorm --q-lora-rank 1536 --kv-lora-rank 512

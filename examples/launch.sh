@@ -8,18 +8,19 @@
 # REHEARSAL holds options for that, such as "--chip A3 --json".
 set -euo pipefail
 
-# TUNED rehearses fastest, but suits only this very job. LAYOUT leaves room for changes. It is used
-# if FLAGS change the job's shape, and to resume a run that began with it, since the optimizer's
-# state does not move to another layout.
+# TUNED rehearses fastest, but suits only this very job. LAYOUT leaves room for changes, so a run
+# starts with it if FLAGS change the job's shape. A run then keeps its layout, which MARK records,
+# since the optimizer's state does not move to another.
 RESHAPING='(^| )--[a-z0-9-]*(layer|parallel|batch|seq-length|recompute|fsdp|lora|fp16|optimizer|availability|load)'
-MARK=${RUN:-}/tuned_layout
-if [[ ${PLAIN:-} || $* =~ $RESHAPING ]]; then
-  MARK=
-elif [[ -e ${RUN:-}/latest_checkpointed_iteration.txt && ! -e $MARK ]]; then
-  MARK=
-else
-  LAYOUT=("${TUNED[@]}")
+MARK=${RUN:-}/tuned_layout IS_NEW=1 IS_TUNED=1
+if [[ ${RUN:-} && -e $RUN/latest_checkpointed_iteration.txt ]]; then
+  IS_NEW=
+  [[ -e $MARK ]] || IS_TUNED=
+elif [[ $* =~ $RESHAPING ]]; then
+  IS_TUNED=
 fi
+[[ ! ${PLAIN:-} ]] || IS_TUNED=
+[[ ! $IS_TUNED ]] || LAYOUT=("${TUNED[@]}")
 
 JOB=(
   --normalization RMSNorm --swiglu --position-embedding-type rope --disable-bias-linear
@@ -37,8 +38,10 @@ if [[ ${REHEARSE:-} ]]; then
     --devices-per-node "${DEVICES_PER_NODE:-8}" ${REHEARSAL:-} -- "${JOB[@]}" "$@"
 fi
 
-if [[ $MARK && ${RUN:-} ]]; then
+if [[ $IS_NEW && $IS_TUNED && ${RUN:-} ]]; then
   mkdir -p "$RUN" && touch "$MARK"
+elif [[ $IS_NEW && ${RUN:-} ]]; then
+  rm -f "$MARK"
 fi
 
 exec ${TORCHRUN:-torchrun} \

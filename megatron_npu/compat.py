@@ -331,6 +331,7 @@ def needs_serialization_format(write_item: Callable[..., Any]) -> bool:
 # Settings that only some releases honour.
 
 COMBINED_1F1B_RECOMPUTES = Trait(since="0.21")
+COMBINED_1F1B_REUSES_WEIGHTS = Trait(since="0.16")
 COMBINED_MTP_NEEDS_STAGES = Trait(since="0.16", before="0.18")
 HAS_ALLTOALL_SEQ = Trait(before="0.13")
 HAS_COMBINED_1F1B = Trait(since="0.14")

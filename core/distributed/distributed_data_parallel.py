@@ -65,6 +65,13 @@ def make_backward_post_hook(
     return tolerant_hook
 
 
+def make_forward_pre_hook(
+    original: Callable[..., Callable[..., None]], self: DistributedDataParallel
+) -> Callable[..., None]:
+    """Return the hook that waits for a module's parameters, marked so that others can find it."""
+    return param_gather.marked(original(self))
+
+
 def finish_grad_sync(
     original: Callable[..., None], self: DistributedDataParallel, *args: Any, **kwargs: Any
 ) -> None:
@@ -101,6 +108,11 @@ def patch(patcher: Patcher) -> None:
         f"{ddp}._make_backward_post_hook",
         make_backward_post_hook,
         why="Gradient accumulation fusion also for RMSNorm, the embedding and the fused loss",
+    )
+    patcher.wrap(
+        f"{ddp}._make_forward_pre_hook",
+        make_forward_pre_hook,
+        why="Overlapped shared experts would wait for their bucket on their own stream only",
     )
     patcher.wrap(
         f"{ddp}.finish_grad_sync",

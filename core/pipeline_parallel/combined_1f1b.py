@@ -13,6 +13,7 @@ from torch import nn
 
 from megatron_npu import compat
 from megatron_npu.features import loss_weights, micro_batch
+from megatron_npu.features.offload import activations
 from megatron_npu.features.summary import Summary, summary_of
 from megatron_npu.ops.cache import one_forward_pass
 from megatron_npu.patching import Patcher
@@ -43,6 +44,7 @@ def combined_step(
     rest = *forward, b_model, b_input_tensor, b_output_tensor, b_output_tensor_grad, config, *args
     if f_model is None:
         return original(forward_step_func, data_iterator, *rest, **kwargs)
+    activations.expect(config, num_microbatches)
     with (
         micro_batch.reading(data_iterator) as batches,
         loss_weights.corrected(forward_step_func, config) as step,

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 from megatron_npu.features import loss_weights, micro_batch
+from megatron_npu.features.offload import activations
 from megatron_npu.patching import Patcher
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ def forward_step(
     **kwargs: Any,
 ) -> Any:
     """Run one micro-batch forward, with its padding known and its losses weighed as on one rank."""
+    activations.expect(config, num_microbatches)
     rest = model, num_microbatches, input_tensor, forward_data_store, config, *args
     with (
         micro_batch.reading(data_iterator) as batches,

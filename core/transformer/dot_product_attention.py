@@ -1,7 +1,7 @@
 """The attention module under both the local and Transformer Engine's layer specs.
 
-It adds the fused operator, packed input, context parallelism, sliding windows, ALiBi and sinks
-to Megatron's own, and leaves to that whatever only it computes.
+It adds the fused operator, packed input, context parallelism, sliding windows, ALiBi, sinks
+and soft caps to Megatron's own.
 """
 
 from __future__ import annotations
@@ -23,7 +23,6 @@ from megatron_npu.errors import OptionError, UnsupportedError
 from megatron_npu.layers.attention_mask import Masking, Scores, read_mask
 from megatron_npu.layers.context_parallel import ContextParallel
 from megatron_npu.layers.packed_seq_params import is_packed, read_params, read_unpacked
-from megatron_npu.ops import usage
 from megatron_npu.ops.attention import FULL, Spec, attention
 from megatron_npu.ops.packing import Packing, padding_rows
 from megatron_npu.patching import Patcher, overrides
@@ -36,7 +35,7 @@ if TYPE_CHECKING:
 
 
 class DotProductAttention(UpstreamDotProductAttention):
-    """Fused attention, unless the config asks for Megatron's own or for what only that has."""
+    """Fused attention, unless the config asks for Megatron's own."""
 
     def __init__(
         self,
@@ -67,11 +66,6 @@ class DotProductAttention(UpstreamDotProductAttention):
         unfused = config.attention_backend in (AttnBackend.unfused, AttnBackend.local)
         self.fused = options.fuses(config, "attention") and not unfused
         self.fuses_decoding = options.fuses(config, "decoding")
-        self.unfused_feature = self._feature_without_kernel()
-        if self.fused and self.unfused_feature:
-            why = f"the fused attention has no {self.unfused_feature}"
-            usage.fell_back("attention", why, "Megatron's, with its full scores")
-            self.fused = False
 
         self.context_parallel = None
         if config.context_parallel_size > 1:
@@ -83,10 +77,10 @@ class DotProductAttention(UpstreamDotProductAttention):
 
     def use_alibi(self, slopes: tuple[float, ...]) -> None:
         """Turn ALiBi on. `slopes` are those of the heads of all tensor-parallel ranks."""
-        if not self.is_causal or self.unfused_feature:
+        if not self.is_causal:
             raise UnsupportedError(
-                f"ALiBi is not supported with {self.unfused_feature or 'bidirectional layers'}. "
-                "Use another position_embedding_type."
+                "ALiBi is not supported with bidirectional layers. Use another "
+                "position_embedding_type."
             )
         heads = self.num_attention_heads_per_partition
         first = compat.tensor_parallel_group(self).rank() * heads
@@ -173,6 +167,7 @@ class DotProductAttention(UpstreamDotProductAttention):
             may_hide_all_keys=may_hide_all_keys,
             slopes=self.slopes,
             sinks=compat.newer_attribute(self, "softmax_offset"),
+            softcap=compat.newer_attribute(self, "softcap"),
             dropout=self.attention_dropout.p if self.training else 0.0,
             fused=self.fused,
             decoding=decoding,
@@ -183,7 +178,7 @@ class DotProductAttention(UpstreamDotProductAttention):
     ) -> Tensor:
         """Choose among Megatron's attention, the context-parallel one and our operator."""
         beyond_upstream = self.context_parallel or spec.slopes or spec.query_lengths
-        if self.unfused_feature or not (self.fused or beyond_upstream):
+        if not (self.fused or beyond_upstream):
             return self._unfused(query, key, value, spec)
         # Without sequence parallelism the default generator is the same on every tensor rank.
         fork = spec.dropout > 0 and not self.config.sequence_parallel
@@ -199,17 +194,9 @@ class DotProductAttention(UpstreamDotProductAttention):
         mask = spec.hidden(len(query), len(key), query.device)
         return super().forward(query, key, value, mask).unflatten(2, (heads, width))
 
-    def _feature_without_kernel(self) -> str | None:
-        """Name the feature of this layer that only Megatron's unfused attention has, if any."""
-        if compat.newer_attribute(self, "softcap") is not None:
-            return "logit softcapping"
-        return None
-
     def _refuse_what_cannot_be_split(self) -> None:
         window = self._spec(self.is_causal).window
-        if self.unfused_feature:
-            feature = self.unfused_feature
-        elif compat.newer_attribute(self, "softmax_offset") is not None:
+        if compat.newer_attribute(self, "softmax_offset") is not None:
             feature = "softmax offset"
         elif self.attention_type == "cross":
             feature = "cross attention"

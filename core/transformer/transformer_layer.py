@@ -82,6 +82,7 @@ def layer_init(
         original(self, config, submodules, layer_number, *args, **kwargs)
     sublayers.add_dense_bias(self)
     sublayers.add_post_norms(self)
+    sublayers.set_mla_epsilon(self)
     # The layer's own number counts those of the earlier stages too.
     vp_stage = compat.virtual_stage(kwargs.get("vp_stage"))
     place = recomputed_layers.place_of(config, layer_number, vp_stage)

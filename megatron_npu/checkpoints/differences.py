@@ -52,6 +52,8 @@ def check(args: Namespace, saved: Mapping[str, Any], folder: Path) -> None:
         return  # it is no transformer that Megatron's flags describe
     saved = {**saved, **legacy.as_stock_computed(saved)}
     theirs, ours = _model(saved), _model(vars(args))
+    if saved.get(origin.ARGUMENT) and not _is_on_purpose(args):
+        architecture.require_release(theirs)
     harmful: list[str] = []
     harmless: list[str] = []
     for name in sorted(theirs.keys() & ours.keys()):
@@ -72,8 +74,7 @@ def check(args: Namespace, saved: Mapping[str, Any], folder: Path) -> None:
 
 
 def _model(args: Mapping[str, Any]) -> Architecture:
-    given = architecture.saved_in(args)
-    model = architecture.computed_by(given)
+    model = architecture.computed_by(architecture.saved_in(args))
     del model["max_position_embeddings"]  # a limit, or else a shape that loading checks
     model["valid_vocab_size"] = model["valid_vocab_size"] or args.get("padded_vocab_size")
     if model["valid_vocab_size"] is None:  # until the tokenizer is built
@@ -82,8 +83,6 @@ def _model(args: Mapping[str, Any]) -> Architecture:
         model["moe_layer_freq"] = [int(is_moe_layer(model, n)) for n in range(model["num_layers"])]
         if all(model["moe_layer_freq"]):
             del model["ffn_hidden_size"]
-    if model["multi_latent_attention"]:
-        model |= {name: given[name] for name in architecture.MLA if name in given}
     return model
 
 

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from megatron_npu.checkpoints.formats.torch_dist import Index
+from megatron_npu.checkpoints.formats.stored import Index
 
 
 @dataclass(frozen=True)

@@ -10,15 +10,14 @@ from typing import Any
 from megatron_npu.checkpoints.formats import origin
 from megatron_npu.checkpoints.formats.adapter import read_adapter
 from megatron_npu.checkpoints.formats.detection import format_of
+from megatron_npu.checkpoints.formats.stored import EMBEDDING, StoredWeights
 from megatron_npu.checkpoints.formats.torch_dist import Reader, tracked
+from megatron_npu.checkpoints.huggingface.reader import open_weights
 from megatron_npu.checkpoints.repacking import repack_adapter
 from megatron_npu.data import provenance
 from megatron_npu.data.tokenizer import TokenizerChoice
 from megatron_npu.errors import CheckpointError
 from megatron_npu.settings import architecture
-
-EMBEDDING = "embedding.word_embeddings.weight"
-OUTPUT = "output_layer.weight"
 
 
 class StoredModel:
@@ -32,7 +31,7 @@ class StoredModel:
         self.adapter = read_adapter(path)
         self.own = self.base = self._open(path)
         if self.adapter:
-            self.base = Reader(Path(self.adapter.base))
+            self.base = open_weights(Path(self.adapter.base))
             self.adapter.check_base(self.base)
         args = self.own.args
         self.arguments = architecture.saved_in(args)
@@ -67,10 +66,10 @@ class StoredModel:
             ids = [*ids, tokenizer.eos_token_id]
         return [n for n in dict.fromkeys([*ids, *self.data.stop_token_ids]) if n is not None]
 
-    def _open(self, path: Path) -> Reader:
+    def _open(self, path: Path) -> StoredWeights:
         """An adapter in the torch format is small, and is joined in a temporary folder."""
         if not (self.adapter and format_of(tracked(path)) == "torch"):
-            return Reader(path)
+            return open_weights(path)
         joined = Path(tempfile.mkdtemp(prefix="adapter"))
         weakref.finalize(self, shutil.rmtree, joined, ignore_errors=True)
         repack_adapter(tracked(path), joined)

@@ -12,7 +12,8 @@ import torch
 from megatron_npu.checkpoints.formats import torch_dcp
 from megatron_npu.checkpoints.formats.adapter import Adapter
 from megatron_npu.checkpoints.formats.detection import format_of
-from megatron_npu.checkpoints.formats.torch_dist import MLP_NORM_KEYS, Index, Reader, Writer
+from megatron_npu.checkpoints.formats.stored import MLP_NORM_KEYS, Index
+from megatron_npu.checkpoints.formats.torch_dist import Reader, Writer
 from megatron_npu.checkpoints.formats.torch_file import Files
 from megatron_npu.checkpoints.joining import Lazy, has_gates, join, joined, joined_adapter
 from megatron_npu.checkpoints.layer_keys import place_of_layer

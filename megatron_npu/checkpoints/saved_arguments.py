@@ -11,6 +11,7 @@ from megatron_npu.checkpoints.formats import legacy, origin
 from megatron_npu.checkpoints.formats.detection import format_of
 from megatron_npu.checkpoints.formats.torch_dist import Reader, is_checkpoint
 from megatron_npu.checkpoints.formats.torch_file import Files
+from megatron_npu.checkpoints.huggingface.reader import arguments_in, holds_model
 from megatron_npu.errors import CheckpointError, OptionError
 from megatron_npu.files import atomic_folder, files_in
 from megatron_npu.log import is_first_rank, notice
@@ -20,6 +21,8 @@ from megatron_npu.settings.options import get
 
 def read(folder: Path | None) -> dict[str, Any]:
     """Return the arguments that an iteration holds. If it is damaged, loading it will say so."""
+    if folder is not None and holds_model(folder):
+        return arguments_in(folder)
     if folder is None or (kind := format_of(folder)) is None:
         return {}
     try:
@@ -37,6 +40,10 @@ def restore(args: Namespace, given: Mapping[str, Any], saved_args: Namespace, fo
     saved = vars(saved_args) | held
     for name, value in held.items():
         setattr(args, name, [value] if isinstance(given.get(name), list) else value)
+    if saved.get(origin.ARGUMENT):
+        architecture.require_release(architecture.computed_by(architecture.saved_in(saved)))
+    if saved.get("moe_router_dtype") == "fp32":  # an NPU has no fp64
+        _restore_unless_given(args, "moe_router_dtype", "fp32")
     for name, value in architecture.saved_in(saved).items():
         field = architecture.FIELD_NAMES.get(name, name)
         field = field if field in given else name
@@ -57,8 +64,16 @@ def restore(args: Namespace, given: Mapping[str, Any], saved_args: Namespace, fo
         vars(args).update(vars(flags))
 
 
+def restore_from_hugging_face(args: Namespace, folder: Path) -> None:
+    """Do all of --use-checkpoint-args for a folder that has a config.json."""
+    saved = arguments_in(folder)
+    restore(args, dict(vars(args)), Namespace(**saved), folder)
+    for name in ("attention_dropout", "hidden_dropout"):
+        _restore_unless_given(args, name, saved.get(name, 0.0))
+
+
 def _restore_unless_given(args: Namespace, name: str, value: Any) -> None:
-    if not hasattr(args, name) and name in architecture.YARN:
+    if not hasattr(args, name) and name in architecture.WITHOUT_A_FLAG:
         setattr(args, name, value)
     elif not hasattr(args, name):
         default = (architecture.COMMON | architecture.EXPERTS).get(name, value)

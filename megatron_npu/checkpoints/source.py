@@ -1,8 +1,8 @@
 """Where a run's weights come from: the one place that decides it, and that sets `args.load`.
 
 Megatron itself resumes from --load, or else takes the weights of --pretrained-checkpoint. It reads
-only the format that the run saves, and knows nothing of adapters. In those cases we take the folder
-away from it, and load the weights ourselves once the model is built.
+only the format that the run saves, and knows nothing of adapters or of Hugging Face's folders. In
+those cases we take the folder away from it, and load the weights ourselves once the model is built.
 """
 
 import enum
@@ -14,7 +14,6 @@ from megatron_npu.checkpoints.formats.adapter import Adapter, read_adapter
 from megatron_npu.checkpoints.formats.detection import format_of
 from megatron_npu.checkpoints.formats.torch_dist import (
     TRACKER,
-    Reader,
     how_to_track,
     is_checkpoint,
     iteration_of,
@@ -22,11 +21,14 @@ from megatron_npu.checkpoints.formats.torch_dist import (
     tracked,
 )
 from megatron_npu.checkpoints.formats.torch_file import Files
+from megatron_npu.checkpoints.huggingface.reader import holds_model, open_weights
 from megatron_npu.errors import CheckpointError, OptionError, UnsupportedError
 from megatron_npu.log import notice
 from megatron_npu.settings.options import get
 from megatron_npu.settings.options.option import flag_of
 from megatron_npu.settings.resolve import is_sharded, uses_megatrons_fsdp
+
+HUGGING_FACE = "huggingface"
 
 
 class Kind(enum.Enum):
@@ -65,9 +67,12 @@ class Candidates:
 def settle(args: Namespace, candidates: Candidates) -> Source:
     """Choose the source, and leave in `args` only what Megatron is to load."""
     args.load = candidates.resume_from or args.load
+    _refuse_to_save_into_a_model(args.save)
     if not candidates.lora:  # a base needs no tracker, and its adapter is located later
         locate(args)
     _refuse_what_cannot_load(args, candidates)
+    if (folder := _hugging_face_folder(args)) and not candidates.lora:
+        return _take_over(Source(Kind.WEIGHTS_ONLY, folder, HUGGING_FACE), args, candidates)
     source = _megatrons_choice(args, candidates)
     if _is_foreign(source, args, candidates):
         return _take_over(source, args, candidates)
@@ -111,13 +116,6 @@ def _is_an_iteration(folder: str | None) -> bool:
 def _refuse_what_cannot_load(args: Namespace, candidates: Candidates) -> None:
     if not candidates.lora:
         _refuse_a_lone_iteration(args.load)
-    for folder in (args.load, args.pretrained_checkpoint):
-        if folder and _holds_hugging_face_model(Path(folder)):
-            # Megatron would find no checkpoint there, and start from random weights.
-            raise CheckpointError(
-                f"{folder} holds a Hugging Face model. Run `megatron-npu convert {folder} "
-                "CHECKPOINT` once, and load that."
-            )
     has_fsdp = is_sharded(args) or uses_megatrons_fsdp(args)
     if args.load and not has_fsdp and format_of(tracked(Path(args.load))) == "torch_dcp":
         raise CheckpointError(
@@ -135,10 +133,22 @@ def _refuse_a_lone_iteration(folder: str | None) -> None:
         )
 
 
-def _holds_hugging_face_model(folder: Path) -> bool:
-    if (folder / TRACKER).exists() or not (folder / "config.json").exists():
-        return False
-    return any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
+def _refuse_to_save_into_a_model(folder: str | None) -> None:
+    if holds_model(folder):
+        raise OptionError(
+            f"--save {folder} holds a Hugging Face model. Name a new folder for --load and --save, "
+            "and this one with --pretrained-checkpoint."
+        )
+
+
+def _hugging_face_folder(args: Namespace) -> Path | None:
+    """Return the folder to start from, if it is one in which Megatron would find no checkpoint."""
+    named = () if _is_tracked(args.load) else (args.load, args.pretrained_checkpoint)
+    if folder := next(filter(holds_model, named), None):
+        if args.ckpt_step:
+            raise OptionError(f"{folder} has no iterations. Leave --ckpt-step out.")
+        return Path(folder).resolve()
+    return None
 
 
 def _is_tracked(folder: str | None) -> bool:
@@ -190,7 +200,7 @@ def _take_over(source: Source, args: Namespace, candidates: Candidates) -> Sourc
             "--finetune to start from its weights."
         )
     is_in_the_way = args.save and source.folder.parent.resolve() == Path(args.save).resolve()
-    if is_in_the_way and source.folder.name != "release":
+    if is_in_the_way and source.folder.name != "release" and source.format != HUGGING_FACE:
         raise OptionError(
             f"--save would write into the iterations of {source.folder.parent}. Name a new folder "
             "for --load and --save, and this one with --pretrained-checkpoint."
@@ -203,7 +213,7 @@ def _take_over(source: Source, args: Namespace, candidates: Candidates) -> Sourc
 def _base_and_adapter(args: Namespace, lora: Lora) -> Source:
     """Leave only an adapter in --load. The base is in --load, or is named by what is."""
     given = args.load
-    if given and is_checkpoint(Path(given)) and not read_adapter(given):
+    if given and (is_checkpoint(Path(given)) or holds_model(given)) and not read_adapter(given):
         base, args.load = given, lora.folder
     else:
         base = args.pretrained_checkpoint or (lora.adapter.base if lora.adapter else None)
@@ -239,13 +249,13 @@ def _base(path: Path, args: Namespace, adapter: Adapter | None) -> Source:
         step, args.ckpt_step = args.ckpt_step, None
     folder = tracked(path, step)
     is_legacy = get(args, "use_legacy_models") and format_of(folder) == "torch"
-    base = Files(folder) if is_legacy else Reader(folder)
+    base = Files(folder) if is_legacy else open_weights(folder)
     if adapter and args.load and is_checkpoint(Path(args.load)):
         adapter.check_base(base, quickly=True)  # one rank checks the rest, as it loads the base
     return Source(
         Kind.ADAPTER,
         base.folder.resolve(),
-        format_of(folder),
+        HUGGING_FACE if holds_model(folder) else format_of(folder),
         is_ours_to_load=True,
         base_fingerprint=base.fingerprint(),
     )

@@ -10,6 +10,8 @@ from torch import nn
 
 from megatron_npu.checkpoints.formats import legacy, torch_file
 from megatron_npu.checkpoints.formats.detection import format_of
+from megatron_npu.checkpoints.huggingface.loading import load_shards
+from megatron_npu.checkpoints.huggingface.reader import HuggingFaceReader, holds_model
 from megatron_npu.checkpoints.saved_arguments import refuse_what_upstream_ignored
 from megatron_npu.errors import CheckpointError
 from megatron_npu.settings import options
@@ -32,7 +34,7 @@ def load_any_format(
 
 
 def load_weights(chunks: Sequence[nn.Module], folder: Path, is_wanted: IsWanted) -> None:
-    """From a torch_dist checkpoint, which may have been saved under any layout."""
+    """From a torch_dist checkpoint of any layout, or from a Hugging Face folder."""
     metadata = {"dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}
     modules, wanted = [innermost(chunk) for chunk in chunks], {}
     for index, module in enumerate(modules):
@@ -40,7 +42,11 @@ def load_weights(chunks: Sequence[nn.Module], folder: Path, is_wanted: IsWanted)
             parallel_state.set_virtual_pipeline_model_parallel_rank(index)
         shards = module.sharded_state_dict(metadata=metadata)
         wanted[f"chunk{index}"] = {key: shard for key, shard in shards.items() if is_wanted(key)}
-    loaded = dist_checkpointing.load(wanted, str(folder))
+    if holds_model(folder):
+        reader = HuggingFaceReader(str(folder))
+        loaded = {chunk: load_shards(shards, reader) for chunk, shards in wanted.items()}
+    else:
+        loaded = dist_checkpointing.load(wanted, str(folder))
     for index, module in enumerate(modules):
         module.load_state_dict(loaded.get(f"chunk{index}", {}), strict=False)
 

@@ -15,7 +15,7 @@ from megatron.core.dist_checkpointing import serialization
 from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
 from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedObject
 
-from megatron_npu.checkpoints.formats.torch_dist import MLP_NORM_KEYS
+from megatron_npu.checkpoints.formats.stored import other_spellings
 from megatron_npu.errors import CheckpointError
 
 if TYPE_CHECKING:
@@ -36,10 +36,7 @@ def _is_empty_extra_state(entry: Any) -> bool:
 def _other_keys(entry: Any) -> list[str]:
     """Return the keys under which other layers, or another expert layout, save the same entry."""
     key = getattr(entry, "key", "")
-    keys = [key]
-    for one, other in (MLP_NORM_KEYS, MLP_NORM_KEYS[::-1]):
-        if one in key:
-            keys.append(key.replace(one, other))
+    keys = [key, *other_spellings(key)]
     if found := _STATE_BY_NAME.match(key):
         names = [spelling[found.end() :] for spelling in keys]
         keys = [f"{chain}optimizer.state.{name}" for chain in _CHAINS for name in names]

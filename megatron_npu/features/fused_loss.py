@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from megatron_npu import compat
-from megatron_npu.features.logits import mask_padding
+from megatron_npu.features.logits import mask_padding, soft_cap
 from megatron_npu.ops import usage
 from megatron_npu.ops.linear_cross_entropy import CHUNK, linear_cross_entropy
 from megatron_npu.ops.main_grad import main_grad_of
@@ -93,7 +93,8 @@ def _defer(
 def _loss(labels: Tensor, logits: Operands) -> Tensor:
     x, weight, layer = logits
     group, valid = compat.tensor_parallel_group(layer), layer.config.valid_vocab_size
-    return loss_per_token(x, weight, labels, group, layer.sequence_parallel, valid)
+    cap = layer.config.output_logit_softcapping
+    return loss_per_token(x, weight, labels, group, layer.sequence_parallel, valid, cap)
 
 
 def loss_per_token(
@@ -103,13 +104,15 @@ def loss_per_token(
     group: ProcessGroup,
     sequence_parallel: bool,
     valid_vocab_size: int | None = None,
+    cap: float | None = None,
 ) -> Tensor:
     """Return the cross entropy [batch, positions] of hidden states `x` under `weight`."""
     if sequence_parallel:
         x = mappings.gather_from_sequence_parallel_region(x, group=group)
     else:
         x = compat.communicate(mappings.copy_to_tensor_model_parallel_region, x, group)
-    return linear_cross_entropy(x, weight, labels.t(), group, valid_vocab_size).t().contiguous()
+    losses = linear_cross_entropy(x, weight, labels.t(), group, valid_vocab_size, cap=cap)
+    return losses.t().contiguous()
 
 
 def _only_the_loss_reads_logits(model: GPTModel, call: inspect.BoundArguments) -> bool:
@@ -167,7 +170,7 @@ def _has_a_plain_output_layer(model: GPTModel) -> bool:
         and not layer.gather_output
         and not compat.newer_attribute(layer, "output_dtype")
         and not layer._backward_hooks
-        and all(hook is mask_padding for hook in layer._forward_hooks.values())
+        and all(hook in (soft_cap, mask_padding) for hook in layer._forward_hooks.values())
         and not torch.nn.modules.module._global_forward_hooks
         and compat.newer_attribute(layer, "gtp_remat_size") == 1
         and not (needs_megatron and weight.requires_grad and torch.is_grad_enabled())

@@ -1,7 +1,7 @@
-"""Two options that change a GPT's logits.
+"""Three options that change a GPT's logits.
 
-`output_multiplier_scale` multiplies them. `valid_vocab_size` gives no probability to the rows that
-only pad the vocabulary.
+`output_multiplier_scale` multiplies them, and `output_logit_softcapping` bounds them.
+`valid_vocab_size` gives no probability to the rows that only pad the vocabulary.
 """
 
 from __future__ import annotations
@@ -32,6 +32,8 @@ def add_output_options(model: GPTModel) -> None:
         return
     if scale not in (None, 1):  # the layer is linear, and its input is the smaller tensor
         layer.register_forward_pre_hook(functools.partial(_scale_input, scale))
+    if model.config.output_logit_softcapping:
+        layer.register_forward_hook(soft_cap)
     if valid and valid < model.vocab_size:
         layer.register_forward_hook(mask_padding)
 
@@ -40,6 +42,16 @@ def _scale_input(
     scale: float, layer: ColumnParallelLinear, inputs: tuple[Any, ...]
 ) -> tuple[Any, ...]:
     return inputs[0] * scale, *inputs[1:]
+
+
+def soft_cap(
+    layer: ColumnParallelLinear, inputs: tuple[Any, ...], outputs: tuple[Any, Any]
+) -> tuple[Any, Any]:
+    """A forward hook that bounds the logits."""
+    (logits, bias), cap = outputs, layer.config.output_logit_softcapping
+    if not isinstance(logits, Tensor):  # the fused loss bounds them itself
+        return outputs
+    return (logits / cap).tanh() * cap, bias
 
 
 def mask_padding(

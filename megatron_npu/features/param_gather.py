@@ -1,15 +1,16 @@
-"""Limit an all-gather of parameters to the dense ones or to the experts'.
+"""The all-gather of parameters: limit it to the dense ones or to the experts', and wait for it.
 
 With expert parallelism there is a distributed optimizer for each of the two kinds. Each asks DDP to
 gather all its buckets, so every bucket would be gathered twice in a step.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
+_MARK = "waits_for_parameters"
 _gathering: ContextVar[str | None] = ContextVar("gathering", default=None)
 
 
@@ -31,3 +32,20 @@ def kind_of(params: Iterable[Tensor]) -> str:
 def is_wanted(params: Iterable[Tensor]) -> bool:
     """Whether the bucket group that holds these parameters is to be gathered now."""
     return _gathering.get() in (None, kind_of(params))
+
+
+def marked(hook: Callable[..., None]) -> Callable[..., None]:
+    """Mark DDP's hook that finishes the all-gather of a module's parameters."""
+    vars(hook)[_MARK] = True
+    return hook
+
+
+def wait_for(module: nn.Module) -> None:
+    """Have the current stream wait for all parameters of a module that is to run on another.
+
+    Only the first hook of a bucket waits, and the bucket may hold other modules' parameters too.
+    """
+    for part in module.modules():
+        for hook in part._forward_pre_hooks.values():
+            if getattr(hook, _MARK, False):
+                hook(part)

@@ -1,7 +1,7 @@
 """Give a GPT the settings of the command line that its script's builder leaves out.
 
 NVIDIA's builders up to 0.19 pass on neither RoPE's scaling factor nor its interpolation, so the
-model would silently get the defaults.
+model would silently get the defaults. Older ones know nothing of YaRN outside MLA.
 """
 
 import inspect
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from megatron.core.transformer.identity_op import IdentityOp
 
 from megatron_npu.errors import UnsupportedError
+from megatron_npu.settings import architecture
 from megatron_npu.settings.options import get, parsed_arguments
 
 if TYPE_CHECKING:
@@ -33,6 +34,17 @@ def complete(call: inspect.BoundArguments) -> None:
         is_default = call.arguments.get(keyword, _DEFAULTS[keyword]) == _DEFAULTS[keyword]
         if is_default and get(args, name) is not None:
             call.arguments[keyword] = get(args, name)
+    config = call.arguments["config"]
+    if get(args, "position_embedding_type") == "yarn" and not config.multi_latent_attention:
+        add_yarn(config, architecture.computed_by(architecture.saved_in(vars(args))))
+
+
+def add_yarn(config: "TransformerConfig", model: architecture.Architecture) -> None:
+    """Give a config YaRN's settings, which Megatron reads from it although they are no fields."""
+    architecture.require_release(model)
+    for name in architecture.PLAIN_YARN:
+        attribute = name if name.startswith("yarn_") else f"yarn_{name}"
+        setattr(config, attribute, getattr(config, attribute, model[name]))
 
 
 def refuse_dropped_norms(model: "GPTModel") -> None:

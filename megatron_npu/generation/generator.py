@@ -17,7 +17,7 @@ from megatron_npu.checkpoints.model import StoredModel
 from megatron_npu.data.tokenizer import TokenizerChoice
 from megatron_npu.errors import OptionError
 from megatron_npu.features.decoding import search
-from megatron_npu.generation.loading import load_model
+from megatron_npu.generation.loading import expert_tensor_ranks, load_model
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Generator:
         tokenizer_name_or_path: str | None = None,
         trust_remote_code: bool = False,
     ) -> "Generator":
-        """Load a torch_dist checkpoint, or an adapter together with its base.
+        """Load a torch_dist checkpoint, a Hugging Face folder, or an adapter with its base.
 
         This sets up Megatron's process groups, unless they exist. The default dtype is the
         checkpoint's, except on the CPU, where it is fp32.
@@ -52,7 +52,7 @@ class Generator:
         tokenizer = stored.load_tokenizer(choice)
         if tokenizer is None:
             raise OptionError(f"{checkpoint} has no tokenizer. Give tokenizer_name_or_path.")
-        _set_up_groups(tensor_model_parallel_size, pipeline_model_parallel_size)
+        _set_up_groups(stored, tensor_model_parallel_size, pipeline_model_parallel_size)
         default_dtype = torch.float32 if backends.activate().name == "cpu" else stored.dtype
         model = load_model(stored, dtype or default_dtype)
         return cls(model, tokenizer, tuple(stored.eos_token_ids(tokenizer)))
@@ -96,7 +96,7 @@ class Generator:
         )
 
 
-def _set_up_groups(tensor_ranks: int, stages: int) -> None:
+def _set_up_groups(stored: StoredModel, tensor_ranks: int, stages: int) -> None:
     if parallel_state.model_parallel_is_initialized():
         return
     world = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
@@ -107,5 +107,7 @@ def _set_up_groups(tensor_ranks: int, stages: int) -> None:
         )
     if not dist.is_initialized():
         init_process_group()
-    parallel_state.initialize_model_parallel(tensor_ranks, stages)
+    parallel_state.initialize_model_parallel(
+        tensor_ranks, stages, expert_tensor_parallel_size=expert_tensor_ranks(stored)
+    )
     tensor_parallel.model_parallel_cuda_manual_seed(torch.initial_seed() % 2**31)

@@ -1,7 +1,9 @@
 """Build the GPT that a checkpoint describes, with megatron.core alone, and load it."""
 
 import dataclasses
+import importlib
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +16,7 @@ from megatron_npu.checkpoints.model import StoredModel
 from megatron_npu.checkpoints.weights import load_weights
 from megatron_npu.errors import UnsupportedError
 from megatron_npu.features.lora.models import is_adapter
+from megatron_npu.features.script_settings import add_yarn
 from megatron_npu.settings import architecture
 
 _NOT_BUILT_HERE = (
@@ -21,12 +24,12 @@ _NOT_BUILT_HERE = (
     "heterogeneous_layers_config_encoded_json",
     "hybrid_layer_pattern",
     "hybrid_override_pattern",
-    "quick_geglu",
     "spec",
     "squared_relu",
 )
 # These reach the model as arguments, and not through its config.
-_NO_FIELDS = ("max_position_embeddings", "position_embedding_type", "num_experts", "swiglu")
+_NO_FIELDS = ("max_position_embeddings", "position_embedding_type", "num_experts")
+_GLUS = ("swiglu", "quick_geglu")
 
 
 def load_model(stored: StoredModel, dtype: torch.dtype) -> GPTModel:
@@ -35,7 +38,11 @@ def load_model(stored: StoredModel, dtype: torch.dtype) -> GPTModel:
     The layout is that of Megatron's current process groups, whichever layout saved the weights.
     """
     model = architecture.computed_by(stored.arguments)
+    if stored.origin:
+        architecture.require_release(model)
     config = _config(stored, model, dtype)
+    if "yarn_beta_fast" in model:
+        add_yarn(config, model)
     tensor_ranks = config.tensor_model_parallel_size
     padded_vocabulary = math.ceil(model["valid_vocab_size"] / tensor_ranks) * tensor_ranks
     stage = parallel_state.get_pipeline_model_parallel_rank()
@@ -63,6 +70,12 @@ def load_model(stored: StoredModel, dtype: torch.dtype) -> GPTModel:
     return gpt
 
 
+def expert_tensor_ranks(stored: StoredModel) -> int | None:
+    """Return 1 for a model whose experts have biases, since Megatron does not split those."""
+    model = architecture.computed_by(stored.arguments)
+    return 1 if model["num_experts"] and model["add_bias_linear"] else None
+
+
 def _uses_te_layers(stored: StoredModel) -> bool:
     """Whether to build the Transformer Engine kind of layers, which is Megatron's default."""
     return stored.own.args.get("transformer_impl") != "local"
@@ -76,7 +89,9 @@ def _config(
     fields = {field.name for field in dataclasses.fields(kind)}
     given = stored.arguments | model | (stored.adapter.settings if stored.adapter else {})
     given = {architecture.FIELD_NAMES.get(name, name): value for name, value in given.items()}
-    if context := given.get("original_max_position_embeddings"):  # its name before Megatron 0.14
+    if context := stored.arguments.get(
+        "original_max_position_embeddings"
+    ):  # its name before Megatron 0.14
         given["max_position_embeddings"] = context
     _refuse_what_would_be_dropped(model, fields)
     stages = parallel_state.get_pipeline_model_parallel_world_size()
@@ -87,12 +102,14 @@ def _config(
     }
     settings |= {
         "num_moe_experts": model["num_experts"],
+        "expert_tensor_parallel_size": parallel_state.get_expert_tensor_parallel_world_size(),
         "moe_grouped_gemm": _uses_te_layers(stored),
         "moe_router_load_balancing_type": "sinkhorn" if model.get("sinkhorn") else "none",
         "mtp_num_layers": None,  # they serve training only
         "bias_activation_fusion": model.get("bias_gelu_fusion") or None,
-        "gated_linear_unit": model["swiglu"],
-        "activation_func": F.silu if model["swiglu"] else F.gelu,
+        "gated_linear_unit": any(model[name] for name in _GLUS),
+        "activation_func": _activation(model),
+        "moe_router_dtype": "fp32" if stored.own.args.get("moe_router_dtype") else None,
         "tensor_model_parallel_size": parallel_state.get_tensor_model_parallel_world_size(),
         "pipeline_model_parallel_size": stages,
         "num_layer_list": uneven_layers if left_over else None,
@@ -102,15 +119,25 @@ def _config(
         "bf16": dtype == torch.bfloat16,
         "fp16": dtype == torch.float16,
     }
+    if model["multi_latent_attention"]:  # whose config has a rank by default
+        settings["q_lora_rank"] = model["q_lora_rank"]
     return kind(**settings)
+
+
+def _activation(model: architecture.Architecture) -> Callable[..., torch.Tensor]:
+    if model["quick_geglu"]:
+        return importlib.import_module("megatron.core.fusions.fused_bias_geglu").quick_gelu
+    return F.silu if model["swiglu"] else F.gelu
 
 
 def _refuse_what_would_be_dropped(model: architecture.Architecture, fields: set[str]) -> None:
     defaults = architecture.COMMON | architecture.EXPERTS | {"quantile_balancing": False}
-    known = {*fields, *_NO_FIELDS, *architecture.FIELD_NAMES, "qk_l2_norm"} - {*_NOT_BUILT_HERE}
+    known = {*fields, *_NO_FIELDS, *_GLUS, *architecture.FIELD_NAMES, "qk_l2_norm"} - {
+        *_NOT_BUILT_HERE
+    }
     known |= {"untie_embeddings_and_output_weights", "bias_gelu_fusion"}
     lacking = [n for n in defaults.keys() - known if model.get(n, defaults[n]) != defaults[n]]
-    if model["position_embedding_type"] in ("yarn", "mrope"):
+    if model["position_embedding_type"] == "mrope":
         lacking.append("position_embedding_type")
     if lacking:
         raise UnsupportedError(

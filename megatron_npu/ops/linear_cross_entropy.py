@@ -30,6 +30,7 @@ def linear_cross_entropy(
     group: dist.ProcessGroup | None = None,
     valid: int | None = None,
     *,
+    cap: float | None = None,
     logits_per_chunk: int | None = None,
     use_kernels: bool = True,
 ) -> Tensor:
@@ -38,13 +39,15 @@ def linear_cross_entropy(
     The ranks of `group` hold equal shares of the vocabulary, in order. Each gets its share's part
     of the gradient of `x`. As in Megatron, a target outside the vocabulary counts as the likeliest
     token in the loss, and as no token in the gradient. Tokens from `valid` on have no probability.
-    `logits_per_chunk` defaults to `CHUNK`. Without `use_kernels` it runs in its PyTorch form.
+    With `cap`, a logit x becomes cap * tanh(x / cap). `logits_per_chunk` defaults to `CHUNK`.
+    Without `use_kernels` it runs in its PyTorch form.
     """
     if group is not None and group.size() == 1:
         group = None
     first = 0 if group is None else group.rank() * len(weight)
     rows = targets.reshape(-1, 1)
-    own = _Share(rows - first if first else rows, len(weight) if valid is None else valid - first)
+    own_valid = len(weight) if valid is None else valid - first
+    own = _Share(rows - first if first else rows, own_valid, cap)
     x = x.flatten(0, -2)
     plan = _plan(x, weight, own, logits_per_chunk or CHUNK, use_kernels)
     return _LinearCrossEntropy.apply(x, weight, own, group, plan).view(targets.shape)
@@ -55,6 +58,7 @@ class _Share(NamedTuple):
 
     targets: Tensor
     valid: int
+    cap: float | None = None
 
 
 class _Plan(NamedTuple):
@@ -73,8 +77,8 @@ def _plan(
     width = max(logits_per_chunk // max(len(x), 1) // 128 * 128, 2 * x.shape[1])
     chunks = [slice(start, start + width) for start in range(0, len(weight), width)]
     is_small, rows = len(chunks) == 1, min(own.valid, len(weight))
-    if not (use_kernels and loss_kernels.has_forward(x, weight, rows)):
-        return _Plan(chunks, keeps_logits=is_small)
+    if not (use_kernels and loss_kernels.has_forward(x, weight, rows, bool(own.cap))):
+        return _Plan(chunks, keeps_logits=is_small and not own.cap)
     # The backward kernel always computes the weight's gradient, which is a GEMM too many for LoRA.
     is_frozen = torch.is_grad_enabled() and not weight.requires_grad
     if is_frozen or not loss_kernels.has_backward(x.device):
@@ -97,6 +101,8 @@ class _Chunk(NamedTuple):
 
 def _project(x: Tensor, weight: Tensor, own: _Share, chunk: slice) -> _Chunk:
     logits = (x @ weight[chunk].t()).to(accumulation_type(x))
+    if own.cap:
+        logits.div_(own.cap).tanh_().mul_(own.cap)
     if own.valid < chunk.start + logits.shape[1]:
         logits[:, max(own.valid - chunk.start, 0) :] = _NEVER
     wanted = own.targets - chunk.start if chunk.start else own.targets
@@ -145,7 +151,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         peak, target, total = parts[0][:3] if is_whole else _merge(parts, group)
         ctx.save_for_backward(x, weight, own.targets, peak, total)
         ctx.plan, ctx.main_grad = plan, main_grad_of(weight)
-        ctx.is_whole, ctx.valid = is_whole, own.valid
+        ctx.is_whole, ctx.valid, ctx.cap = is_whole, own.valid, own.cap
         return total.log().sub_(target)
 
     @staticmethod
@@ -188,11 +194,14 @@ def _backward_in_pytorch(
             ctx.kept = None  # it is about to be overwritten
             scale = scale if ctx.is_whole else scale * (own_peak - peak).exp()
         else:
-            chunk = _project(x, weight, _Share(targets, ctx.valid), rows)
+            chunk = _project(x, weight, _Share(targets, ctx.valid, ctx.cap), rows)
+            if ctx.cap:  # tanh's derivative. The clamp is for the padding, whose gradient is 0.
+                slopes = (chunk.scores / ctx.cap).clamp_(min=-1).square_().neg_().add_(1)
             chunk.scores.sub_(peak).exp_()
         # softmax - one_hot(target), times the loss's gradient
         hits = (grad * chunk.is_here).neg_()
-        grad_logits = chunk.scores.mul_(scale).scatter_add_(1, chunk.columns, hits).to(x.dtype)
+        grad_logits = chunk.scores.mul_(scale).scatter_add_(1, chunk.columns, hits)
+        grad_logits = (grad_logits.mul_(slopes) if ctx.cap else grad_logits).to(x.dtype)
         del chunk
         if ctx.needs_input_grad[0]:
             yield grad_logits @ weight[rows]

@@ -28,12 +28,13 @@ class Projected(NamedTuple):
     logits: Tensor | None
 
 
-def has_forward(x: Tensor, weight: Tensor, rows: int) -> bool:
+def has_forward(x: Tensor, weight: Tensor, rows: int, is_capped: bool = False) -> bool:
     """Whether the forward kernel takes these operands, of whose weight `rows` rows count."""
     limits = {
         "fp16 or bf16": x.element_size() == 2 and x.dtype == weight.dtype,
         "a hidden size up to 65534": x.shape[1] <= 65534,
         "a share of 128 to 16777216 tokens of the vocabulary": _LEAST_ROWS <= rows <= 2**24,
+        "logits without a soft cap": not is_capped,
     }
     fits = takes_npu_kernel("npu_fused_linear_online_max_sum", x, lambda: limits)
     return fits and _FORWARD.passes(x.device)

@@ -42,6 +42,7 @@ _SWITCHED_OFF = (
     *("async_save", "exit_on_missing_checkpoint", "auto_detect_ckpt_format"),
     *("backend_profile", "profile", "record_memory_history", "log_progress", "log_throughput"),
     *("enable_one_logger", "enable_ft_package", "adlr_autoresume", "no_shared_storage"),
+    *("enable_mg2hf_convert", "hf_save_dir"),
 )
 
 

@@ -6,6 +6,9 @@ Megatron's own are listed here. One of ours says so itself, with `defines_model`
 from collections.abc import Mapping
 from typing import Any
 
+from megatron_npu import compat
+from megatron_npu.errors import UnsupportedError
+from megatron_npu.releases import Releases
 from megatron_npu.settings.options import MODEL_OPTIONS
 
 Architecture = dict[str, Any]
@@ -136,12 +139,49 @@ DETAILS = (
 )
 # Fields of MLA's config that few releases, or none, have a flag for.
 YARN = ("original_max_position_embeddings", "beta_fast", "beta_slow")
+# What the config, or we, read from the arguments also in the releases that have no flag for it.
+WITHOUT_A_FLAG = (*YARN, "softmax_scale", *(name for name in DETAILS if name.startswith("yarn_")))
 NAMES = (*COMMON, *ROPE, *EXPERTS, *DETAILS, *YARN)
 # From 0.16 these flags store under the name of the config's field.
 FIELD_NAMES = {
     "norm_epsilon": "layernorm_epsilon",
     "apply_layernorm_1p": "layernorm_zero_centered_gamma",
 }
+
+
+# The first release of Megatron that computes each of these, where 0.12 does not.
+_SINCE = {
+    "activation_func_clamp_value": "0.15",
+    "attn_logit_softcapping": "0.20",
+    "moe_shared_expert_gate": "0.16",
+    "quick_geglu": "0.15",
+    "window_attn_skip_freq": "0.15",
+    "yarn_beta_fast": "0.15",
+}
+# What scales YaRN's sines and cosines, and what shapes its frequencies, when no flag says.
+_YARN_MAGNITUDE = {"rotary_scaling_factor": 1.0, "mscale": 1.0, "mscale_all_dim": 0.0}
+_YARN_SHAPE = dict(zip(YARN, (4096, 32.0, 1.0), strict=True))
+PLAIN_YARN: Architecture = {
+    **_YARN_MAGNITUDE,
+    **{f"yarn_{name}": value for name, value in _YARN_SHAPE.items()},
+    "yarn_correction_range_round_to_int": True,
+}
+_MLA_SIZES = ("kv_lora_rank", "q_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim")
+
+
+def require_release(model: Architecture) -> None:
+    """Refuse a model, as `computed_by` gives it, that the installed Megatron cannot build."""
+    needs = {name: since for name, since in _SINCE.items() if model.get(name)}
+    if model.get("rope_type") == "yarn" and model["mscale"] != model["mscale_all_dim"]:
+        needs["mscale"] = "0.14"  # before which the softmax's scale reads the wrong one
+    lacking = [name for name, since in needs.items() if compat.release() not in Releases(since)]
+    if lacking:
+        name = max(lacking, key=needs.__getitem__)
+        what = "YaRN" if name.startswith("yarn_") else f"{name}={model[name]}"
+        raise UnsupportedError(
+            f"This model has {what}, which needs Megatron {needs[name]}. Upgrade from "
+            f"{compat.release()}."
+        )
 
 
 def saved_in(args: Mapping[str, Any]) -> Architecture:
@@ -152,8 +192,12 @@ def saved_in(args: Mapping[str, Any]) -> Architecture:
 
 def computed_by(given: Architecture) -> Architecture:
     """In one spelling, and without what has no effect, so that two models can be compared."""
-    has_rope = given.get("position_embedding_type") == "rope"
+    has_rope = given.get("position_embedding_type") in ("rope", "yarn")
     defaults = COMMON | (ROPE if has_rope else {}) | (EXPERTS if given.get("num_experts") else {})
+    if given.get("multi_latent_attention"):
+        defaults |= _of_mla(given)
+    elif given.get("position_embedding_type") == "yarn":
+        defaults |= PLAIN_YARN
     model: Architecture = {name: given.get(name, default) for name, default in defaults.items()}
     model["kv_channels"] = model["kv_channels"] or (
         model["hidden_size"] // model["num_attention_heads"]
@@ -167,13 +211,43 @@ def computed_by(given: Architecture) -> Architecture:
     model["apply_layernorm_1p"] |= model.pop("add_rmsnorm_offset")
     for bias in ("add_qkv_bias", "add_dense_bias"):
         model[bias] |= model["add_bias_linear"]
-    model["skip_bias_add"] |= not model["post_norm"]
+    model["skip_bias_add"] |= not (model["post_norm"] and model["add_dense_bias"])
     if model["window_size"] and model["window_size"][1] == 0:
         model["sliding_window"], model["window_size"] = model["window_size"][0], None
+    _list_the_windows(model)
+    if model["multi_latent_attention"]:  # whose heads have sizes of their own
+        model["kv_channels"] = model["v_head_dim"]
+    del model["mla_plain_query"]  # older releases need none, and the weights show that norm
+    model["mtp_num_layers"] = model["mtp_num_layers"] or None
     if model["num_experts"]:
+        model["moe_router_topk_scaling_factor"] = model["moe_router_topk_scaling_factor"] or 1.0
+        model["moe_router_pre_softmax"] &= model["moe_router_score_function"] == "softmax"
         model["moe_ffn_hidden_size"] = model["moe_ffn_hidden_size"] or model["ffn_hidden_size"]
         for routing in ("sinkhorn", "quantile_balancing"):
             model[routing] = routing in given.get("moe_router_load_balancing_type", ())
     if has_rope and not model["use_rope_scaling"]:
         model["rope_scaling_factor"] = None
     return model
+
+
+def _of_mla(given: Architecture) -> Architecture:
+    """The settings that count under MLA, with their defaults."""
+    settings: Architecture = dict.fromkeys(_MLA_SIZES) | {"rope_type": "yarn"}
+    if given.get("rope_type", "yarn") == "yarn":
+        return settings | _YARN_MAGNITUDE | _YARN_SHAPE
+    # These two scale the softmax even without YaRN.
+    scales = given.get("rotary_scaling_factor", 1) > 1 and given.get("mscale_all_dim")
+    return settings | (_YARN_MAGNITUDE if scales else {})
+
+
+def _list_the_windows(model: Architecture) -> None:
+    """Say of each layer whether it has the window, unless all or none have."""
+    pattern, layers = model["window_attn_skip_freq"], range(1, model["num_layers"] + 1)
+    if isinstance(pattern, int):
+        pattern = [int(layer % pattern != 0) for layer in layers]
+    if pattern is not None and not any(pattern):
+        model["sliding_window"] = model["window_size"] = None
+    has_window = model["sliding_window"] is not None or model["window_size"] is not None
+    model["window_attn_skip_freq"] = pattern if has_window and not all(pattern or ()) else None
+    if not has_window:
+        model["sliding_window_rotary_base"] = None

@@ -181,8 +181,29 @@ _LEGACY_HAS = {
 }
 _VIRTUAL_STAGES = ("num_layers_per_virtual_pipeline_stage", "num_virtual_stages_per_pipeline_rank")
 
+REDUCING_TIED_WEIGHTS = Setting(
+    "overlap_grad_reduce",
+    "untie_embeddings_and_output_weights",
+    when=lambda overlaps, is_untied: overlaps and not is_untied,
+    called="tied embeddings",
+    unless=compat.COMBINED_1F1B_REUSES_WEIGHTS,
+)
+REDUCING_UNDER_MTP = Setting(
+    "overlap_grad_reduce",
+    "mtp_num_layers",
+    when=lambda overlaps, layers: overlaps and layers,
+    called="multi-token prediction",
+    unless=compat.COMBINED_1F1B_REUSES_WEIGHTS,
+)
+
 # These hold for a command line only.
 FOR_RUNS = (
+    Exclusion(
+        _flags("overlap_moe_expert_parallel_comm"),
+        [REDUCING_TIED_WEIGHTS, REDUCING_UNDER_MTP],
+        "--overlap-moe-expert-parallel-comm and --overlap-grad-reduce combine with {} from "
+        "Megatron 0.16. Upgrade it, or leave one of them out.",
+    ),
     Exclusion(
         _flags("use_legacy_models"),
         [

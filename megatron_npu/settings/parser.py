@@ -21,7 +21,7 @@ defaults: dict[str, Any] = {}
 
 _FURTHER_CHOICES = {
     "--distributed-backend": ("hccl", "npu:hccl,cpu:gloo"),
-    "--position-embedding-type": ("alibi",),
+    "--position-embedding-type": ("alibi", "yarn"),
     "--moe-router-load-balancing-type": ("softmax_topk",),
     "--moe-token-dispatcher-type": ("alltoall_seq",),  # which Megatron has had, and MindSpeed has
 }
@@ -74,7 +74,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
             declared[flag].choices = list(dict.fromkeys([*choices, *further]))
     add_mindspeed_flags(parser)
     parser.set_defaults(**DERIVED)
-    defaults.update({action.dest: parser.get_default(action.dest) for action in parser._actions})
+    # Of several flags for one argument, the first decides.
+    defaults.update({action.dest: action.default for action in reversed(parser._actions)})
 
 
 def add_tokenizer_flags(parser: argparse.ArgumentParser) -> None:

@@ -97,6 +97,8 @@ def _hiding_what_we_add(args: Namespace) -> dict[str, Any]:
         shown["delay_wgrad_compute"] = False
     if get(args, "fine_grained_activation_offloading"):
         shown["fine_grained_activation_offloading"] = False
+    if get(args, "position_embedding_type") == "yarn":  # for which Megatron turns it off
+        shown["apply_rope_fusion"] = args.apply_rope_fusion
     if is_sharded(args):  # we keep a tied embedding in the root's unit
         shown["untie_embeddings_and_output_weights"] = True
         if args.tensor_model_parallel_size > 1:  # and the tensor ranks' shards apart in torch_dcp

@@ -18,6 +18,7 @@ from megatron_npu import compat
 from megatron_npu.checkpoints import saved_arguments, source
 from megatron_npu.checkpoints.failures import explaining_a_full_disk, explaining_damage
 from megatron_npu.checkpoints.formats.torch_dist import TRACKER, tracked
+from megatron_npu.checkpoints.huggingface.reader import has_config, holds_model
 from megatron_npu.errors import CheckpointError
 from megatron_npu.features.fsdp import checkpointing as torch_dcp
 from megatron_npu.features.lora.checkpointing import saving_only_adapters
@@ -49,8 +50,13 @@ def _restore_arguments(
     original: Callable[..., Any], args: Namespace, load_arg: str, *rest: Any, **kwargs: Any
 ) -> Any:
     has_run = args.load and Path(args.load, TRACKER).exists()
-    if load_arg == "load" and not has_run and get(args, "pretrained_checkpoint"):
+    if holds_model(args.load):
+        load_arg = "load"
+    elif load_arg == "load" and not has_run and get(args, "pretrained_checkpoint"):
         load_arg = "pretrained_checkpoint"  # which older releases never ask for
+    if not has_run and has_config(folder := getattr(args, load_arg)):
+        saved_arguments.restore_from_hugging_face(args, Path(folder))
+        return args
     given = dict(vars(args))
     result = original(args, load_arg, *rest, **kwargs)
     if isinstance(result, tuple):  # otherwise there is no checkpoint yet

@@ -16,6 +16,7 @@ from megatron_npu.checkpoints.formats import origin
 from megatron_npu.checkpoints.formats.torch_dist import tracked
 from megatron_npu.checkpoints.source import Candidates, Kind, Source
 from megatron_npu.data import provenance, raw_corpus
+from megatron_npu.features import final_export
 from megatron_npu.features.fsdp.settings import Settings
 from megatron_npu.features.lora import checkpointing as lora
 from megatron_npu.log import is_first_rank
@@ -59,6 +60,7 @@ def prepare(args: Namespace) -> Source:
     # What an export needs goes from each checkpoint to the next.
     setattr(args, origin.ARGUMENT, get(args, origin.ARGUMENT) or saved.get(origin.ARGUMENT))
     setattr(args, provenance.ARGUMENT, provenance.of_run(args, saved))
+    final_export.check(args)
     if backends.activate().name == "npu":
         cluster.set_defaults(args.distributed_timeout_minutes * 60)
     if get(args, "use_deter_comp"):

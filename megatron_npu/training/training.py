@@ -12,6 +12,7 @@ from megatron_npu.checkpoints.weights import load_any_format
 from megatron_npu.features import (
     availability,
     expert_overlap,
+    final_export,
     full_validation,
     profiling,
     throughput,
@@ -29,7 +30,9 @@ from megatron_npu.training.models.dist_utils import provide
 
 def pretrain(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     with availability.watching():
-        return original(*args, **kwargs)
+        result = original(*args, **kwargs)
+    final_export.run(parsed_arguments())
+    return result
 
 
 def get_model(
@@ -99,7 +102,8 @@ def patch_training_loop(patcher: Patcher) -> None:
     patcher.wrap(
         f"{module}.pretrain",
         pretrain,
-        why="--enable-high-availability saves the last step of a fault, and repairs memory errors",
+        why="--enable-high-availability saves the last step of a fault and repairs memory errors, "
+        "and --enable-mg2hf-convert exports the result",
     )
     patcher.wrap(
         f"{module}.get_model",

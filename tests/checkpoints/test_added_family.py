@@ -1,7 +1,6 @@
 """One new file adds a model family, and that family's dense and MoE layers may mix."""
 
 import json
-import re
 import shutil
 from pathlib import Path
 
@@ -11,7 +10,6 @@ from megatron_npu.checkpoints.formats.torch_dist import Reader
 from megatron_npu.checkpoints.huggingface import families
 from megatron_npu.checkpoints.huggingface.configs import config_of
 from megatron_npu.checkpoints.model import StoredModel
-from megatron_npu.errors import UnsupportedError
 from tests.checkpoints.families import (
     SETTINGS,
     assert_logits,
@@ -43,7 +41,6 @@ def published(tmp_path_factory):
 
 
 def relabelled(folder, destination, model_type):
-    """Transformers knows this model as qwen3_moe, and that family of ours refuses it."""
     shutil.copytree(folder, destination)
     config = config_in(folder) | {"model_type": model_type}
     (destination / "config.json").write_text(json.dumps(config))
@@ -105,12 +102,7 @@ def test_a_mixed_stack_that_megatron_saved_goes_back(
 
 @pytest.mark.host
 @pytest.mark.parametrize(("frequency", "dense"), [([0, 1, 1, 0], [0, 3]), (2, [1, 3])])
-def test_a_mixed_stack_with_no_origin_finds_the_family(converted, monkeypatch, frequency, dense):
+def test_a_mixed_stack_with_no_origin_finds_the_family(converted, frequency, dense):
     arguments = StoredModel(converted).arguments | {"moe_layer_freq": frequency}
     config = config_of(arguments, None)
-    assert (config["model_type"], config["mlp_only_layers"]) == (ADDED, dense)
-
-    monkeypatch.undo()
-    message = f"The nearest, qwen3_moe, lacks moe_layer_freq={frequency}."
-    with pytest.raises(UnsupportedError, match=re.escape(message)):
-        config_of(arguments, None)
+    assert (config["model_type"], config["mlp_only_layers"]) == ("qwen3_moe", dense)

@@ -28,11 +28,12 @@ from tests.harness.job import Job
 from tests.support import write_files
 
 
-@pytest.mark.parametrize("family", SETTINGS)
+@families.each(quick=(*families.FIRST, "deepseek_v3", "gpt_oss", "gemma2", "gemma3_text"))
 def test_the_logits_are_transformers_on_one_and_two_tensor_ranks(ranks, family):
     expected = reference(published(family))
     assert_logits(our_logits(converted(family)), expected)
     assert_logits(ranks(2).call(our_logits, converted(family), 2), expected)
+    assert_logits(ranks(2).call(our_logits, published(family), 2), expected)
 
 
 @pytest.mark.host
@@ -109,8 +110,13 @@ NORM = "model.norm.weight"
         ("llama", {"mlp_bias": True}, None, "sets mlp_bias to True"),
         ("llama", {"hidden_size": "64"}, None, "hidden_size"),
         ("llama", {"quantization_config": {"bits": 4}}, None, "sets quantization_config"),
-        ("qwen2", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}, None, "'yarn'"),
-        ("qwen3_moe", {"mlp_only_layers": [0]}, None, "sets mlp_only_layers"),
+        ("qwen2", {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}}, None, "'dynamic'"),
+        ("qwen2", {"rope_parameters": families.YARN | {"ramp": 2}}, None, "rope_scaling.ramp"),
+        ("llama", {"attention_multiplier": 0.5}, None, "sets attention_multiplier to 0.5"),
+        ("mistral", {"layer_types": ["full_attention"] * 2}, None, "sets layer_types"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, None, "sets scoring_func"),
+        ("deepseek_v3", {"norm_topk_prob": False}, None, "sets norm_topk_prob"),
+        ("gpt_oss", {"swiglu_alpha": 1.0}, None, "sets swiglu_alpha"),
         ("qwen3_moe", {"num_experts": 0, "num_local_experts": 0}, None, "sets num_experts"),
         ("gpt2", {"scale_attn_weights": False}, None, "sets scale_attn_weights"),
         ("llama", None, lambda t: t.pop(NORM).dim() and t, f"lacks {NORM}"),

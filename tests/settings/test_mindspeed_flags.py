@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from megatron_npu.errors import CheckpointError, UnsupportedError
+from megatron_npu.errors import UnsupportedError
 from megatron_npu.settings.mindspeed.declarations import FLAGS
 from tests.skips import needs_training, release_in
 from tests.training.test_arguments import config_of, parse  # noqa: F401
@@ -114,7 +114,7 @@ def test_a_hugging_face_folder_is_not_taken_for_an_empty_one(parse, tmp_path, fl
     (tmp_path / "config.json").write_text("{}")
     assert parse(f"--load {tmp_path}").load == str(tmp_path)
     (tmp_path / "model.safetensors").touch()
-    with pytest.raises(CheckpointError, match="megatron-npu convert"):
+    with pytest.raises(UnsupportedError, match="architecture None is not supported"):
         parse(f"{flag} {tmp_path}")
 
 
@@ -127,28 +127,25 @@ def test_flags_for_speed_change_nothing_and_say_so(parse, notices):  # noqa: F81
 
 def test_all_refusals_of_a_command_line_come_in_one_message(parse):  # noqa: F811
     refused = [
-        "--enable-hf2mg-convert",
-        "--model-type-hf qwen3",
         "--enable-dsa-indexer",
         "--rope-scaling-type longrope",
         "--spec mindspeed_llm.tasks.models.spec.qwen3_spec layer_spec",
         "--moe-router-load-balancing-type sparsemixer_topk",
         f"--handler-name GeneralPretrainHandler --data-path {__file__}",
-        "--tp-comm-overlap",
+        "--fp8-param-gather",
         "--lora-modules-to-save embedding",
     ]
     with pytest.raises(UnsupportedError) as caught:
         parse(" ".join(refused))
     message = str(caught.value).replace("_", "-")
     assert [flags for flags in refused if flags.split()[0][2:] not in message] == []
-    assert "megatron-npu convert" in message
 
 
 def test_an_unknown_flag_hides_no_refusal(parse, capsys):  # noqa: F811
     with pytest.raises(SystemExit, match="2"):
-        parse("--index-n-heads 4 --enable-dsa-indexer --tp-comm-overlap --hiden-size 8")
+        parse("--index-n-heads 4 --enable-dsa-indexer --fp8-format hybrid --hiden-size 8")
     message = capsys.readouterr().err.replace("_", "-")
-    for words in ("--index-n-heads 4", "mean --hidden-size", "dense MLA", "tp-comm-overlap"):
+    for words in ("--index-n-heads 4", "mean --hidden-size", "dense MLA", "fp8"):
         assert words in message
     assert len(message.splitlines()) < 15
 
@@ -178,7 +175,8 @@ def test_an_overlap_that_megatron_would_refuse_gives_way_to_the_next_best(
 ):
     flags += " --recompute-num-layers 1" * ("full" in flags)
     flags += " --expert-model-parallel-size 2 --moe-token-dispatcher-type alltoall"
-    config = config_of(parse(f"{MOE} --n-shared-experts 1 --moe-fb-overlap {flags}", 4))
+    flags += " --n-shared-experts 1 --moe-fb-overlap --global-batch-size 8"
+    config = config_of(parse(f"{MOE} {flags}", 4))
     assert config.moe_shared_expert_overlap
     assert not getattr(config, "overlap_moe_expert_parallel_comm", False)
     assert any("--moe-fb-overlap is off" in notice and need in notice for notice in notices())

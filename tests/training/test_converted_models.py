@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from megatron_npu.checkpoints.formats.torch_dist import Reader
 from megatron_npu.errors import MegatronNpuError
 from tests.checkpoints.families import (
-    SETTINGS,
+    FIRST,
     assert_logits,
     command,
     convert,
@@ -43,7 +43,7 @@ def first_step(flags):
     return re.findall(r"lm loss: (\S+)", printed), batches, tokenizer.tokenize("the cat")
 
 
-@pytest.mark.parametrize("family", SETTINGS)
+@pytest.mark.parametrize("family", FIRST)
 def test_with_no_flag_of_the_architecture_the_loss_is_transformers(pretrainers, tmp_path, family):
     layout = PP if family in ("qwen2", "mixtral") else TP
     flags = f"{data_flags()} --load {converted(family)} {layout} --save {tmp_path}/saved"

@@ -144,8 +144,25 @@ def test_a_run_keeps_the_layout_with_which_it_began(tmp_path):
         (folder / "latest_checkpointed_iteration.txt").write_text("1000")
         return "--tensor-model-parallel-size 2 --sequence-parallel" not in line
 
-    assert [is_tuned(tmp_path / "new", "--lr", "1e-4"), is_tuned(tmp_path / "new")] == [True, True]
-    assert [is_tuned(tmp_path, "--seq-length", "8192"), is_tuned(tmp_path)] == [False, False]
+    tuned, plain = tmp_path / "tuned", tmp_path / "plain"
+    assert [is_tuned(tuned, "--lr", "1e-4"), is_tuned(tuned, "--swap-optimizer")] == [True, True]
+    plain.mkdir()
+    (plain / "tuned_layout").touch()  # of a launch that ended before it saved
+    assert [is_tuned(plain, "--seq-length", "8192"), is_tuned(plain)] == [False, False]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", [name for name in RECIPES if name != "deepseek_v3"])
+def test_a_tuned_layout_trains(four_pretrainers, tmp_path, name):
+    inputs = {"DATA": data_flags().split()[1], "TOKENIZER": families.published("llama")}
+    line = run(ROOT / f"examples/{name}.sh", TORCHRUN="echo", RUN=tmp_path, **inputs).stdout
+    narrow = SHRUNK.removeprefix("--num-layers 2")
+    if "--num-experts" in line:
+        narrow += " --expert-model-parallel-size 2 --num-experts 8 --moe-ffn-hidden-size 32"
+        narrow += " --pipeline-model-parallel-size 2" * ("--pipeline" in line)
+        narrow += " --num-layers 16" * ("--pipeline" in line)
+    narrow += " --num-query-groups 2" * ("--group-query" in line) + " --global-batch-size 4"
+    assert_learns(four_pretrainers, f"{line.partition('pretrain_gpt')[2]} {narrow}")
 
 
 def test_every_recipe_is_listed():

@@ -66,6 +66,8 @@ def _mark_as_replicated(parameter: Any, config: TransformerConfig) -> None:
 class TELinear(ExtraState):
     """A linear layer that every tensor-parallel rank holds whole."""
 
+    is_replicated, is_expert = True, False
+
     def __init__(
         self,
         input_size: int,

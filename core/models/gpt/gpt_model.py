@@ -15,6 +15,7 @@ from megatron_npu.features import (
     micro_batch,
     recomputed_layers,
     script_settings,
+    sublayers,
 )
 from megatron_npu.features.lora.models import add_adapters
 from megatron_npu.layers.packed_seq_params import is_packed
@@ -34,6 +35,7 @@ def model_init(original: Callable[..., None], self: GPTModel, *args: Any, **kwar
     script_settings.refuse_dropped_norms(self)
     _tie_under_mtp(self)
     alibi.add_position_bias(self)
+    sublayers.add_rope_for_windows(self)
     logits.add_output_options(self)
     add_adapters(self, getattr(self, "embedding", None) if self.pre_process else None)
 

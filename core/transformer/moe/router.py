@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from megatron_npu.features import balancing
+from megatron_npu.features import balancing, expert_groups
 from megatron_npu.patching import Patcher
 from megatron_npu.settings import options
 
@@ -33,7 +33,8 @@ def routing(
         return original(self, logits, padding_mask, *args, **kwargs)
     if padding_mask is not None:
         kwargs["padding_mask"] = padding_mask
-    return balancing.route(original, self, logits, **kwargs)
+    with expert_groups.scored_as_in(self.config):
+        return balancing.route(original, self, logits, **kwargs)
 
 
 def patch(patcher: Patcher) -> None:

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from megatron_npu import compat
+from megatron_npu.features import param_gather
 from megatron_npu.layers.gathers import Gather
 from megatron_npu.layers.grouped_linear import ExpertsLastFirst
 from megatron_npu.ops.groups import Groups
@@ -200,6 +201,7 @@ class MoEAlltoAllTokenDispatcher(_Dispatcher, upstream.MoEAlltoAllTokenDispatche
         """Sort the tokens' copies by their keys, and plan the all-to-all."""
         self.hidden_shape = hidden_states.shape
         if (shared := self.shared_experts) is not None:
+            param_gather.wait_for(shared)
             hidden_states.record_stream(shared.stream)
             shared.pre_forward_comm(hidden_states)
         tokens = hidden_states.reshape(-1, self.hidden_shape[-1])

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from megatron_npu.checkpoints.formats.detection import format_of
-from megatron_npu.checkpoints.formats.torch_dist import Reader
+from megatron_npu.checkpoints.formats.stored import StoredWeights
 from megatron_npu.checkpoints.formats.torch_file import Files
 from megatron_npu.errors import CheckpointError
 from megatron_npu.files import atomic_write
@@ -32,7 +32,7 @@ class Adapter(NamedTuple):
             "lora_alpha": self.lora_alpha,
         }
 
-    def check_base(self, base: Reader | Files, quickly: bool = False) -> None:
+    def check_base(self, base: StoredWeights | Files, quickly: bool = False) -> None:
         """Refuse a base whose weights are not those that the adapter was trained on."""
         is_alike = base.fingerprint() == self.base_fingerprint
         if is_alike and self.base_digest and not quickly:

@@ -5,7 +5,7 @@ With its tokenizer and its configs, an export returns the published files, also 
 
 import argparse
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +13,23 @@ from megatron_npu.checkpoints.formats.adapter import root_of
 from megatron_npu.errors import CheckpointError
 
 TOKENIZER = "tokenizer"  # a folder beside the iterations
+TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "tokenizer.model")
 ARGUMENT, _VERSION = "huggingface_origin", 1
 
 
-def record(name: str, config: Mapping[str, Any], generation: Mapping[str, Any] | None) -> str:
+def record(
+    name: str,
+    config: Mapping[str, Any],
+    generation: Mapping[str, Any] | None,
+    absent_copies: Sequence[str] = (),
+) -> str:
     """Return the value of `ARGUMENT` for a model's name, config and generation config.
 
-    It is JSON text, so that any release of Megatron can save it among its arguments.
+    `absent_copies` are the copies of a tensor that its family may store, and its files did not.
+    The value is JSON text, so that any release of Megatron can save it among its arguments.
     """
-    return json.dumps(
-        {"version": _VERSION, "name": name, "config": config, "generation": generation}
-    )
+    fields = {"version": _VERSION, "name": name, "config": config, "generation": generation}
+    return json.dumps(fields | ({"absent_copies": absent_copies} if absent_copies else {}))
 
 
 def read_record(args: Mapping[str, Any]) -> dict[str, Any]:
@@ -46,4 +52,6 @@ def tokenizer_of(checkpoint: Path, args: Mapping[str, Any]) -> argparse.Namespac
         flags = {name: args[name] for name in kept if args.get(name)}
         name = str(folder) if is_copied else args["tokenizer_model"]
         return argparse.Namespace(tokenizer_name_or_path=name, **flags)
+    if not folder.is_dir() and any((checkpoint / name).is_file() for name in TOKENIZER_FILES):
+        folder = checkpoint.absolute()  # of a Hugging Face model that was not converted
     return argparse.Namespace(tokenizer_name_or_path=str(folder)) if folder.is_dir() else None

@@ -5,12 +5,9 @@ axes then count the layers and the experts, and an `Index` picks one of them.
 """
 
 import argparse
-import functools
-import hashlib
 import io
 import itertools
 import json
-import math
 import pickle
 import re
 from pathlib import Path
@@ -22,16 +19,12 @@ from torch.distributed.checkpoint import metadata as dcp
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 from megatron_npu.checkpoints.formats import inert_pickle
-from megatron_npu.checkpoints.formats.digest import Part, digest_of
+from megatron_npu.checkpoints.formats.stored import Index, StoredWeights
 from megatron_npu.errors import CheckpointError
 
 TRACKER = "latest_checkpointed_iteration.txt"
 _DATA_FILE = "__0_0.distcp"
 _COMMON_OBJECT = "common_state/shard_0_1"
-# The norm before an MLP, as a module of its own and as a part of the first projection.
-MLP_NORM_KEYS = ("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_")
-_FINGERPRINTED = re.compile(r"(final_layernorm|linear_proj)\.weight$")
-Index = tuple[int, ...]
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -116,11 +109,8 @@ def _unpickled(source: Path | BinaryIO) -> Any:
     return torch.load(source, "cpu", pickle_module=inert_pickle, weights_only=False)
 
 
-class Reader:
-    """One iteration in the torch_dist or torch_dcp format, whichever layout saved it.
-
-    `args` has the saved arguments, and `shapes` the whole shape of each of the model's tensors.
-    """
+class Reader(StoredWeights):
+    """One iteration in the torch_dist or torch_dcp format, whichever layout saved it."""
 
     def __init__(self, path: Path) -> None:
         self.folder = latest(path)
@@ -129,10 +119,11 @@ class Reader:
             self._entries: dict[str, Any] = described.state_dict_metadata
             places = described.storage_data
             self._places = {(at.fqn, tuple(at.offset or ())): info for at, info in places.items()}
-            self.args: dict[str, Any] = vars(self._common().get("args") or argparse.Namespace())
+            self.args = vars(self._common().get("args") or argparse.Namespace())
         except Exception as error:  # unpickling raises anything
             cause = next(iter(cut_files(self.folder)), repr(error))
             raise CheckpointError(f"{self.folder} is damaged or incomplete: {cause}") from None
+        self._sorted: dict[tuple[str, int], dict[Index, list[Any]]] = {}
         self.shapes = {
             key: tuple(entry.size)
             for key, entry in self._entries.items()
@@ -151,43 +142,28 @@ class Reader:
     def dtype(self, key: str) -> torch.dtype:
         return self._entries[key].properties.dtype
 
-    def fingerprint(self) -> str:
-        """Hash a few tensors, as a first and quick test of whether this is an adapter's base."""
-        digest = hashlib.sha256()
-        for key in sorted(key for key in self.shapes if _FINGERPRINTED.search(key))[:3]:
-            first_layer = (0,) * (len(self.shapes[key]) - 2)
-            digest.update(self.read(key, first_layer).view(torch.uint8).numpy().tobytes())
-        return digest.hexdigest()[:16]
-
-    def digest(self) -> str:
-        """Hash every kind of weight, in a way that no parallel layout changes."""
-        parts = {}
-        for key, shape in self.shapes.items():
-            stacked = shape[:-2]  # the layers and the experts
-            for index in itertools.product(*map(range, stacked)):
-                size = math.prod(shape[-2:]) * self.dtype(key).itemsize
-                read = functools.partial(self._without_padding, key, index)
-                parts[key, index] = Part(key, size, read)
-        return digest_of([parts[place] for place in sorted(parts)])
-
-    def _without_padding(self, key: str, index: Index) -> Tensor:
-        is_vocabulary = key.endswith(("word_embeddings.weight", "output_layer.weight"))
-        return self.read(key, index)[: self.args.get("valid_vocab_size") if is_vocabulary else None]
-
     def read(self, key: str, index: Index = ()) -> Tensor:
         """Return a tensor, or its part at `index`, joined from the shards that the ranks saved."""
         depth = len(index)
         whole = torch.empty(self.shapes[key][depth:], dtype=self.dtype(key))
-        for chunk in self._entries[key].chunks:
+        for chunk in self._chunks_by_index(key, depth).get(index, ()):
             within = tuple(i - start for i, start in zip(index, chunk.offsets, strict=False))
-            if not all(0 <= i < size for i, size in zip(within, chunk.sizes, strict=False)):
-                continue  # a shard of another layer or expert
             shard = self._load(key, tuple(chunk.offsets)).view(chunk.sizes)[within]
             if shard.shape == whole.shape:
                 return shard
             spans = zip(chunk.offsets[depth:], chunk.sizes[depth:], strict=True)
             whole[tuple(slice(start, start + size) for start, size in spans)] = shard
         return whole
+
+    def _chunks_by_index(self, key: str, depth: int) -> dict[Index, list[Any]]:
+        """Sort a key's shards by layer and expert, of which there may be tens of thousands."""
+        if (key, depth) not in self._sorted:
+            found = self._sorted[key, depth] = {}
+            for chunk in self._entries[key].chunks:
+                spans = zip(chunk.offsets[:depth], chunk.sizes[:depth], strict=True)
+                for index in itertools.product(*(range(start, start + n) for start, n in spans)):
+                    found.setdefault(index, []).append(chunk)
+        return self._sorted[key, depth]
 
     def _bytes(self, key: str, offsets: Index) -> io.BytesIO:
         place = self._places[key, offsets]

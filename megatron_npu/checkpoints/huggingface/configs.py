@@ -4,17 +4,24 @@ from collections.abc import Iterator
 
 from megatron_npu.checkpoints.huggingface.families import all_families, family_of
 from megatron_npu.checkpoints.huggingface.family import Config
+from megatron_npu.checkpoints.huggingface.unknown_keys import Watched, refuse_unread
 from megatron_npu.checkpoints.layer_keys import is_moe_layer
-from megatron_npu.errors import CheckpointError, UnsupportedError
+from megatron_npu.errors import CheckpointError, SetupError, UnsupportedError
 from megatron_npu.settings.architecture import Architecture, computed_by
 
 
-def arguments_of(config: Config) -> Architecture:
-    """Return Megatron's arguments for the model of a config.json, or refuse the model."""
+def arguments_of(config: Config, is_ours: bool = False) -> Architecture:
+    """Return Megatron's arguments for the model of a config.json, or refuse the model.
+
+    The unknown keys of a config that `is_ours` were accepted when its model was converted.
+    """
     family = family_of(config)
-    parsed = family.parse(config)
+    parsed = Watched(family.parse(config))
     family.check_config(parsed)
-    return family.read_config(parsed)
+    arguments = family.read_config(parsed)
+    if not is_ours:
+        refuse_unread(config, parsed, family.known_fields)
+    return arguments
 
 
 def config_of(arguments: Architecture, origin: Config | None) -> Config:
@@ -27,9 +34,11 @@ def config_of(arguments: Architecture, origin: Config | None) -> Config:
     misses: list[tuple[str, list[str]]] = []
     for config in _candidates(arguments | model, origin):
         try:
-            theirs = computed_by(arguments_of(config))
-        except (CheckpointError, UnsupportedError):
+            theirs = computed_by(arguments_of(config, is_ours=True))
+        except (CheckpointError, SetupError, UnsupportedError):
             continue
+        if config is origin and not model["mtp_num_layers"]:
+            theirs["mtp_num_layers"] = None  # Transformers saves none of those that a config names
         differing = _differences(model, theirs)
         if not differing:
             return config
@@ -64,10 +73,9 @@ def _differences(ours: Architecture, theirs: Architecture) -> list[str]:
 
 
 def _with_moe_layers_listed(model: Architecture) -> Architecture:
-    """Copy a model. If dense and MoE layers alternate with a period, list them one by one."""
+    """Copy a model, and say of each layer whether it has experts, in the place of a period."""
     model = dict(model)
-    period = model.get("moe_layer_freq", 1)
-    if isinstance(period, int) and period > 1:
+    if model["num_experts"]:
         layers = range(model["num_layers"])
         model["moe_layer_freq"] = [int(is_moe_layer(model, layer)) for layer in layers]
     return model

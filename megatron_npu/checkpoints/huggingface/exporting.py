@@ -7,17 +7,21 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
-from tqdm import tqdm
 
-from megatron_npu.checkpoints.formats.torch_dist import MLP_NORM_KEYS, Reader
+from megatron_npu.checkpoints.formats.stored import (
+    EMBEDDING,
+    OUTPUT,
+    StoredWeights,
+    other_spellings,
+)
 from megatron_npu.checkpoints.huggingface.configs import arguments_of, config_of
 from megatron_npu.checkpoints.huggingface.families import family_of
 from megatron_npu.checkpoints.huggingface.family import Config
 from megatron_npu.checkpoints.huggingface.folders import write_json, write_shards
 from megatron_npu.checkpoints.huggingface.inventory import check_inventory
-from megatron_npu.checkpoints.huggingface.links import Link
+from megatron_npu.checkpoints.huggingface.links import Link, with_progress
 from megatron_npu.checkpoints.huggingface.lora import merged, write_peft_adapter
-from megatron_npu.checkpoints.model import EMBEDDING, OUTPUT, StoredModel
+from megatron_npu.checkpoints.model import StoredModel
 from megatron_npu.data.tokenizer import TokenizerChoice
 from megatron_npu.log import notice
 from megatron_npu.settings.architecture import computed_by
@@ -69,11 +73,11 @@ def export_model(path: Path, destination: Path, merge: bool, choice: TokenizerCh
 def _context_length(stored: StoredModel) -> dict[str, int]:
     """Fine-tuning on short sequences does not shorten the context of a model with RoPE."""
     origin = stored.origin.get("config")
-    if not origin or stored.arguments.get("position_embedding_type") != "rope":
+    if not origin or stored.arguments.get("position_embedding_type") not in ("rope", "yarn"):
         return {}
     lengths = (
         model.get("max_position_embeddings", 0)
-        for model in (stored.arguments, arguments_of(origin))
+        for model in (stored.arguments, arguments_of(origin, is_ours=True))
     )
     return {"max_position_embeddings": max(lengths)}
 
@@ -89,15 +93,13 @@ def _generation_config(stored: StoredModel, config: Config, tokenizer: Any) -> C
     return generation | {"eos_token_id": [token for token in known if token is not None] + learned}
 
 
-def _as_saved(link: Link, checkpoint: Reader) -> Link:
-    """Give a link the key in this checkpoint. Local layers save an MoE layer's norm differently."""
-    other = link.ours.replace(*MLP_NORM_KEYS)
-    if link.ours not in checkpoint.shapes and other in checkpoint.shapes:
-        return replace(link, ours=other)
-    return link
+def _as_saved(link: Link, checkpoint: StoredWeights) -> Link:
+    """Give a link the key in this checkpoint, since local layers save some norms differently."""
+    saved = [key for key in (link.ours, *other_spellings(link.ours)) if key in checkpoint.shapes]
+    return replace(link, ours=saved[0]) if saved else link
 
 
-def _check_tensors(checkpoint: Reader, links: list[Link]) -> None:
+def _check_tensors(checkpoint: StoredWeights, links: list[Link]) -> None:
     found = dict(checkpoint.shapes)
     expected = {link.ours: (*link.counts, *link.shape) for link in links}
     for key in (EMBEDDING, OUTPUT):
@@ -113,12 +115,32 @@ def _write_model(stored: StoredModel, config: Config, links: list[Link], destina
     for field in dtype_fields or ["torch_dtype"]:
         config = config | {field: str(stored.dtype).removeprefix("torch.")}
     write_json(destination / "config.json", config)
-    total = sum(math.prod(link.shape) * stored.base.dtype(link.ours).itemsize for link in links)
-    write_shards(destination, _tensors(stored, links), total)
+    model = computed_by(stored.arguments)
+    absent = stored.origin.get("absent_copies", ())
+    copies = {x: of for x, of in family_of(config).copies(model).items() if x not in absent}
+    sources = {link.theirs[0]: link for link in links}
+    links = links + [replace(sources[of], theirs=(copy,)) for copy, of in copies.items()]
+    dtypes = {key: stored.base.dtype(key) for key in stored.base.shapes}
+    sizes = {
+        name: math.prod(shape) * dtypes[link.ours].itemsize
+        for link in links
+        for name, shape in zip(link.theirs, link.their_shapes, strict=True)
+    }
+    write_shards(destination, _tensors(stored, links), sum(sizes.values()), max(sizes.values()))
 
 
 def _tensors(stored: StoredModel, links: list[Link]) -> Iterator[tuple[str, Tensor]]:
     """Read the weights as they are needed, under Hugging Face's names and without padding."""
-    for link in tqdm(links, unit="tensor", disable=None):
+    stacks: dict[str, Tensor] = {}
+    for link in with_progress(links):
         tensor = stored.base.read(link.ours, link.index)[: link.shape[0]]
-        yield from zip(link.theirs, link.split(merged(stored, link, tensor)), strict=True)
+        parts = link.split(merged(stored, link, tensor))
+        for name, shape, part in zip(link.theirs, link.their_shapes, parts, strict=True):
+            if not link.stacks_experts:
+                yield name, part
+                continue
+            if (expert := link.index[-1]) == 0:
+                stacks[name] = part.new_empty(shape)
+            stacks[name][expert] = part
+            if expert == shape[0] - 1:
+                yield name, stacks.pop(name)

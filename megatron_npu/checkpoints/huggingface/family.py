@@ -1,13 +1,14 @@
 """What a model family has to say so that its models convert in both directions."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, NoReturn, Protocol
 
 from megatron_npu.checkpoints.huggingface.links import Link
-from megatron_npu.checkpoints.layer_keys import place_of_layer
-from megatron_npu.errors import CheckpointError, UnsupportedError
+from megatron_npu.checkpoints.layer_keys import LayerPlace, place_of_layer
+from megatron_npu.errors import CheckpointError, SetupError, UnsupportedError
 from megatron_npu.extras import require
 from megatron_npu.settings.architecture import Architecture
 
@@ -18,6 +19,7 @@ TANH_GELU: Architecture = {"gelu_tanh": True}
 # Megatron's fusion of the bias and GELU computes the tanh form.
 EXACT_GELU: Architecture = {"gelu_tanh": False, "bias_gelu_fusion": False}
 
+_OF_THE_WHOLE_MODEL = ("dtype", "torch_dtype", "eos_token_id", "tie_word_embeddings")
 _COMMON_FIELDS = {"valid_vocab_size": "vocab_size"}
 _COMMON_NEGATED_FIELDS = {"untie_embeddings_and_output_weights": "tie_word_embeddings"}
 
@@ -55,6 +57,14 @@ class Family(ABC):
     activations: ClassVar[Mapping[str, Architecture]] = {}
     # Fields that are refused at any other value than this one.
     required_values: ClassVar[Mapping[str, object]] = {}
+    # Fields that the family need not read, since they change nothing or repeat another.
+    known_fields: ClassVar[tuple[str, ...]] = ()
+    # The `model_type` whose config class Transformers has, if it is another.
+    parsed_as: ClassVar[str | None] = None
+    # The `model_type` of a multimodal model that holds one of this family's. For each start that
+    # the names of those weights may have there, the start that they have here.
+    multimodal_type: ClassVar[str | None] = None
+    text_prefixes: ClassVar[dict[str, str]] = {}
     # The start of the names in a decoder layer, with `{}` in the place of the layer's number.
     layer_prefix: ClassVar[str]
 
@@ -65,11 +75,22 @@ class Family(ABC):
         """
         self.order = order
 
+    def text_config(self, config: Config) -> Config:
+        """Return the config itself or, for a multimodal model, that of its text model."""
+        if config["model_type"] != self.multimodal_type:
+            return config
+        outer = {key: config[key] for key in _OF_THE_WHOLE_MODEL if key in config}
+        names = {"model_type": self.model_type, "architectures": [self.class_name]}
+        return outer | dict(config.get("text_config") or {}) | names
+
     def parse(self, config: Config) -> ParsedConfig:
         """Let Transformers read a config.json, as it knows the defaults and the older names."""
         invalid = require("huggingface_hub.errors").StrictDataclassError
+        classes, name = require("transformers").CONFIG_MAPPING, self.parsed_as or self.model_type
+        if name not in classes:
+            raise SetupError(f"This release of Transformers lacks {name}. Upgrade it.")
         try:
-            return require("transformers").CONFIG_MAPPING[self.model_type].from_dict(dict(config))
+            return classes[name].from_dict(copy.deepcopy(config) | {"model_type": name})
         except (TypeError, ValueError, KeyError, invalid) as error:
             raise CheckpointError(f"Transformers refuses this config.json: {error}") from None
 
@@ -104,6 +125,7 @@ class Family(ABC):
         """
         config["model_type"] = self.model_type
         config["architectures"] = [self.class_name]
+        config.setdefault("pad_token_id", None)  # the family's own may lie past this vocabulary
         for name, field in {**self.fields, **_COMMON_FIELDS}.items():
             if name in arguments:
                 config[field] = arguments[name]
@@ -119,18 +141,37 @@ class Family(ABC):
     def layer_links(self, model: Architecture, layer: int) -> list[Link]:
         """The weights of one decoder layer, without the layer's prefix on either side."""
 
+    def prediction_links(self, model: Architecture) -> list[Link]:
+        """The weights that a layer of multi-token prediction (MTP) has beside a decoder layer's."""
+        raise NotImplementedError(f"The family {self.model_type} does not name its MTP layers.")
+
+    def copies(self, model: Architecture) -> dict[str, str]:
+        """The tensors that the files may hold a second time: each copy's name, and its source's."""
+        return {}
+
     def links(self, model: Architecture) -> list[Link]:
         """All weights of a model, which is given as `architecture.computed_by` returns it."""
-        links = list(self.outer_links(model))
-        for layer in range(model["num_layers"]):
-            place, their_prefix = place_of_layer(model, layer), self.layer_prefix.format(layer)
-            for link in self.layer_links(model, layer):
-                placed = replace(
-                    link,
-                    ours=place.prefix + link.ours,
-                    theirs=tuple(their_prefix + name for name in link.theirs),
-                    index=(*place.index, *link.index),
-                    counts=(*place.counts, *link.counts),
-                )
-                links.append(placed)
+        links, layers = list(self.outer_links(model)), model["num_layers"]
+        for layer in range(layers):
+            place = place_of_layer(model, layer)
+            links += self._placed(self.layer_links(model, layer), place, layer)
+        # Hugging Face numbers these after the others. Each has a layer of the last one's kind.
+        for depth in range(model["mtp_num_layers"] or 0):
+            own = LayerPlace(f"mtp.layers.{depth}.", (), ())
+            inner = LayerPlace(f"{own.prefix}transformer_layer.", (), ())
+            links += self._placed(self.prediction_links(model), own, layers + depth)
+            links += self._placed(self.layer_links(model, layers - 1), inner, layers + depth)
         return links
+
+    def _placed(self, links: list[Link], place: LayerPlace, their_layer: int) -> list[Link]:
+        their_prefix = self.layer_prefix.format(their_layer)
+        return [
+            replace(
+                link,
+                ours=place.prefix + link.ours,
+                theirs=tuple(their_prefix + name for name in link.theirs),
+                index=(*place.index, *link.index),
+                counts=(*place.counts, *link.counts),
+            )
+            for link in links
+        ]

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from megatron_npu.errors import CheckpointError
@@ -14,6 +15,7 @@ from megatron_npu.log import notice
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _SHARD_BYTES = 2**26, 2**32  # the least and the most
+Region = tuple[int | slice, ...]
 
 
 class Source:
@@ -66,10 +68,13 @@ class Source:
             )
         return [name]
 
-    def read(self, key: str) -> Tensor:
-        """Read one tensor. Its file is opened anew, or the pages read would stay resident."""
+    def read(self, key: str, region: Region = ()) -> Tensor:
+        """Read one tensor, or only a region of it.
+
+        Its file is mapped anew each time, or the pages that were read would stay resident.
+        """
         with _opened(self._file_of[key]) as file:
-            return file.get_tensor(key)
+            return file.get_tensor(key)[region].clone(memory_format=torch.contiguous_format)
 
     def find(self, name: str) -> Path | None:
         """Return the local path of one of the model's files, or None if it has no such file."""
@@ -108,14 +113,16 @@ def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
     require("safetensors.torch").save_file(tensors, path, {"format": "pt"})
 
 
-def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]], total: int) -> None:
+def write_shards(
+    folder: Path, tensors: Iterable[tuple[str, Tensor]], total: int, largest: int
+) -> None:
     """Write a model's tensors, `total` bytes in all, as one safetensors file or as several.
 
-    A shard is held in memory until it is written, so it is a small part of the model. Its final
-    name has the number of shards, so it first gets a provisional one.
+    A shard is held in memory until it is written, so it is no larger than the `largest` tensor. Its
+    final name has the number of shards, so it first gets a provisional one.
     """
-    smallest, largest = _SHARD_BYTES
-    limit = min(max(total // 16, smallest), largest)
+    least, most = _SHARD_BYTES
+    limit = min(max(largest, least), most)
     written: list[list[str]] = []
     for shard in _in_shards(tensors, limit):
         write_tensors(folder / str(len(written)), shard)

@@ -1,14 +1,22 @@
 """How one of Megatron's tensors is made of Hugging Face's tensors, and taken apart again."""
 
-from collections.abc import Sequence
+import itertools
+import math
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
-from megatron_npu.checkpoints.formats.torch_dist import Index
+from megatron_npu.checkpoints.formats.stored import Index
+from megatron_npu.checkpoints.huggingface.folders import Region
 
 Shape = tuple[int, ...]
+EVERYTHING = slice(None)
+_QUIET_SECONDS, _SECONDS_BETWEEN_LINES = 2, 15
 
 
 @dataclass(frozen=True)
@@ -17,8 +25,7 @@ class Link:
 
     Megatron fuses projections that read the same input, such as Q, K and V, so its tensor consists
     of one or more parts along the rows. Hugging Face has a tensor for each part, or one tensor with
-    the parts one after another. For another arrangement, a subclass overrides `their_shapes`,
-    `join` and `split`.
+    all parts.
     """
 
     # The key in a torch_dist checkpoint.
@@ -36,6 +43,10 @@ class Link:
     # Where Megatron stacks layers or experts under one key: which one this is, and of how many.
     index: Index = ()
     counts: Index = ()
+    # As `groups`, for a single tensor of Hugging Face's that holds all parts.
+    their_groups: int = 1
+    # Whether Hugging Face's tensors have a first axis for the experts, which come last in `index`.
+    stacks_experts: bool = False
 
     @property
     def shape(self) -> Shape:
@@ -49,23 +60,70 @@ class Link:
             shapes = [self.shape]
         else:
             shapes = [(rows, *self.columns) for rows in self.rows]
-        return [shape[::-1] for shape in shapes] if self.transposed else shapes
+        experts = self.counts[-1:] if self.stacks_experts else ()
+        return [(*experts, *(shape[::-1] if self.transposed else shape)) for shape in shapes]
 
-    def join(self, tensors: Sequence[Tensor]) -> Tensor:
-        """Make Megatron's tensor of those that `theirs` names."""
-        parts = [tensor.t() if self.transposed else tensor for tensor in tensors]
-        if len(self.rows) == 1:
-            return parts[0]
-        if len(parts) == 1:
-            parts = list(parts[0].split(self.rows))
-        grouped = [part.unflatten(0, (self.groups, -1)) for part in parts]
-        return torch.cat(grouped, dim=1).flatten(0, 1)
+    def read(
+        self,
+        read: Callable[[str, Region], Tensor],
+        rows: slice = EVERYTHING,
+        columns: slice = EVERYTHING,
+    ) -> Tensor:
+        """Return some rows and columns of Megatron's tensor, and ask `read` only for those."""
+        wanted = self._their_rows()[rows]
+        sizes = self.rows if len(self.theirs) > 1 else self.shape[:1]
+        starts, result = itertools.accumulate(sizes, initial=0), None
+        for name, start, size in zip(self.theirs, starts, sizes, strict=False):
+            (here,) = ((start <= wanted) & (wanted < start + size)).nonzero(as_tuple=True)
+            if len(here) or not len(wanted):
+                block = self._read_rows(read, name, wanted[here] - start, columns)
+                if len(here) == len(wanted):
+                    return block
+                result = (
+                    block.new_empty(len(wanted), *block.shape[1:]) if result is None else result
+                )
+                result[here] = block.to(result.dtype)
+        assert result is not None
+        return result
+
+    def _read_rows(
+        self, read: Callable[[str, Region], Tensor], name: str, rows: Tensor, columns: slice
+    ) -> Tensor:
+        first, end = (int(rows.min()), int(rows.max()) + 1) if len(rows) else (0, 1)
+        region = (slice(first, end), columns) if self.columns else (slice(first, end),)
+        expert = self.index[-1:] if self.stacks_experts else ()
+        block = read(name, (*expert, *(region[::-1] if self.transposed else region)))
+        block = block.t() if self.transposed else block
+        return block if torch.equal(rows, torch.arange(first, end)) else block[rows - first]
+
+    def _their_rows(self) -> Tensor:
+        """For each of Megatron's rows, its place among all the rows of Hugging Face's tensors."""
+        parts = _parts(torch.arange(sum(self.rows)), self.rows, self.their_groups)
+        return _joined(parts, self.groups)
 
     def split(self, tensor: Tensor) -> list[Tensor]:
-        """Take Megatron's tensor apart into those that `theirs` names. This undoes `join`."""
-        rows_per_group = [rows // self.groups for rows in self.rows]
-        grouped = tensor.unflatten(0, (self.groups, -1)).split(rows_per_group, dim=1)
-        parts = [part.flatten(0, 1) for part in grouped]
+        """Take Megatron's tensor apart into those that `theirs` names, or an expert's of those."""
+        parts = _parts(tensor, self.rows, self.groups)
         if len(parts) > len(self.theirs):
-            parts = [torch.cat(parts)]
+            parts = [_joined(parts, self.their_groups)]
         return [(part.t() if self.transposed else part).contiguous() for part in parts]
+
+
+def _parts(whole: Tensor, rows: Shape, groups: int) -> list[Tensor]:
+    grouped = whole.unflatten(0, (groups, -1)).split([each // groups for each in rows], dim=1)
+    return [part.flatten(0, 1) for part in grouped]
+
+
+def _joined(parts: Sequence[Tensor], groups: int) -> Tensor:
+    return torch.cat([part.unflatten(0, (groups, -1)) for part in parts], dim=1).flatten(0, 1)
+
+
+def with_progress(links: Sequence[Link]) -> Iterator[Link]:
+    """Go through the links, and show how many weights are done. A log gets few lines."""
+    total = sum(math.prod(link.shape) for link in links)
+    interval = 0.1 if sys.stderr.isatty() else _SECONDS_BETWEEN_LINES
+    settings: Any = {"unit": " weights", "unit_scale": True, "delay": _QUIET_SECONDS}
+    with tqdm(total=total, mininterval=interval, maxinterval=interval, **settings) as bar:
+        for link in links:
+            yield link
+            bar.update(math.prod(link.shape))

@@ -1,6 +1,7 @@
 """Export a LoRA adapter: in PEFT's format, or merged into the weights of its base model."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from megatron_npu.checkpoints.huggingface.folders import write_json, write_tensors
 from megatron_npu.checkpoints.huggingface.links import Link
+from megatron_npu.checkpoints.huggingface.reader import holds_model
 from megatron_npu.checkpoints.model import StoredModel
 from megatron_npu.log import notice
 
@@ -36,20 +38,26 @@ def write_peft_adapter(stored: StoredModel, links: list[Link], destination: Path
     of the one A.
     """
     assert stored.adapter
-    tensors, targets = {}, set()
+    by_weight: dict[str, list[_Factors]] = {}
     for link in links:
         factors = _factors_of(stored, link) or _zero_factors(stored, link)
-        if factors is None:
-            continue
-        parts_of_b = replace(link, transposed=False).split(factors.b)
-        for name, b in zip(link.theirs, parts_of_b, strict=True):
-            module = name.removesuffix(".weight")
-            targets.add(re.split(r"\.\d+\.", module)[-1])  # after the layer's or expert's number
-            tensors[f"base_model.model.{module}.lora_A.weight"] = factors.a.clone()
-            tensors[f"base_model.model.{module}.lora_B.weight"] = b.clone()
+        if factors is not None and link.ours.startswith("mtp."):
+            notice("Transformers has no MTP layers, so their adapters are left out.")
+        elif factors is not None:
+            parts_of_b = replace(link, transposed=False).split(factors.b)
+            for name, b in zip(link.theirs, parts_of_b, strict=True):
+                by_weight.setdefault(name, []).append(_Factors(factors.a, b))
+    stacked = [name for name in by_weight if not name.endswith(".weight")]
+    tensors = {}
+    for name, of_each_expert in by_weight.items():
+        module = _module_of(name, stacked)
+        a, b = zip(*of_each_expert, strict=True)
+        tensors[f"base_model.model.{module}.lora_A.weight"] = torch.cat(a)
+        tensors[f"base_model.model.{module}.lora_B.weight"] = torch.stack(b, dim=2).flatten(1)
+    plain = (name.removesuffix(".weight") for name in by_weight if name not in stacked)
     write_tensors(destination / "adapter_model.safetensors", tensors)
 
-    is_as_published = stored.base.folder.name == "release"
+    is_as_published = stored.base.folder.name == "release" or holds_model(stored.base.folder)
     if not is_as_published:
         notice(f"the adapter's base was trained here. Convert it too: {stored.base.folder}")
     config = {
@@ -59,11 +67,29 @@ def write_peft_adapter(stored: StoredModel, links: list[Link], destination: Path
         "r": stored.adapter.lora_r,
         "lora_alpha": stored.adapter.lora_alpha,
         "lora_dropout": 0.0,
-        "target_modules": sorted(targets),
-        "fan_in_fan_out": any(link.transposed for link in links),
+        "target_modules": _endings(plain),
+        "fan_in_fan_out": any(link.transposed and not link.stacks_experts for link in links),
         "inference_mode": True,
     }
+    if stacked:
+        config["target_parameters"] = _endings(stacked)
     write_json(destination / "adapter_config.json", config)
+
+
+def _endings(names: Iterable[str]) -> list[str]:
+    """Return what follows the number of the layer, or of the expert, in each name."""
+    return sorted({re.split(r"\.\d+\.", name)[-1] for name in names})
+
+
+def _module_of(weight: str, stacked: list[str]) -> str:
+    """Return the name of PEFT's layer for a weight.
+
+    PEFT wraps the module of stacked experts once for each such weight, the first innermost.
+    """
+    module = weight.rpartition(".")[0]
+    siblings = [name for name in stacked if name.rpartition(".")[0] == module]
+    depth = len(siblings) - 1 - siblings.index(weight) if weight in siblings else 0
+    return module + ".base_layer" * depth
 
 
 def _factors_of(stored: StoredModel, link: Link) -> _Factors | None:
@@ -80,7 +106,7 @@ def _zero_factors(stored: StoredModel, link: Link) -> _Factors | None:
 
     PEFT drops the adapters of the experts' first linear layer unless the second has some too.
     """
-    if not link.ours.endswith("experts.linear_fc2.weight"):
+    if not link.ours.endswith(".experts.linear_fc2.weight"):
         return None
     a_of_fc1 = link.ours.replace("linear_fc2.weight", "linear_fc1.lora_A")
     if a_of_fc1 not in stored.own.shapes:

@@ -7,8 +7,8 @@ prefix. `model` is always the result of `architecture.computed_by`.
 
 from dataclasses import replace
 
+from megatron_npu.checkpoints.formats.stored import EMBEDDING, OUTPUT
 from megatron_npu.checkpoints.huggingface.links import Link
-from megatron_npu.checkpoints.model import EMBEDDING, OUTPUT
 from megatron_npu.settings.architecture import Architecture
 
 LM_HEAD = "lm_head.weight"
@@ -120,7 +120,7 @@ def feed_forward(
         *linear(
             f"{ours}.linear_fc1",
             fc1,
-            outputs=(width,) * len(fc1),
+            outputs=(width, width) if _is_gated(model) else (width,),
             inputs=hidden,
             has_bias=has_bias,
             transposed=transposed,
@@ -134,6 +134,23 @@ def feed_forward(
             transposed=transposed,
         ),
     ]
+
+
+def _is_gated(model: Architecture) -> bool:
+    return model["swiglu"] or model["geglu"] or model["quick_geglu"]
+
+
+def shared_experts(model: Architecture, theirs: str) -> list[Link]:
+    """The shared experts of an MoE layer, if it has any, which are one MLP on both sides."""
+    if not (width := model["moe_shared_expert_intermediate_size"]):
+        return []
+    fc1, fc2 = (f"{theirs}.gate_proj", f"{theirs}.up_proj"), f"{theirs}.down_proj"
+    return feed_forward(model, "mlp.shared_experts", width=width, fc1=fc1, fc2=fc2)
+
+
+def post_norms(model: Architecture, *, attention: str, mlp: str) -> list[Link]:
+    """The norms of each sublayer's output, as `--post-norm` adds them."""
+    return norm(model, "post_attn_norm.", attention) + norm(model, "post_mlp_layernorm.", mlp)
 
 
 def dense_mlp(

@@ -12,8 +12,9 @@ from torch import nn
 
 from megatron_npu.checkpoints.formats.adapter import Adapter, read_adapter
 from megatron_npu.checkpoints.formats.detection import format_of
-from megatron_npu.checkpoints.formats.torch_dist import Reader, is_checkpoint
+from megatron_npu.checkpoints.formats.torch_dist import is_checkpoint
 from megatron_npu.checkpoints.formats.torch_file import Files
+from megatron_npu.checkpoints.huggingface.reader import open_weights
 from megatron_npu.checkpoints.source import Lora, Source
 from megatron_npu.checkpoints.weights import load_any_format
 from megatron_npu.errors import CheckpointError, OptionError
@@ -77,7 +78,7 @@ def _digest(base: Path) -> str:
     """Have the first rank hash the base for all, since that reads gigabytes."""
     shared = [""]
     if dist.get_rank() == 0:
-        shared = [(Files(base) if format_of(base) == "torch" else Reader(base)).digest()]
+        shared = [(Files(base) if format_of(base) == "torch" else open_weights(base)).digest()]
     dist.broadcast_object_list(shared)
     return shared[0]
 

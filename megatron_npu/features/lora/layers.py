@@ -27,11 +27,20 @@ if TYPE_CHECKING:
     from megatron.core.dist_checkpointing.mapping import ShardedStateDict
 
 
-ADAPTABLE = (ColumnParallelLinear, RowParallelLinear, GroupedLinear)
 NAMES = ("lora_A", "lora_B")
 
-# One of ADAPTABLE. The three have no common base that declares their attributes.
+# A layer that `is_adaptable`. These have no common base that declares their attributes.
 Linear = Any
+
+
+def is_adaptable(layer: nn.Module) -> bool:
+    is_parallel = isinstance(layer, (ColumnParallelLinear, RowParallelLinear, GroupedLinear))
+    return is_parallel or _is_replicated(layer)
+
+
+def _is_replicated(layer: Linear) -> bool:
+    """Whether this is a TELinear, as for MLA's down projections, which every rank holds whole."""
+    return getattr(layer, "is_replicated", False)
 
 
 def add_adapter(layer: Linear, seeds: Sequence[int], is_gated: bool) -> None:
@@ -67,7 +76,7 @@ def add_adapter(layer: Linear, seeds: Sequence[int], is_gated: bool) -> None:
 def _initial_down(layer: Linear, inputs: int, seed: int) -> Tensor:
     """Draw the whole of A, and return this rank's shard, which has `inputs` columns."""
     group = _group(layer)
-    shards = 1 if _is_column(layer) else group.size()
+    shards = group.size() if "lora_A" in _split_axes(layer) else 1
     generator = torch.default_generator.clone_state().manual_seed(seed)
     uniform = torch.rand(layer.config.lora_r, inputs * shards, generator=generator)
     whole = (2 * uniform - 1) / math.sqrt(inputs * shards)
@@ -93,6 +102,8 @@ def _is_column(layer: Linear) -> bool:
 
 def _split_axes(layer: Linear) -> dict[str, int]:
     """Name the one of A and B that is split over the ranks, with the axis of the split."""
+    if _is_replicated(layer):
+        return {}
     return {"lora_B": -2} if _is_column(layer) else {"lora_A": -1}
 
 
@@ -113,7 +124,8 @@ def _add_update(
 
 def _exchanged(layer: Linear, narrow: Tensor) -> Tensor:
     """Do the layer's collective between A and B, where the tensor is only r wide."""
-    if layer.is_expert or _group(layer).size() == 1:  # the dispatcher communicates for experts
+    # The dispatcher communicates for experts.
+    if layer.is_expert or _is_replicated(layer) or _group(layer).size() == 1:
         return narrow
     if _is_column(layer) and layer.sequence_parallel:
         exchange = mappings.gather_from_sequence_parallel_region

@@ -13,7 +13,7 @@ from megatron.core import parallel_state
 from torch import Tensor, nn
 
 from megatron_npu.errors import OptionError
-from megatron_npu.features.lora.layers import ADAPTABLE, NAMES, Linear, add_adapter
+from megatron_npu.features.lora.layers import NAMES, Linear, add_adapter, is_adaptable
 from megatron_npu.settings import options
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ def _linear_layers(model: MegatronModule) -> Iterator[tuple[int, str, Linear]]:
     for block in model.modules():
         if hasattr(block, "self_attention") and hasattr(block, "mlp"):  # core's or legacy's
             for name, layer in block.named_modules():
-                if isinstance(layer, ADAPTABLE):
+                if is_adaptable(layer):
                     yield block.layer_number, _in_core_names(name), layer
 
 

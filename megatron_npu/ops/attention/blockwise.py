@@ -91,6 +91,8 @@ def backward(
                 kept = _kept(weights, spec.dropout)
                 d_weights, dropped = d_weights.mul_(kept), kept.mul_(weights)
             d_scores = d_weights.sub_((d_out * out).sum(-1, keepdim=True)).mul_(weights)
+            if spec.softcap:
+                d_scores.mul_(_capped(q, k, spec, block).square_().neg_().add_(1))
             d_v[:, :, block.columns].add_(dropped.mT @ d_out)
             d_k[:, :, block.columns].add_(d_scores.mT @ q, alpha=spec.scale)
             _write(d_query[block.rows], (d_scores @ k[:, :, block.columns]).mul_(spec.scale))
@@ -124,7 +126,10 @@ def _write(destination: Tensor, stacked: Tensor) -> None:
 
 def _scores(q: Tensor, k: Tensor, spec: Spec, block: _Block) -> Tensor:
     """Return a block's scaled scores, with ALiBi added and -inf where a key is hidden."""
-    stacked = (q * spec.scale) @ k[:, :, block.columns].mT
+    if spec.softcap:
+        stacked = _capped(q, k, spec, block).mul_(spec.softcap)
+    else:
+        stacked = (q * spec.scale) @ k[:, :, block.columns].mT
     queries, keys = block.rows.stop - block.rows.start, stacked.shape[3]
     scores = stacked.view(len(q), -1, queries, keys)
     if spec.slopes or spec.window != FULL:
@@ -137,6 +142,12 @@ def _scores(q: Tensor, k: Tensor, spec: Spec, block: _Block) -> Tensor:
         mask = mask[:, :, block.rows] if mask.shape[2] > 1 else mask
         scores.masked_fill_(mask[..., block.columns] if mask.shape[3] > 1 else mask, -torch.inf)
     return stacked
+
+
+def _capped(q: Tensor, k: Tensor, spec: Spec, block: _Block) -> Tensor:
+    """Return a block's scores under a soft cap, as shares of that cap."""
+    assert spec.softcap
+    return ((q * (spec.scale / spec.softcap)) @ k[:, :, block.columns].mT).tanh_()
 
 
 def _kept(like: Tensor, dropout: float) -> Tensor:

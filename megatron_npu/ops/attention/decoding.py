@@ -11,7 +11,7 @@ from megatron_npu.ops.dispatch import takes_npu_kernel
 def applies(query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> bool:
     """Return whether this is inference over a cache, within the limits of the kernel."""
     needs_grad = torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value))
-    if needs_grad or spec.dropout or not (spec.fused and spec.decoding):
+    if needs_grad or spec.dropout or spec.softcap or not (spec.fused and spec.decoding):
         return False
     _, batch, heads, width = query.shape
     return takes_npu_kernel(

@@ -40,6 +40,7 @@ def _limits(query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> dict[str, 
         "1 to 1000000 positions": keys > 0 and max(queries, keys) <= 1_000_000,
         "a batch up to 2000000": query.shape[1] <= 2_000_000,
         "dropout below 1": spec.dropout < 1,
+        "scores without a soft cap": not spec.softcap,
     }
     if spec.query_lengths:
         limits["at most 2048 packed sequences"] = len(spec.query_lengths) <= 2048

@@ -15,7 +15,7 @@ def applies(query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> bool:
     is_square = len(query) == len(key) and spec.query_lengths == spec.key_lengths
     # Its causal mask is aligned at the top left, and takes no other beside it.
     fits = spec.window == FULL or (spec.window == CAUSAL and is_square and spec.mask is None)
-    if not (spec.fused and fits) or spec.slopes or 0 in spec.key_lengths:
+    if not (spec.fused and fits) or spec.slopes or spec.softcap or 0 in spec.key_lengths:
         return False
     width = query.shape[3]
     same_width, grouped = width == value.shape[3], query.shape[2] != key.shape[2]

@@ -37,6 +37,8 @@ class Spec:
     slopes: tuple[float, ...] = ()
     # [heads]: one more logit in each softmax, whose weight goes to no value.
     sinks: Tensor | None = None
+    # The scaled scores become softcap * tanh(scores / softcap), before ALiBi.
+    softcap: float | None = None
     # Draws from the device's default generator.
     dropout: float = 0.0
     # Otherwise attention runs in plain operators.

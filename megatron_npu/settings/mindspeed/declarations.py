@@ -50,7 +50,7 @@ def _of_overlap(name: str, meaning: str) -> Flag:
 
 
 _SAME = "Results are the same without it."
-_CONVERT = "Run `megatron-npu convert` once, and name its output with --pretrained-checkpoint."
+_LOADS_DIRECTLY = "--load reads a Hugging Face folder as it is, and writes no converted copy."
 _NO_DSA = "megatron_npu has no sparse attention. Leave its flags out to train with dense MLA."
 
 FLAGS = (
@@ -190,12 +190,23 @@ FLAGS = (
         "Passes MLA's values to the attention kernel without padding them to the keys' width.",
         _SAME,
     ),
-    _refused("enable_hf2mg_convert", "Converts Hugging Face weights at start-up.", _CONVERT),
-    _refused(
+    Flag("enable_hf2mg_convert", "Converts Hugging Face weights at start-up.", _LOADS_DIRECTLY),
+    Flag(
+        "mg_save_dir",
+        "Names the folder for the weights converted at start-up.",
+        _LOADS_DIRECTLY,
+        str,
+    ),
+    Flag(
         "model_type_hf",
         "Names the family of the Hugging Face weights to convert.",
-        "Leave it out: `megatron-npu convert` reads the family from config.json.",
+        "It is read from their config.json.",
         str,
+    ),
+    Flag(
+        "only_convert_last_checkpoint",
+        "Has --enable-mg2hf-convert export only at the end.",
+        "It always does, and `megatron-npu convert` exports any other checkpoint.",
     ),
     _refused("enable_dsa_indexer", "Adds the indexer of DeepSeek's sparse attention.", _NO_DSA),
     _refused("index_topk", "Sets how many keys sparse attention keeps for a query.", _NO_DSA, int),
@@ -230,10 +241,13 @@ NATIVE_VALUES = {"sqrtsoftplus": compat.HAS_SQRTSOFTPLUS}
 IMPLEMENTED = (
     "add_rmsnorm_offset",
     "context_parallel_algo",
+    "enable_mg2hf_convert",
     "enable_recompute_layers_per_pp_rank",
+    "hf_save_dir",
     "moe_permutation_async_comm",
     "mtp_mem_efficient_logits",
     "no_shared_storage",
+    "output_logit_softcapping",
     "tokenizer_name_or_path",
     "use_fused_rmsnorm",
     "use_fused_rotary_pos_emb",

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 
 from megatron_npu import compat
 from megatron_npu.log import notice
+from megatron_npu.settings import exclusions
 from megatron_npu.settings.check import is_interleaved
 from megatron_npu.settings.mindspeed.spellings import Given
 from megatron_npu.settings.options import get
@@ -26,7 +27,11 @@ def _is_met(what: str, needs: Needs) -> bool:
 
 def tensor_parallel(args: Namespace, given: Given) -> None:
     is_split = args.sequence_parallel and args.tensor_model_parallel_size > 1
-    if _is_met("The overlap of tensor-parallel GEMMs", {"sequence parallelism": is_split}):
+    needs = {
+        "sequence parallelism": is_split,
+        "no --deterministic-mode": not args.deterministic_mode,
+    }
+    if _is_met("The overlap of tensor-parallel GEMMs", needs):
         args.tp_comm_overlap = True
 
 
@@ -85,6 +90,10 @@ def _of_the_combined_schedule(args: Namespace) -> Needs:
             is_recomputed or args.recompute_mlp_num_layers
         ),
         "no overlap within the layer": not within,
+        "Megatron 0.16 beside --overlap-grad-reduce and a weight that is used twice": not (
+            exclusions.REDUCING_TIED_WEIGHTS.found_in(args)
+            or exclusions.REDUCING_UNDER_MTP.found_in(args)
+        ),
         "at most one MTP layer": predictions <= 1,
         "pipeline parallelism beside MTP": is_pipelined
         or not (predictions and compat.COMBINED_MTP_NEEDS_STAGES),

@@ -31,15 +31,12 @@ def _config_switch(name: str, help: str) -> Option:
     return Option(name, bool, default=False, help=help)
 
 
+def _model_number(name: str, help: str) -> Option:
+    return Option(name, float, default=None, parse=positive_number, defines_model=True, help=help)
+
+
 def _multiplier(name: str, what: str) -> Option:
-    return Option(
-        name,
-        float,
-        default=None,
-        parse=positive_number,
-        defines_model=True,
-        help=f"Multiply {what} by this.",
-    )
+    return _model_number(name, f"Multiply {what} by this.")
 
 
 def _recomputation(kind: str, what: str) -> tuple[Option, Option]:
@@ -288,6 +285,29 @@ OPTIONS = {
         ),
         _multiplier("embedding_multiplier_scale", "the word embedding"),
         _multiplier("output_multiplier_scale", "the logits"),
+        _model_number("output_logit_softcapping", "Turn each logit x into c * tanh(x / c)."),
+        _model_number(
+            "sliding_window_rotary_base",
+            "The layers with a sliding window use this base for RoPE, and no scaling, as Gemma "
+            "3's do.",
+        ),
+        _model_number(
+            "mla_norm_epsilon", "The epsilon of MLA's two norms, if it is not --norm-epsilon."
+        ),
+        _model_switch(
+            "mla_plain_query",
+            "Without --q-lora-rank, give MLA's queries no norm, as in DeepSeek-V2-Lite. From 0.19 "
+            "Megatron's --qk-layernorm puts a second norm before their projection.",
+        ),
+        Option(
+            "moe_router_group_score_topk",
+            int,
+            default=None,
+            parse=positive_whole_number,
+            defines_model=True,
+            help="Score a group of experts by the sum of this many of its best. Megatron takes "
+            "--moe-router-topk / --moe-router-group-topk of them.",
+        ),
         _model_switch(
             "add_rmsnorm_offset", "Make RMSNorm's gain 1 + w, as --apply-layernorm-1p does."
         ),
@@ -387,6 +407,19 @@ OPTIONS = {
             default=True,
             help="Under FSDP with --calculate-per-token-loss, divide the gradients by the "
             "number of tokens.",
+        ),
+        _run_switch(
+            "enable_mg2hf_convert",
+            "When training ends, export its last checkpoint to Hugging Face's format, into a "
+            "folder mg2hf_iterationN.",
+        ),
+        Option(
+            "hf_save_dir",
+            str,
+            default=None,
+            parse=folder_path,
+            in_config=False,
+            help="Where --enable-mg2hf-convert makes that folder, if not in --save.",
         ),
         _run_switch(
             "get_dist_model_load_from_pt",

@@ -55,6 +55,8 @@ ON_TWO_RANKS = {
     "overlap within a recomputed layer": f"{SHARED} --moe-alltoall-overlap-comm {FULL}",
     "overlap within a layer with TP": f"{SHARED} --moe-alltoall-overlap-comm {TP} "
     "--expert-tensor-parallel-size 1",
+    "shared experts in the routed ones' bucket": f"{SHARED} --expert-model-parallel-size 1 "
+    "--moe-shared-expert-overlap --ddp-bucket-size 40000",
     "overlap between micro-batches": f"{SHARED} --moe-fb-overlap {RECOMPUTATION}",
     "overlap between recomputed micro-batches": f"{SHARED} --moe-fb-overlap {FULL}",
     "MTP's fused loss": f"{OVERLAP} --mtp-num-layers 1 --mtp-mem-efficient-logits",

@@ -1,6 +1,7 @@
 """Runs that keep activations on the host, or recompute some, train exactly as others do."""
 
 import functools
+import importlib
 import re
 from unittest import mock
 
@@ -11,10 +12,11 @@ from megatron_npu.features import fused_loss
 from tests.features.test_expert_overlap import BETWEEN, MLA, MOE, OVERLAPPED_DDP, ROUNDING, WITHIN
 from tests.harness import workload
 from tests.harness.job import Job
+from tests.harness.pretraining import printed_and_weights
 from tests.harness.watching import train
 from tests.skips import needs_training
 from tests.training.runs import under_each_script
-from tests.training.scripts import STYLES, pretrain_forked
+from tests.training.scripts import SMALL, STYLES, data_flags, pretrain_forked
 
 pytestmark = needs_training
 offloads = pytest.mark.releases(since="0.16", reason="has fine-grained offloading")
@@ -169,3 +171,35 @@ def test_its_right_guesses_are_counted_in_chunks():
     counts = acceptances(is_fused=True)
     assert counts == acceptances(is_fused=False)
     assert sum(right for right, _ in counts) > 0
+
+
+@pytest.mark.exhaustive
+@pytest.mark.releases(since="0.19", reason="has the flag")
+def test_swapping_follows_a_batch_that_grows(pretrainers):
+    def offloads(flags):
+        small = f"{SMALL.replace('--global-batch-size 4', '')} {STYLES['llama']}"
+        flags += f" {data_flags()} {SWAP} --pipeline-model-parallel-size 2 --eval-iters 0"
+        return pretrainers.call(
+            offloads_in_the_last_step, flags, small.replace("iters 4", "iters 6")
+        )
+
+    assert offloads("--step-batch-size-schedule 0:4,256:16") == offloads("--global-batch-size 16")
+
+
+def offloads_in_the_last_step(flags, small):
+    from megatron.training import training
+
+    handler, step = importlib.import_module(MODULE).ChunkOffloadHandler, training.train_step
+
+    def counting_anew(*args, **kwargs):
+        offload.reset_mock()
+        return step(*args, **kwargs)
+
+    with (
+        mock.patch.object(
+            handler, "offload", autospec=True, side_effect=handler.offload
+        ) as offload,
+        mock.patch.object(training, "train_step", counting_anew),
+    ):
+        printed_and_weights(flags, small=small)
+    return offload.call_count

@@ -26,6 +26,9 @@ def all_families() -> dict[str, Family]:
 def family_of(config: Config) -> Family:
     """Return the family that a config.json names, or refuse an architecture that has none."""
     families, model_type = all_families(), config.get("model_type")
+    for family in families.values():
+        if model_type and model_type == family.multimodal_type:
+            return family
     if not isinstance(model_type, str) or model_type not in families:
         raise UnsupportedError(
             f"The architecture {model_type!r} is not supported. These are: {', '.join(families)}."

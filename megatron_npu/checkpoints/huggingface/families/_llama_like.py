@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from megatron_npu.checkpoints.huggingface import modules
+from megatron_npu.checkpoints.huggingface import modules, rope
 from megatron_npu.checkpoints.huggingface.family import Config, Family, ParsedConfig, refuse
 from megatron_npu.checkpoints.huggingface.links import Link
 from megatron_npu.checkpoints.layer_keys import is_moe_layer
@@ -28,13 +28,7 @@ FIELDS = {
 }
 # For the families in which one field switches the biases of all of attention's projections.
 ATTENTION_BIAS = {"add_qkv_bias": "attention_bias", "add_dense_bias": "attention_bias"}
-
-# Megatron's scaling of RoPE has Llama 3.1's constants built in.
-_LLAMA3_CONSTANTS = {
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 8192,
-}
+_FULL, _SLIDING = "full_attention", "sliding_attention"
 
 
 class LlamaLike(Family):
@@ -44,49 +38,57 @@ class LlamaLike(Family):
     activation_field = "hidden_act"
     activations: ClassVar = {"silu": {"swiglu": True}}
     layer_prefix = "model.layers.{}."
+    # Whether RoPE may turn only a part of each head.
+    has_partial_rope = False
+    # Whether `sliding_window` is for "all" layers, or "by layer" as `layer_types` says, if at all.
+    windows: ClassVar[str | None] = None
+    mlp_norm_name = "post_attention_layernorm"
+    fc1_names: ClassVar[tuple[str, ...]] = ("mlp.gate_proj", "mlp.up_proj")
 
     def read_config(self, config: ParsedConfig) -> Architecture:
-        return super().read_config(config) | self.read_rope(config)
+        return super().read_config(config) | self.read_rope(config) | self._read_windows(config)
 
     def write_config(self, arguments: Architecture, config: Config) -> None:
         super().write_config(arguments, config)
-        if arguments["position_embedding_type"] == "rope":
-            self.write_rope(arguments, config)
+        if arguments["position_embedding_type"] in ("rope", "yarn"):
+            rope.write(arguments, config)
+            if self.has_partial_rope:
+                config["partial_rotary_factor"] = arguments["rotary_percent"]
+        if self.windows:
+            self._write_windows(arguments, config)
 
     def read_rope(self, config: ParsedConfig) -> Architecture:
-        """Return the arguments for RoPE that is plain, scaled linearly, or scaled as Llama 3.1's.
-
-        Transformers 5 has all of RoPE's settings in `rope_parameters`. Transformers 4 has only the
-        scaling in `rope_scaling`, and the rest in fields of their own.
-        """
-        settings = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None)
-        rope = dict(settings or {})
-        share = rope.get("partial_rotary_factor", getattr(config, "partial_rotary_factor", 1))
-        if share != 1:
+        settings = rope.settings_of(config)
+        arguments = rope.read(settings, config.max_position_embeddings)
+        if (share := settings["partial_rotary_factor"]) == 1:
+            return arguments
+        # Megatron's YaRN turns whole heads, and pairs no neighbouring channels.
+        if not self.has_partial_rope or rope.kind_of(settings) == "yarn":
             refuse("partial_rotary_factor", share)
-        arguments = {"rotary_base": rope.get("rope_theta") or config.rope_theta}
-        kind = rope.get("rope_type", rope.get("type", "default"))
-        has_llama3_constants = all(rope.get(k) == value for k, value in _LLAMA3_CONSTANTS.items())
-        if kind == "llama3" and has_llama3_constants:
-            arguments["use_rope_scaling"] = True
-            arguments["rope_scaling_factor"] = rope["factor"]
-        elif kind == "linear":
-            arguments["rotary_seq_len_interpolation_factor"] = rope["factor"]
-        elif kind != "default":
-            refuse("rope_scaling", rope)
-        return arguments
+        return arguments | {"rotary_percent": share}
 
-    def write_rope(self, arguments: Architecture, config: Config) -> None:
-        """Set RoPE's fields as Transformers 4 has them, since Transformers 5 reads those too."""
-        scaling = None
-        if arguments["use_rope_scaling"]:
-            factor = arguments["rope_scaling_factor"]
-            scaling = {"rope_type": "llama3", "factor": factor, **_LLAMA3_CONSTANTS}
-        elif factor := arguments["rotary_seq_len_interpolation_factor"]:
-            scaling = {"rope_type": "linear", "factor": float(factor)}
-        config.pop("rope_parameters", None)
-        config["rope_theta"] = arguments["rotary_base"]
-        config["rope_scaling"] = scaling
+    def _read_windows(self, config: ParsedConfig) -> Architecture:
+        """Transformers counts the query's own position in a window, and Megatron does not."""
+        if not self.windows:
+            return {}
+        size, kinds = config.sliding_window, [_SLIDING]
+        if self.windows == "by layer":
+            kinds = getattr(config, "layer_types", None) or ([] if size else [_FULL])
+            if not kinds or set(kinds) - {_FULL, _SLIDING}:
+                refuse("layer_types", kinds)
+        has_window = [int(kind == _SLIDING) for kind in kinds]
+        if not (size and any(has_window)):
+            return {}
+        by_layer = {} if all(has_window) else {"window_attn_skip_freq": has_window}
+        return {"sliding_window": size - 1} | by_layer
+
+    def _write_windows(self, arguments: Architecture, config: Config) -> None:
+        window = arguments["sliding_window"]
+        config["sliding_window"] = None if window is None else window + 1
+        if self.windows == "by layer":
+            everywhere = [window is not None] * arguments["num_layers"]
+            has_window = arguments["window_attn_skip_freq"] or everywhere
+            config["layer_types"] = [_SLIDING if each else _FULL for each in has_window]
 
     def outer_links(self, model: Architecture) -> list[Link]:
         return [
@@ -115,8 +117,8 @@ class LlamaLike(Family):
         """The weights of a dense layer's MLP, and of the norm before it."""
         return modules.dense_mlp(
             model,
-            input_norm="post_attention_layernorm",
-            fc1=("mlp.gate_proj", "mlp.up_proj"),
+            input_norm=self.mlp_norm_name,
+            fc1=self.fc1_names,
             fc2="mlp.down_proj",
         )
 

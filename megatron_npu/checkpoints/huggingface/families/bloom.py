@@ -28,6 +28,17 @@ class Bloom(Family):
         "hidden_dropout": "hidden_dropout",
     }
     required_values: ClassVar = {"apply_residual_connection_post_layernorm": False}
+    # Most are left over from the Megatron that trained BLOOM, and Transformers ignores them.
+    known_fields = (
+        "attention_softmax_in_fp32",
+        "bias_dropout_fusion",
+        "masked_softmax_fusion",
+        "n_embed",
+        "offset_alibi",
+        "skip_bias_add",
+        "skip_bias_add_qkv",
+        "slow_but_exact",
+    )
     layer_prefix = "transformer.h.{}."
 
     def outer_links(self, model: Architecture) -> list[Link]:

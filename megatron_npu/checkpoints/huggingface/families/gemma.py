@@ -28,6 +28,7 @@ class Gemma(LlamaLike):
         "gelu": EXACT_GELU,
     }
     required_values: ClassVar = {"use_bidirectional_attention": False}
+    known_fields: ClassVar[tuple[str, ...]] = ("hidden_activation",)  # which Transformers ignores
 
 
 FAMILY = Gemma(order=6)

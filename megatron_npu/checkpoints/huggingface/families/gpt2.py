@@ -30,6 +30,7 @@ class Gpt2(Family):
         "gelu_pytorch_tanh": TANH_GELU,
         "gelu": EXACT_GELU,
     }
+    known_fields = ("reorder_and_upcast_attn",)
     required_values: ClassVar = {
         "add_cross_attention": False,
         "scale_attn_by_inverse_layer_idx": False,

@@ -4,7 +4,6 @@ from typing import ClassVar
 
 from megatron_npu.checkpoints.huggingface import modules
 from megatron_npu.checkpoints.huggingface.families._llama_like import FIELDS, LlamaLike
-from megatron_npu.checkpoints.huggingface.family import Config, ParsedConfig
 from megatron_npu.checkpoints.huggingface.links import Link
 from megatron_npu.settings.architecture import Architecture
 
@@ -20,17 +19,7 @@ class Mixtral(LlamaLike):
         "moe_ffn_hidden_size": "intermediate_size",
     }
     required_values: ClassVar = {"router_jitter_noise": 0}
-
-    def read_config(self, config: ParsedConfig) -> Architecture:
-        arguments = super().read_config(config)
-        if config.sliding_window is not None:  # Transformers counts the query's own position
-            arguments["sliding_window"] = config.sliding_window - 1
-        return arguments
-
-    def write_config(self, arguments: Architecture, config: Config) -> None:
-        super().write_config(arguments, config)
-        window = arguments["sliding_window"]
-        config["sliding_window"] = None if window is None else window + 1
+    windows = "all"
 
     def moe_links(self, model: Architecture) -> list[Link]:
         return modules.moe_mlp(

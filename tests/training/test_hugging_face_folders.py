@@ -1,0 +1,179 @@
+"""Each family trains straight from its Hugging Face folder, in each layout, and goes back."""
+
+import copy
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.checkpoints import families
+from tests.checkpoints.families import (
+    SETTINGS,
+    assert_logits,
+    assert_same_bits,
+    convert,
+    converted,
+    our_logits,
+    publish,
+    published,
+    reference,
+    tensors_in,
+)
+from tests.checkpoints.test_families import norm_of_the_gradients, with_tensors
+from tests.skips import needs_training
+from tests.training.runs import observe, under_each_script
+from tests.training.test_converted_models import LORA, with_peft
+
+pytestmark = needs_training
+
+LAYOUTS = {
+    "TP": "--tensor-model-parallel-size 2 --sequence-parallel",
+    "PP": "--pipeline-model-parallel-size 2",
+    "EP": "--expert-model-parallel-size 2 --moe-grouped-gemm --moe-token-dispatcher-type alltoall",
+}
+LATER = [name for name in SETTINGS if name not in families.FIRST]
+
+
+def has_experts(family):
+    return any("experts" in field for field in SETTINGS[family])
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    """One document, so that each sample is the same tokens. Return its flags, and those tokens."""
+    from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+
+    prefix = tmp_path_factory.mktemp("data") / "text"
+    tokens = families.TOKENS.flatten()[:32] % 313  # which is Qwen2's padding, and has no loss
+    builder = IndexedDatasetBuilder(f"{prefix}.bin")
+    builder.add_document(tokens, [32])
+    builder.finalize(f"{prefix}.idx")
+    return f"--data-path {prefix} --use-checkpoint-args", torch.cat([tokens, tokens[:1]])[None]
+
+
+def flags_of(family, layout):
+    is_biased = family == "gpt_oss" and layout == "TP"  # Megatron splits no experts with biases
+    return LAYOUTS[layout] + " --expert-tensor-parallel-size 1" * is_biased
+
+
+def check_a_step(pool, data, folder, flags, script=None):
+    (data_flags, tokens), theirs = data, reference(folder).requires_grad_()
+    loss = F.cross_entropy(theirs(tokens[:, :-1]).logits.mT, tokens[:, 1:])
+    loss.backward()
+    outcome = observe(pool, f"{data_flags} {flags}", script=script)
+    assert outcome.logged() == pytest.approx([loss.item()], abs=1e-4)
+    assert outcome.grad_norms == pytest.approx([norm_of_the_gradients(theirs)], rel=1e-4)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@families.each(LATER, quick=["deepseek_v3"])
+@pytest.mark.variations("deepseek_v3-PP")
+def test_the_loss_and_the_gradient_are_transformers(pretrainers, data, tmp_path, family, layout):
+    flags = flags_of(family, layout)
+    if layout == "EP" and not has_experts(family):
+        flags = "--context-parallel-size 2"
+    flags += f" --load {published(family)} --lr 0 --moe-router-bias-update-rate 0"
+    flags += f" --save {tmp_path} --save-interval 1 --enable-mg2hf-convert"
+    check_a_step(pretrainers, data, published(family), flags)
+    assert_same_bits(tmp_path / "mg2hf_iteration1", published(family))
+
+
+@pytest.mark.exhaustive
+@under_each_script
+@pytest.mark.parametrize("impl", ["transformer_engine", "local"])
+@families.each(["deepseek_v3", "gpt_oss", "gemma3_text", "qwen2_moe", "glm4"])
+def test_from_a_converted_checkpoint(pretrainers, data, family, impl, script):
+    flags = f"--load {converted(family)} --transformer-impl {impl} {flags_of(family, 'TP')}"
+    check_a_step(pretrainers, data, published(family), flags, script)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("flags", ["--use-torch-fsdp2", "--ckpt-format torch"])
+def test_other_formats_start_from_a_folder_and_export(pretrainers, data, tmp_path, flags):
+    flags += f" --pretrained-checkpoint {published('mistral')} --lr 0 --enable-hf2mg-convert"
+    flags += f" --load {tmp_path}/run --save {tmp_path}/run --save-interval 1"
+    flags += f" --enable-mg2hf-convert --hf-save-dir {tmp_path}/exports"
+    check_a_step(pretrainers, data, published("mistral"), flags)
+    assert_same_bits(tmp_path / "exports/mg2hf_iteration1", published("mistral"))
+
+
+@families.each(LATER, quick=["gpt_oss"])
+def test_its_adapters_load_in_peft(pretrainers, data, tmp_path, family):
+    targets = LORA.replace("--lora-r 8", "")
+    if "kv_lora_rank" in SETTINGS[family]:
+        queries = "q_down_proj linear_q_up_proj" if SETTINGS[family]["q_lora_rank"] else "q_proj"
+        targets = targets.replace("qkv", f"kv_down_proj linear_kv_up_proj linear_{queries}")
+    flags = f"{data[0]} --load {published(family)} {targets} --lora-r 4 {flags_of(family, 'TP')}"
+    flags += f" --train-iters 2 --save {tmp_path}/run --save-interval 2 --moe-grouped-gemm"
+    assert not observe(pretrainers, flags).error
+    logits = our_logits(tmp_path / "run")
+    assert abs(logits - our_logits(published(family))).max() > 0.05
+    assert_logits(logits, with_peft(published(family), convert(tmp_path / "run", tmp_path / "a")))
+    assert_logits(logits, reference(convert(tmp_path / "run", tmp_path / "merged", "--merge")))
+
+
+def with_a_prediction_layer(family, folder, has_copies=True):
+    """Return a model of three layers, and one in which the third is the MTP layer."""
+    three = publish(family, SETTINGS[family] | {"num_hidden_layers": 3}, folder / "three")
+    tensors = tensors_in(three)
+    own = {f"{name}.weight": 1 + 0.1 * torch.randn(64) for name in ("enorm", "hnorm")}
+    own["shared_head.norm.weight"] = 1 + 0.1 * torch.randn(64)
+    own["eh_proj.weight"] = 0.1 * torch.randn(64, 128)
+    if has_copies:
+        own["embed_tokens.weight"] = tensors["model.embed_tokens.weight"]
+        own["shared_head.head.weight"] = tensors["lm_head.weight"]
+    tensors |= {f"model.layers.2.{name}": x for name, x in own.items()}
+    sizes = {"num_hidden_layers": 2, "num_nextn_predict_layers": 1}
+    return reference(three), own, with_tensors(three, folder / "mtp", tensors, **sizes)
+
+
+def prediction_loss(three, own, tokens):
+    """As DeepSeek-V3's report defines it, on Transformers' decoder layers."""
+    body, norm = three.model, functools.partial(F.rms_norm, normalized_shape=(64,), eps=0.03)
+    layers, final_norm = body.layers, body.norm
+    body.layers, body.norm = layers[:2], final_norm
+    hidden = body(tokens[:, :-2], use_cache=False).last_hidden_state
+    following = norm(body.embed_tokens(tokens[:, 1:-1]), weight=own["enorm.weight"])
+    joined = torch.cat([following, norm(hidden, weight=own["hnorm.weight"])], dim=2)
+    body.layers, body.norm = layers[2:], torch.nn.Identity()
+    hidden = body(inputs_embeds=joined @ own["eh_proj.weight"].t(), use_cache=False)[0]
+    logits = three.lm_head(norm(hidden, weight=own["shared_head.norm.weight"]))
+    return F.cross_entropy(logits.mT, tokens[:, 2:]).item()
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [("glm4_moe", "PP"), pytest.param("deepseek_v3", "EP", marks=pytest.mark.exhaustive)],
+)
+def test_the_prediction_layer_trains_and_goes_back(pretrainers, data, tmp_path, family, layout):
+    three, own, folder = with_a_prediction_layer(family, tmp_path, has_copies=layout == "EP")
+    assert_same_bits(convert(convert(folder, tmp_path / "ours"), tmp_path / "back"), folder)
+    flags = f"{data[0]} {LAYOUTS[layout]} --lr 0 --moe-router-bias-update-rate 0"
+    for number, source in enumerate((folder, tmp_path / "ours")):
+        saved = tmp_path / f"run{number}"
+        outcome = observe(pretrainers, f"{flags} --load {source} --save {saved} --save-interval 1")
+        expected = prediction_loss(copy.deepcopy(three), own, data[1])
+        assert outcome.logged("mtp_1 loss") == pytest.approx([expected], abs=1e-4)
+        assert_same_bits(convert(saved, tmp_path / f"back{number}"), folder)
+
+
+@pytest.mark.host
+def test_a_config_may_name_a_prediction_layer_that_has_no_weights(tmp_path, notices):
+    assert '_layers": 1' in (published("glm4_moe") / "config.json").read_text()
+    convert(published("glm4_moe"), tmp_path / "ours")
+    assert any("no weights for its 1 MTP layers" in notice for notice in notices())
+
+
+@pytest.mark.host
+def test_a_run_that_would_misread_a_folder_or_fail_to_export_is_refused(pretrainers, data):
+    folder = published("mistral")
+    cases = {
+        f"--load {folder} --save {folder} --save-interval 1": "holds a Hugging Face model",
+        f"--load {folder} --ffn-hidden-size 64": "linear_fc2.weight of the shape [64, 64]",
+        f"--load {folder} --enable-mg2hf-convert": "needs --save",
+        f"--load {folder} --enable-mg2hf-convert --save x --save-interval 1 "
+        "--output-multiplier-scale 2": "lacks output_multiplier_scale",
+    }
+    for flags, message in cases.items():
+        assert message in observe(pretrainers, f"{data[0]} {flags}").error

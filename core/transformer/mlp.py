@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from megatron_npu.layers.gelu import use_exact_gelu
+from megatron_npu.layers.gelu import geglu_in_one_step, use_exact_gelu
 from megatron_npu.ops.grouped_matmul import as_stack
-from megatron_npu.patching import Patcher
+from megatron_npu.patching import Patcher, shadowing
 
 if TYPE_CHECKING:
     from megatron.core.dist_checkpointing.mapping import ShardedTensorFactory
@@ -20,7 +20,14 @@ if TYPE_CHECKING:
 def mlp_init(original: Callable[..., None], self: MLP, *args: Any, **kwargs: Any) -> None:
     """Build the MLP, and choose its GELU."""
     original(self, *args, **kwargs)
+    self.as_one_activation = geglu_in_one_step(self)
     use_exact_gelu(self)
+
+
+def forward(original: Callable[..., Any], self: MLP, *args: Any, **kwargs: Any) -> Any:
+    """Run the MLP. Megatron would split a GeGLU's input, so it is shown no gate meanwhile."""
+    with shadowing(self, **vars(self).get("as_one_activation", {})):
+        return original(self, *args, **kwargs)
 
 
 def apply_swiglu_sharded_factory(
@@ -49,3 +56,4 @@ def patch(patcher: Patcher) -> None:
         mlp_init,
         why="On an NPU F.gelu silently computes the tanh form",
     )
+    patcher.wrap("megatron.core.transformer.mlp.MLP.forward", forward, why="GeGLU is one kernel")

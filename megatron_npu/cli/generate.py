@@ -23,7 +23,7 @@ _SETTINGS = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("checkpoint", type=Path, help="a torch_dist checkpoint, or a LoRA run's --save")
+    add("checkpoint", type=Path, help="a checkpoint, a Hugging Face folder or an adapter")
     add("--prompt", required=True, help="the text to continue")
     add("--chat", action="store_true", help="put the prompt in the chat template, as a user's turn")
     add("--do-sample", action="store_true", help="sample tokens, in place of greedy decoding")

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch.nn.functional as F
 
-from megatron_npu.ops.gelu import exact_gelu
+from megatron_npu.ops.gelu import exact_gelu, geglu
 from megatron_npu.settings import options
+from megatron_npu.settings.fusions import has_altered_glu
 
 if TYPE_CHECKING:
     from megatron.core.transformer import MegatronModule, TransformerConfig
@@ -38,3 +39,18 @@ def use_exact_gelu(mlp: MegatronModule) -> None:
     if mlp.config.gated_linear_unit:  # the gate reads the config, which other modules share
         mlp.config = copy.copy(mlp.config)
         mlp.config.activation_func = gelu
+
+
+def geglu_in_one_step(mlp: MegatronModule) -> dict[str, Any]:
+    """Return the attributes with which an MLP passes both halves to our GeGLU, if it may.
+
+    Call this before `use_exact_gelu`.
+    """
+    config = mlp.config
+    is_geglu = config.gated_linear_unit and config.activation_func is F.gelu
+    is_plain = not (config.bias_activation_fusion or has_altered_glu(config))
+    if not (is_geglu and is_plain and options.fuses(config, "gelu")):
+        return {}
+    ungated = copy.copy(config)
+    ungated.gated_linear_unit = False
+    return {"config": ungated, "activation_func": functools.partial(geglu, tanh=config.gelu_tanh)}

@@ -45,7 +45,7 @@ OPERATORS = {
             option="use_fused_swiglu",
             config_switch="bias_activation_fusion",
         ),
-        Operator("gelu", kernels=("npu_gelu",)),
+        Operator("gelu", kernels=("npu_gelu", "npu_geglu")),
         Operator(
             "rotary",
             kernels=("npu_rotary_mul",),

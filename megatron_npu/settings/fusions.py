@@ -21,7 +21,7 @@ SWITCHES = {
     if operator.config_switch is not None
 }
 
-_ALTERED_SWIGLU = (
+_ALTERED_GLU = (
     "glu_linear_offset",
     "activation_func_clamp_value",
     "activation_func_tanh_clamp_scale",
@@ -54,6 +54,11 @@ def fuses_rope(config: "TransformerConfig") -> bool:
     return asked is not False and options.fuses(config, "rotary")
 
 
+def has_altered_glu(config: "TransformerConfig") -> bool:
+    """Whether the GLU is clamped or offset, which no kernel with a backward pass computes."""
+    return any(getattr(config, name, None) for name in _ALTERED_GLU)
+
+
 def _earlier_choices(config: "TransformerConfig") -> dict[str, tuple[bool | None, bool | None]]:
     """Return, for each switch, what was asked for and what we chose the last time."""
     return vars(config).get("_fusion_choices", {})
@@ -74,7 +79,7 @@ def _activation_fusion(config: "TransformerConfig", asked: bool | None, is_allow
     if config.geglu or config.gelu_tanh:  # these name the form of GELU that they want
         return False
     is_swiglu = config.gated_linear_unit and config.activation_func is F.silu
-    if not is_swiglu or any(getattr(config, name, None) for name in _ALTERED_SWIGLU):
+    if not is_swiglu or has_altered_glu(config):
         return bool(asked)  # here the switch changes the maths
     return asked is not False and is_allowed
 

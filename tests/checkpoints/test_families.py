@@ -30,6 +30,7 @@ from tests.checkpoints.families import (
     tensors_in,
 )
 from tests.skips import release_in
+from tests.support import Calls
 
 
 def norm_of_the_gradients(model):
@@ -170,3 +171,11 @@ def test_each_rank_reads_only_its_part(ranks, layout):
     whole = sum(x.nbytes for x in tensors_in(published("qwen3_moe")).values())
     for size in ranks(2).call_all(bytes_read, published("qwen3_moe"), layout):
         assert 0.49 * whole < size < 0.51 * whole
+
+
+@pytest.mark.npu
+def test_gemmas_mlp_is_one_kernel(model_parallel):
+    model = load_model(StoredModel(converted("gemma")), torch.float32).requires_grad_()
+    with Calls() as calls:
+        model(TOKENS.cuda(), None, None).sum().backward()
+    assert {"npu_geglu", "npu_geglu_grad"} <= calls.npu

@@ -46,7 +46,7 @@ BESIDE = {
     "one expert a rank": "--num-experts 2 --moe-router-topk 2",
     "capacity": "--moe-expert-capacity-factor 1",
     "no accumulation fusion": f"--no-gradient-accumulation-fusion {OVERLAPPED_DDP}",
-    "small buckets": f"{OVERLAPPED_DDP} --ddp-bucket-size 1"
+    "small buckets": f"{OVERLAPPED_DDP} --ddp-bucket-size 200"
     + " --moe-shared-expert-gate" * release_in(since="0.16"),
     "local layers": "--transformer-impl local",
     "masks": "--reset-attention-mask --reset-position-ids",

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from megatron_npu.ops.gelu import exact_gelu
+from megatron_npu.ops.gelu import exact_gelu, geglu
 from megatron_npu.ops.swiglu import swiglu
 from tests.support import DEVICE, FLOATS, check_against_fp64
 
@@ -63,3 +63,14 @@ def test_exact_gelu(dtype):
     x = torch.randn(6, 40).to(dtype)
     check_against_fp64(exact_gelu, gelu_formula, x, kernels=("npu_gelu", "npu_gelu_backward"))
     check_against_fp64(lambda x: exact_gelu(x, fused=False), gelu_formula, x)
+
+
+@pytest.mark.parametrize("tanh", [False, True])
+def test_geglu(tanh):
+    def formula(x):
+        a, b = x.chunk(2, -1)
+        approximate = a * (1 + torch.tanh((2 / torch.pi) ** 0.5 * (a + 0.044715 * a**3))) / 2
+        return (approximate if tanh else gelu_formula(a)) * b
+
+    kernels = ("npu_geglu", "npu_geglu_grad")
+    check_against_fp64(lambda x: geglu(x, tanh=tanh), formula, torch.randn(6, 40), kernels=kernels)

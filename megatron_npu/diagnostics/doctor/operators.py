@@ -10,7 +10,7 @@ from megatron_npu.diagnostics.doctor.accuracy import compare, error_of, in_each_
 from megatron_npu.diagnostics.doctor.attention import attention_errors, decoding_errors
 from megatron_npu.ops import main_grad, usage
 from megatron_npu.ops.adamw import adamw_
-from megatron_npu.ops.gelu import exact_gelu
+from megatron_npu.ops.gelu import exact_gelu, geglu
 from megatron_npu.ops.grouped_matmul import grouped_linear
 from megatron_npu.ops.groups import Groups
 from megatron_npu.ops.layer_norm import layer_norm
@@ -73,6 +73,14 @@ def _gelu(dtype: torch.dtype) -> Iterator[float]:
     # Below zero the values are small, so that the tanh form would stand out.
     x = torch.linspace(-4, 1, LENGTH * HIDDEN).view(LENGTH, HIDDEN).to(dtype)
     yield compare(exact_gelu, lambda x: x * (1 + torch.erf(x / 2**0.5)) / 2, x)
+
+    def formula(approximate: str, x: Tensor) -> Tensor:
+        gate, up = x.chunk(2, -1)
+        return torch.nn.functional.gelu(gate, approximate=approximate) * up
+
+    both = torch.cat([x, torch.randn_like(x)], -1)
+    for form in ("none", "tanh"):
+        yield compare(partial(geglu, tanh=form == "tanh"), partial(formula, form), both)
 
 
 def _rotary(dtype: torch.dtype) -> Iterator[float]:

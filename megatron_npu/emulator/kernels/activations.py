@@ -1,4 +1,4 @@
-"""SwiGLU and GELU."""
+"""SwiGLU, GELU and GeGLU."""
 
 import math
 
@@ -57,3 +57,36 @@ def npu_gelu_backward(grad_output: Tensor, input: Tensor, approximate: str = "no
     gate, slope = _gelu_gate(input, approximate)
     require_like("grad_output", grad_output, input)
     return (grad_output * (gate + input * slope)).to(input.dtype)
+
+
+def _geglu_halves(x: Tensor, dim: int, approximate: int, left: bool) -> tuple[Tensor, ...]:
+    """The activated half, the other half, and what `_gelu_gate` says of the first."""
+    require(approximate in (0, 1), "approximate", "be 0 or 1")
+    require(x.dim() and x.shape[dim] % 2 == 0, "input", "have an even size along dim")
+    activated, other = x.tensor_split(2, dim)[:: 1 if left else -1]
+    return activated, other, *_gelu_gate(activated, "tanh" if approximate else "none")
+
+
+@kernel
+def npu_geglu(
+    input: Tensor, dim: int = -1, approximate: int = 1, activate_left: bool = False
+) -> tuple[Tensor, Tensor]:
+    activated, other, gate, _ = _geglu_halves(input, dim, approximate, activate_left)
+    return (activated * gate * other).to(input.dtype), (activated * gate).to(input.dtype)
+
+
+@kernel
+def npu_geglu_grad(
+    grad_output: Tensor,
+    input: Tensor,
+    gelu: Tensor,
+    dim: int = -1,
+    approximate: int = 1,
+    activate_left: bool = False,
+) -> Tensor:
+    activated, other, gate, slope = _geglu_halves(input, dim, approximate, activate_left)
+    require_like("grad_output", grad_output, activated)
+    require_like("gelu", gelu, activated)
+    dy = grad_output.float()
+    halves = [dy * other * (gate + activated * slope), dy * gelu]
+    return torch.cat(halves[:: 1 if activate_left else -1], dim).to(input.dtype)

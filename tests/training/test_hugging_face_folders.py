@@ -21,16 +21,17 @@ from tests.checkpoints.families import (
     tensors_in,
 )
 from tests.checkpoints.test_families import norm_of_the_gradients, with_tensors
-from tests.skips import needs_training
+from tests.skips import needs_training, release_in
 from tests.training.runs import observe, under_each_script
 from tests.training.test_converted_models import LORA, with_peft
 
 pytestmark = needs_training
 
+GROUPED = "--moe-grouped-gemm" * release_in(since="0.15")  # before which it needs bf16
 LAYOUTS = {
     "TP": "--tensor-model-parallel-size 2 --sequence-parallel",
     "PP": "--pipeline-model-parallel-size 2",
-    "EP": "--expert-model-parallel-size 2 --moe-grouped-gemm --moe-token-dispatcher-type alltoall",
+    "EP": f"--expert-model-parallel-size 2 {GROUPED} --moe-token-dispatcher-type alltoall",
 }
 LATER = [name for name in SETTINGS if name not in families.FIRST]
 
@@ -105,7 +106,7 @@ def test_its_adapters_load_in_peft(pretrainers, data, tmp_path, family):
         queries = "q_down_proj linear_q_up_proj" if SETTINGS[family]["q_lora_rank"] else "q_proj"
         targets = targets.replace("qkv", f"kv_down_proj linear_kv_up_proj linear_{queries}")
     flags = f"{data[0]} --load {published(family)} {targets} --lora-r 4 {flags_of(family, 'TP')}"
-    flags += f" --train-iters 2 --save {tmp_path}/run --save-interval 2 --moe-grouped-gemm"
+    flags += f" --train-iters 2 --save {tmp_path}/run --save-interval 2 {GROUPED}"
     assert not observe(pretrainers, flags).error
     logits = our_logits(tmp_path / "run")
     assert abs(logits - our_logits(published(family))).max() > 0.05

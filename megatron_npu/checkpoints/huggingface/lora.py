@@ -51,9 +51,9 @@ def write_peft_adapter(stored: StoredModel, links: list[Link], destination: Path
     tensors = {}
     for name, of_each_expert in by_weight.items():
         module = _module_of(name, stacked)
-        a, b = zip(*of_each_expert, strict=True)
-        tensors[f"base_model.model.{module}.lora_A.weight"] = torch.cat(a)
-        tensors[f"base_model.model.{module}.lora_B.weight"] = torch.stack(b, dim=2).flatten(1)
+        each_a, each_b = zip(*of_each_expert, strict=True)
+        tensors[f"base_model.model.{module}.lora_A.weight"] = torch.cat(each_a)
+        tensors[f"base_model.model.{module}.lora_B.weight"] = torch.stack(each_b, 2).flatten(1)
     plain = (name.removesuffix(".weight") for name in by_weight if name not in stacked)
     write_tensors(destination / "adapter_model.safetensors", tensors)
 

@@ -27,7 +27,7 @@ class Gemma(LlamaLike):
         "gelu_new": TANH_GELU,
         "gelu": EXACT_GELU,
     }
-    required_values: ClassVar = {"use_bidirectional_attention": False}
+    required_values: ClassVar[dict[str, object]] = {"use_bidirectional_attention": False}
     known_fields: ClassVar[tuple[str, ...]] = ("hidden_activation",)  # which Transformers ignores
 
 

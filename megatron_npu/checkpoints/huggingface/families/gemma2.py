@@ -20,7 +20,7 @@ class Gemma2(Gemma):
         "output_logit_softcapping": "final_logit_softcapping",
     }
     activation_field = "hidden_activation"
-    known_fields: ClassVar = ("hidden_act", "sliding_window_size")  # other fields' older names
+    known_fields: ClassVar[tuple[str, ...]] = ("hidden_act", "sliding_window_size")  # older names
     windows = "by layer"
     mlp_norm_name = "pre_feedforward_layernorm"
 

@@ -23,7 +23,7 @@ class Gemma3Text(Gemma2):
 
     def read_rope(self, config: ParsedConfig) -> Architecture:
         full = rope.settings_of(config)
-        local = {"rope_theta": getattr(config, "rope_local_base_freq", None)}
+        local: rope.Rope = {"rope_theta": getattr(config, "rope_local_base_freq", None)}
         if "full_attention" in full:  # as Transformers 5 has it
             full, local = full["full_attention"], full["sliding_attention"]
         is_whole = all(each.get("partial_rotary_factor", 1) == 1 for each in (full, local))

@@ -21,6 +21,7 @@ ROOT = Path(__file__).parents[1]
 REQUIREMENTS = ROOT / "tests" / "requirements.txt"
 TORCH = "2.13.0"
 OLDER_TORCH_NPU = ("2.7.1", "2.9.0")
+TEMPLATES = "trl==1.20.0"  # of which the tests read the published chat templates
 TORCH_SOURCES = (
     [f"torch=={TORCH}+cpu"],
     [f"torch=={TORCH}+cpu", "--index-url=https://download.pytorch.org/whl/cpu", "--retries=1"],
@@ -47,6 +48,7 @@ def create_with_torch(environment: Path, *options: str) -> None:
 def add_test_tools(environment: Path, *packages: str) -> None:
     # The tests import a small part of what they install, and Python compiles that when they do.
     pip(environment, "install", "--no-compile", "-r", REQUIREMENTS, *packages)
+    pip(environment, "install", "--no-compile", "--no-deps", TEMPLATES)
     # Without its dependencies: a second Megatron would merge with the one under test.
     pip(environment, "install", "--no-deps", "--editable", ".")
 

@@ -47,15 +47,15 @@ def test_the_tutorial_runs_in_bash(tmp_path):
     # The reader has no torch_npu, and Transformers would import ours.
     site = {"sitecustomize.py": "import sys; sys.modules['torch_npu'] = None"}
     shell = RealShell(tmp_path, PYTHONPATH=before_python_path(write_files(tmp_path / "site", site)))
-    assert len(follow(shell, steps("tutorial.md", "2. Check", "On 8 NPUs"))) == 6
+    assert len(follow(shell, steps("tutorial.md", "2. Check", "On 8 NPUs"))) == 8
 
 
 @pytest.mark.npu
 @pytest.mark.exhaustive
 def test_the_commands_for_npus_run_with_two_ranks(tmp_path):
     shell = RealShell(tmp_path)
-    conversion, _, *data, training, _ = steps("tutorial.md", "3. Convert", "6. Export")
-    follow(shell, [conversion, *data])
+    download, _, data, training, _ = steps("tutorial.md", "3. Get", "6. Export")
+    follow(shell, [download, data])
     shell.run(training.script.partition("torchrun")[0])  # which only sets the flags
     _, one_node, two_nodes = steps("tutorial.md", "On 8 NPUs", "Where to go")
     shorter = " --train-iters 2 --global-batch-size 2"

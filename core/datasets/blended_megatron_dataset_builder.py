@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from megatron.core.datasets.gpt_dataset import GPTDataset
 
-from megatron_npu.data import instruction_dataset, node_builders
-from megatron_npu.features import micro_batch
+from megatron_npu.data import instruction_dataset, node_builders, raw_corpus
+from megatron_npu.features import documents, micro_batch
 from megatron_npu.patching import Patcher
+from megatron_npu.settings.options import parsed_arguments
 
 if TYPE_CHECKING:
     from megatron.core.datasets.blended_megatron_dataset_builder import (
@@ -24,14 +25,19 @@ def builder_init(
     cls: type,
     sizes: list[int | None],
     is_built_on_rank: Callable[[], bool],
+    config: Any,
     *args: Any,
     **kwargs: Any,
 ) -> None:
     """Set the builder up: for conversations, and on every rank, if the run needs that."""
     cls = instruction_dataset.dataset_class(cls)
+    if issubclass(cls, instruction_dataset.InstructionDataset):
+        raw_corpus.tokenize_conversations(parsed_arguments(), config)
+    elif issubclass(cls, GPTDataset):
+        documents.replace_the_dense_mask(config)
     if issubclass(cls, GPTDataset | instruction_dataset.InstructionDataset):
         is_built_on_rank = micro_batch.ranks_that_build(is_built_on_rank)
-    original(self, cls, sizes, is_built_on_rank, *args, **kwargs)
+    original(self, cls, sizes, is_built_on_rank, config, *args, **kwargs)
 
 
 def build(original: Callable[[Any], Any], self: BlendedMegatronDatasetBuilder) -> Any:

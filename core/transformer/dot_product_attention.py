@@ -20,7 +20,7 @@ from torch import Tensor
 
 from megatron_npu import compat
 from megatron_npu.errors import OptionError, UnsupportedError
-from megatron_npu.layers.attention_mask import Masking, Scores, read_mask
+from megatron_npu.layers.attention_mask import Masking, Scores, document_lengths, read_mask
 from megatron_npu.layers.context_parallel import ContextParallel
 from megatron_npu.layers.packed_seq_params import is_packed, read_params, read_unpacked
 from megatron_npu.ops.attention import FULL, Spec, attention
@@ -106,6 +106,9 @@ class DotProductAttention(UpstreamDotProductAttention):
         if is_packed(packed_seq_params):  # as in TE, the lengths take the place of a mask
             return self._packed(query, key, value, causal, packed_seq_params)
 
+        if lengths := document_lengths(attention_mask):
+            return self.by_document(query, key, value, lengths)
+
         queries, batch, heads, _ = query.shape
         # Over a cache Megatron asks for no mask, which is right for a single query only.
         is_cached = self.is_causal and len(key) > queries
@@ -124,6 +127,22 @@ class DotProductAttention(UpstreamDotProductAttention):
         # As upstream, a mask over queries and keys says it all: it may show a prefix whole.
         says_it_all = mask is not None and scores.is_spanned_by(mask)
         return read_mask(mask, scores, causal=causal and not says_it_all, reader=self)
+
+    def by_document(
+        self, query: Tensor, key: Tensor, value: Tensor, lengths: tuple[int, ...]
+    ) -> Tensor:
+        """Attend causally within each document. `lengths` go through the samples in turn."""
+        positions, batch = query.shape[:2]
+        ranks = self.context_parallel.group.size() if self.context_parallel else 1
+        spec, packing = self._spec(causal=True), read_unpacked(positions * ranks, ranks)
+        if len(lengths) == batch:
+            return self._attend(query, key, value, spec, packing).flatten(2)
+        # The packed kernel takes one sample after the other.
+        q, k, v = (x.transpose(0, 1).flatten(0, 1).unsqueeze(1) for x in (query, key, value))
+        packing = Packing(packing.lengths * batch, packing.lengths * batch, lengths)
+        spec = spec if ranks > 1 else spec.packed(lengths, lengths)
+        output = self._attend(q, k, v, spec, packing)
+        return output.reshape(batch, positions, -1).transpose(0, 1).contiguous()
 
     def _packed(
         self, query: Tensor, key: Tensor, value: Tensor, causal: bool, params: PackedSeqParams

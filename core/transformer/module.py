@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from megatron.core.transformer.transformer_config import TransformerConfig
-from torch import nn
+from torch import Tensor, nn
 
 from megatron_npu.backends.determinism import request_deterministic_algorithms
 from megatron_npu.features import fp32_autoencoder, mc2
@@ -44,9 +44,12 @@ def module_init(
 def float16_init(
     original: Callable[..., None], self: Float16Module, config: TransformerConfig, module: nn.Module
 ) -> None:
-    """Cast a model to 16 bits, except for an autoencoder under `ae_float32`."""
+    """Cast a model to 16 bits, except for routers' biases and an `ae_float32` autoencoder."""
     with fp32_autoencoder.left_out(self, config, module):
         original(self, config, module)
+    for router in module.modules():  # before 0.14 its bias would be loaded in 16 bits
+        if isinstance(bias := getattr(router, "expert_bias", None), Tensor):
+            bias.data = bias.data.float()
 
 
 def patch(patcher: Patcher) -> None:

@@ -11,12 +11,14 @@ from megatron_npu.checkpoints.formats import legacy, origin
 from megatron_npu.checkpoints.formats.detection import format_of
 from megatron_npu.checkpoints.formats.torch_dist import Reader, is_checkpoint
 from megatron_npu.checkpoints.formats.torch_file import Files
-from megatron_npu.checkpoints.huggingface.reader import arguments_in, holds_model
+from megatron_npu.checkpoints.huggingface.reader import arguments_in, has_config, holds_model
+from megatron_npu.data.tokenizer import load_tokenizer
 from megatron_npu.errors import CheckpointError, OptionError
 from megatron_npu.files import atomic_folder, files_in
 from megatron_npu.log import is_first_rank, notice
 from megatron_npu.settings import architecture, parser
 from megatron_npu.settings.options import get
+from megatron_npu.settings.resolve import pad_vocabulary
 
 
 def read(folder: Path | None) -> dict[str, Any]:
@@ -72,6 +74,20 @@ def restore_from_hugging_face(args: Namespace, folder: Path) -> None:
         _restore_unless_given(args, name, saved.get(name, 0.0))
 
 
+def adopt_vocabulary(args: Namespace, saved: Mapping[str, Any]) -> None:
+    """Keep the padding out of a folder's softmax also in a run that gives the model's flags."""
+    if not args.valid_vocab_size:
+        args.valid_vocab_size = saved["valid_vocab_size"]
+        vars(args).update(pad_vocabulary(args))
+
+
+def refuse_a_config_without_weights(args: Namespace) -> None:
+    """Such a folder describes a model, which is enough for a rehearsal and not for a run."""
+    first = get(args, "pretrained_checkpoint") or (args.use_checkpoint_args and args.load)
+    if has_config(first) and not holds_model(first):
+        raise CheckpointError(f"{first} has a config.json and no weights. Complete its download.")
+
+
 def _restore_unless_given(args: Namespace, name: str, value: Any) -> None:
     if not hasattr(args, name) and name in architecture.WITHOUT_A_FLAG:
         setattr(args, name, value)
@@ -86,9 +102,13 @@ def _restore_unless_given(args: Namespace, name: str, value: Any) -> None:
 def carry_tokenizer(args: Namespace) -> None:
     """Copy the tokenizer that a loaded checkpoint holds to --save, so that it travels on."""
     source = Path(get(args, "tokenizer_name_or_path") or "")
+    destination = Path(args.save or "", origin.TOKENIZER)
+    is_a_models = source.name and holds_model(source)
+    if is_a_models and args.save and is_first_rank() and not destination.exists():
+        with atomic_folder(destination) as copy:
+            load_tokenizer(args).save_pretrained(copy)
     if not (source.name == origin.TOKENIZER and is_checkpoint(source.parent) and args.save):
         return
-    destination = Path(args.save, origin.TOKENIZER)
     names = files_in(source)
     missing = [name for name in names if not (destination / name).exists()]
     for name in set(names) - set(missing):

@@ -1,14 +1,11 @@
-"""Continue a prompt with a checkpoint's model, or with an adapter and its base."""
+"""Continue prompts with a checkpoint's model, or with an adapter and its base."""
 
 import argparse
-import contextlib
-import logging
-import sys
-import warnings
+import json
 from pathlib import Path
 
-from megatron_npu import exec_adaptation
-from megatron_npu.log import is_first_rank
+from megatron_npu.cli import models
+from megatron_npu.settings import options
 
 # The settings of decoding that take a value. One that is not given keeps the library's default.
 _SETTINGS = {
@@ -22,60 +19,43 @@ _SETTINGS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("checkpoint", type=Path, help="a checkpoint, a Hugging Face folder or an adapter")
-    add("--prompt", required=True, help="the text to continue")
+    models.add_arguments(parser)
+    source, add = parser.add_mutually_exclusive_group(required=True), parser.add_argument
+    source.add_argument("--prompt", help="the text to continue")
+    source.add_argument(
+        "--input",
+        type=Path,
+        metavar="FILE",
+        help="a .txt file of prompts, or records with a prompt or messages. Prints JSON lines",
+    )
     add("--chat", action="store_true", help="put the prompt in the chat template, as a user's turn")
+    options.OPTIONS["enable_thinking"].add_flag(parser, None)
     add("--do-sample", action="store_true", help="sample tokens, in place of greedy decoding")
     for name, (kind, help) in _SETTINGS.items():
         add(f"--{name.replace('_', '-')}", type=kind, default=argparse.SUPPRESS, help=help)
-    add(
-        "--dtype",
-        choices=("float32", "bfloat16", "float16"),
-        help="the precision to compute in (default: the checkpoint's, and float32 on the CPU)",
-    )
-    for parallelism in ("tensor", "pipeline"):
-        add(
-            f"--{parallelism}-model-parallel-size",
-            type=int,
-            default=1,
-            metavar="N",
-            help=f"under torchrun, the number of {parallelism}-parallel ranks (default: 1)",
-        )
-    add("--tokenizer-name-or-path", help="a tokenizer to use in place of the checkpoint's")
-    add("--trust-remote-code", action="store_true", help="run the code that a tokenizer ships")
 
 
 def run(args: argparse.Namespace) -> int:
-    """Print the continuation as it comes, on the first rank. Nothing else goes to stdout."""
+    """Print the text as it comes, on the first rank. Nothing else goes to stdout."""
     settings = {name: getattr(args, name) for name in _SETTINGS if hasattr(args, name)}
     settings["do_sample"] = args.do_sample
-    output = sys.stdout
-    with contextlib.redirect_stdout(sys.stderr):  # Megatron prints its warnings
-        _hide_advice_for_developers()
-        exec_adaptation()
-        from megatron_npu.generation.single_prompt import continue_prompt
+    with models.adapted() as write:
+        from megatron_npu.features.decoding.search import Settings
+        from megatron_npu.generation.prompts import ANSWER_KEY, read_prompts
 
-        pieces = continue_prompt(
-            args.checkpoint,
-            args.prompt,
-            chat=args.chat,
-            settings=settings,
-            dtype=args.dtype,
-            tensor_model_parallel_size=args.tensor_model_parallel_size,
-            pipeline_model_parallel_size=args.pipeline_model_parallel_size,
-            tokenizer_name_or_path=args.tokenizer_name_or_path,
-            trust_remote_code=args.trust_remote_code,
-        )
-        for piece in pieces:
-            if is_first_rank():
-                print(piece, end="", file=output, flush=True)
-    if is_first_rank():
-        print(flush=True)
+        Settings(**settings)  # refuses bad input now, as loading the model takes long
+        prompts = read_prompts(args.input) if args.input else []
+        settings |= {"chat": args.chat, "enable_thinking": args.enable_thinking}
+        with models.loaded(args) as generator:
+            if args.input is None:
+                for piece in generator.stream(args.prompt, **settings):
+                    write(piece)
+                write("\n")
+            contents = [prompt.content for prompt in prompts]
+            texts = generator.generate_many(contents, batch_size=args.batch_size, **settings)
+            for prompt, text in zip(prompts, texts, strict=True):
+                line = json.dumps(
+                    prompt.record | {ANSWER_KEY: text}, ensure_ascii=False, default=str
+                )
+                write(line + "\n")
     return 0
-
-
-def _hide_advice_for_developers() -> None:
-    """Megatron and PyTorch warn of deprecated calls, which this command's user cannot change."""
-    warnings.filterwarnings("ignore", module=r"(megatron|torch)\.")
-    logging.getLogger("megatron").setLevel(logging.ERROR)

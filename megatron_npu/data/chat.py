@@ -1,22 +1,39 @@
-"""Tokenize a conversation with the tokenizer's chat template, and label the answers in it."""
+"""Tokenize a conversation with a chat template, and label the answers in it.
 
-import contextlib
-from collections.abc import Sequence
-from typing import Any
+Each answer is trained on as it would be generated: after the very prompt that the model would see.
+Where the next prompt does not continue that text, the conversation becomes several sequences.
+"""
 
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from megatron_npu.data.chat_template import ChatTemplate, Tools
+from megatron_npu.data.reasoning import Message
 from megatron_npu.errors import DataError
-from megatron_npu.extras import require
 
 # The label of a token that does not count in the loss.
 IGNORED = -100
 # The key by which a message of the assistant's says that it is only context.
 IS_UNTRAINED = "is_untrained"
 
-Message = dict[str, Any]
+
+class Conversation(NamedTuple):
+    """Messages in OpenAI's form, and the tools that they may call."""
+
+    messages: list[Message]
+    tools: Tools = None
 
 
-# One of Transformers' tokenizers. That is an optional dependency, with loose types.
-ChatTokenizer = Any
+class Labelled(NamedTuple):
+    """A sequence of tokens, and as labels those that are learned among `IGNORED`, unshifted."""
+
+    ids: list[int]
+    labels: list[int]
+
+
+class _Text(NamedTuple):
+    text: str
+    answers: list[range]
 
 
 def prefix_of(prefix: str, field: str) -> str:
@@ -27,32 +44,20 @@ def prefix_of(prefix: str, field: str) -> str:
     return f"{prefix}_packed_{field}_document"
 
 
-def encode_chat(tokenizer: ChatTokenizer, messages: list[Message]) -> tuple[list[int], list[int]]:
-    """Return a conversation's tokens, and as labels those of the assistant among `IGNORED`.
-
-    The conversation is tokenized whole, and the answers are located in its text. Tokenizing it turn
-    by turn could give other tokens at the turns' borders than the model sees when it generates.
-    """
-    turns = [
-        i
-        for i, message in enumerate(messages)
-        if message["role"] == "assistant" and not message.get(IS_UNTRAINED)
-    ]
-    messages = [{k: v for k, v in message.items() if k != IS_UNTRAINED} for message in messages]
-    text = _render(tokenizer, messages)
-    answers = [_answer_in(text, tokenizer, messages[: i + 1]) for i in turns]
-    # The template writes its own special tokens.
-    encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    labels = [
-        token if any(start < last <= end for start, end in answers) else IGNORED
-        for token, (_, last) in zip(encoded.input_ids, encoded.offset_mapping, strict=True)
-    ]
-    if all(label == IGNORED for label in labels[1:]):
+def encode_chat(
+    template: ChatTemplate, conversation: Conversation, eod: int | None = None
+) -> list[Labelled]:
+    """Return the fewest sequences that hold each learned turn. `eod` is appended to each."""
+    texts = _texts(template, conversation, borrows_marks=eod is None)
+    sequences = [each for text in texts for each in _tokenized(template.tokenizer, text)]
+    sequences = [each for each in sequences if any(x != IGNORED for x in each.labels[1:])]
+    if not sequences:
         raise DataError(
             "it has no answer to learn. Add a message of the role assistant that is not marked as "
             "untrained, or remove the record"
         )
-    return encoded.input_ids, labels
+    ending = [] if eod is None else [eod]
+    return [Labelled(ids + ending, labels + ending) for ids, labels in sequences]
 
 
 def closing_tokens(tokenizer: Any, labels: Sequence[int]) -> list[int]:
@@ -67,55 +72,54 @@ def closing_tokens(tokenizer: Any, labels: Sequence[int]) -> list[int]:
     return closing[::-1]
 
 
-def parts_left_out(tokenizer: ChatTokenizer) -> set[str]:
-    """Return which of "system" and "reasoning_content" the chat template does not write."""
-    user = {"role": "user", "content": "Hello"}
-    answer = {"role": "assistant", "content": "Hi"}
-    probes = {
-        "system": [{"role": "system", "content": "PROBE"}, user, answer],
-        "reasoning_content": [user, answer | {"reasoning_content": "PROBE"}],
-    }
-    left_out = set()
-    for part, messages in probes.items():
-        with contextlib.suppress(DataError):  # a template that refuses it says so for each record
-            if "PROBE" not in _render(tokenizer, messages):
-                left_out.add(part)
-    return left_out
+def _texts(template: ChatTemplate, conversation: Conversation, borrows_marks: bool) -> list[_Text]:
+    given, tools = conversation
+    messages = [{k: v for k, v in message.items() if k != IS_UNTRAINED} for message in given]
+    learned = [i for i, m in enumerate(given) if m["role"] == "assistant" and IS_UNTRAINED not in m]
+    texts: list[_Text] = []
+
+    def earlier_answers(text: str) -> list[range] | None:
+        """If `text` continues the last of `texts`, it takes that one's place and its answers."""
+        if not texts or not text.startswith(kept := texts[-1].text.removesuffix(ending)):
+            return None
+        *others, last = texts.pop().answers
+        return [*others, range(last.start, len(kept))]
+
+    ending = template.final_ending
+    for i in learned:
+        prompt, reply = template.turn(messages[:i], messages[i], tools)
+        if borrows_marks:
+            reply += template.borrowed_mark(bool(messages[i].get("tool_calls")))
+        answer = range(len(prompt), len(prompt) + len(reply))
+        texts.append(_Text(prompt + reply, [*(earlier_answers(prompt) or ()), answer]))
+    if learned and learned[-1] < len(messages) - 1:
+        whole = template.text(messages, tools)
+        if answers := earlier_answers(whole):
+            texts.append(_Text(whole, answers))
+    return texts
 
 
-def _answer_in(text: str, tokenizer: ChatTokenizer, messages: list[Message]) -> tuple[int, int]:
-    """Return the start and end in `text` of the last message, with the marks that end it."""
-    if len(messages) == 1:
-        raise DataError("it starts with the assistant. Start it with the user or the system")
-    prompt = _render(tokenizer, messages[:-1], add_generation_prompt=True)
-    turn = _render(tokenizer, messages)
-    if text.startswith(prompt) and text.startswith(turn):
-        return len(prompt), len(turn)
-    # Some templates write the last turn differently: with its reasoning, or with a final EOS.
-    answer = messages[-1]["content"].rpartition("</think>")[2].strip()
-    if text.startswith(prompt) and answer in turn:
-        ending, rest = turn[turn.rfind(answer) :], text[len(prompt) :]
-        whitespace = len(rest) - len(rest.lstrip())
-        reasoning = len(turn) - len(ending) - len(prompt)
-        for skipped in (whitespace, reasoning):  # what may lie between the prompt and the answer
-            if rest.startswith(answer, skipped):
-                return len(prompt), len(prompt) + skipped + _common_length(ending, rest[skipped:])
-    raise DataError(
-        "the chat template does not continue its own prompt, so the answers cannot be told from "
-        "the prompts. Pass another with --chat-template"
-    )
+def _tokenized(tokenizer: Any, whole: _Text) -> Iterator[Labelled]:
+    """Tokenize a text whole, since its later prompts are too, and find the answers by offset.
+
+    A token may join a prompt's last line break to the answer's first. The model would never see
+    that one, so such an answer gets a sequence of its own.
+    """
+    text, answers = whole
+    encoded = _encode(tokenizer, text)
+    inside = {at for first, last in encoded.offset_mapping for at in range(first + 1, last)}
+    apart = [span for span in answers if span.start in inside and text[span.start - 1] == "\n"]
+    for span in apart:
+        prompt = _encode(tokenizer, text[: span.start]).input_ids
+        reply = _encode(tokenizer, text[span.start : span.stop]).input_ids
+        yield Labelled(prompt + reply, [IGNORED] * len(prompt) + reply)
+    is_learned = bytearray(len(text) + 1)  # by the offset at which a token ends
+    for span in (span for span in answers if span not in apart):
+        is_learned[span.start + 1 : span.stop + 1] = b"\1" * len(span)
+    pairs = zip(encoded.input_ids, encoded.offset_mapping, strict=True)
+    yield Labelled(encoded.input_ids, [x if is_learned[end] else IGNORED for x, (_, end) in pairs])
 
 
-def _common_length(first: str, second: str) -> int:
-    """The number of characters at their start that two texts have in common."""
-    for position, (a, b) in enumerate(zip(first, second, strict=False)):
-        if a != b:
-            return position
-    return min(len(first), len(second))
-
-
-def _render(tokenizer: ChatTokenizer, messages: list[Message], **settings: Any) -> str:
-    try:
-        return tokenizer.apply_chat_template(messages, tokenize=False, **settings)
-    except (require("jinja2").TemplateError, TypeError) as error:
-        raise DataError(f"the chat template refuses it: {error}") from None
+def _encode(tokenizer: Any, text: str) -> Any:
+    """The template writes its own special tokens."""
+    return tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)

@@ -14,6 +14,8 @@ from megatron_npu.errors import DataError
 
 # The key of the mask [batch, positions] that is True where a batch holds no token.
 IS_PADDING = "is_padding"
+# The key under which a packed sample lists its conversations.
+PACKED = "packed_conversations"
 
 Batch = dict[str, Tensor]
 Sample = Mapping[str, Any]
@@ -33,14 +35,35 @@ class InstructionCollator:
     longest: int
     on_the_left: bool
     marks_padding: bool = False
+    gap: int = 0  # the padding after each conversation of a packed sample
 
     def __call__(self, samples: Sequence[Sample]) -> Batch:
+        if PACKED in samples[0]:
+            return self._packed([sample[PACKED] for sample in samples])
         is_ours = "tokens" in samples[0]
         lengths = [len(sample["tokens" if is_ours else "input_ids"]) for sample in samples]
         length = math.ceil(max(lengths) / self.multiple) * self.multiple
         if is_ours:
             return self._for_megatron(samples, lengths, min(length, self.longest))
         return self._as_transformers(samples, lengths, length)
+
+    def _packed(self, rows: Sequence[Sequence[Sample]]) -> Batch:
+        """Each conversation starts at position 0, and so does the padding that ends a row."""
+        longest = max(sum(len(each["tokens"]) + self.gap for each in row) for row in rows)
+        length = min(math.ceil(longest / self.multiple) * self.multiple, self.longest)
+        nothing = torch.empty(0, dtype=torch.long)
+        filler, joined = {"tokens": nothing, "labels": nothing}, []
+        for row in rows:
+            parts = [self._one(each, len(each["tokens"]) + self.gap) for each in row]
+            parts.append(self._one(filler, length))
+            joined.append(
+                {k: torch.cat([part[k] for part in parts], 1)[:, :length] for k in parts[0]}
+            )
+        return {key: torch.cat([row[key] for row in joined]) for key in joined[0]}
+
+    def _one(self, sample: Sample, length: int) -> Batch:
+        batch = self._for_megatron([sample], [len(sample["tokens"])], length)
+        return batch | {"position_ids": torch.arange(length)[None]}
 
     def _as_transformers(self, samples: Sequence[Sample], lengths: list[int], length: int) -> Batch:
         fillers = {"input_ids": self.pad_token, "labels": IGNORED}

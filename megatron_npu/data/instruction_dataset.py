@@ -1,4 +1,4 @@
-"""A dataset of conversations, one to a sample, whose prompts take no part in the loss."""
+"""A dataset of conversations, one or several to a sample, whose prompts have no loss."""
 
 from __future__ import annotations
 
@@ -15,7 +15,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from megatron_npu.data.chat import IGNORED, prefix_of
+from megatron_npu.data.collation import PACKED
 from megatron_npu.data.index_cache import refuse_an_empty_part
+from megatron_npu.data.packing import Packs
 from megatron_npu.errors import DataError, UnsupportedError
 from megatron_npu.log import notice
 from megatron_npu.settings import options
@@ -37,6 +39,15 @@ class Conversations:
         self.ids, self.labels = (IndexedDataset(path, mmap=mmap) for path in paths)
         if not numpy.array_equal(self.ids.sequence_lengths, self.labels.sequence_lengths):
             raise DataError(f"{paths[1]} is not for {paths[0]}. Preprocess the data again.")
+        marks = prefix_of(prefix, "attention_mask")  # in which MindSpeed numbers what it has packed
+        is_packed = (
+            os.path.isfile(f"{marks}.idx") and IndexedDataset(marks, mmap=False)[0].max() > 1
+        )
+        if is_packed and options.value(options.parsed_arguments(), "pack"):
+            raise DataError(
+                f"{prefix} was packed by MindSpeed, and its conversations would see each other "
+                "here. Give --data-path the raw file."
+            )
 
 
 class InstructionDataset(MegatronDataset):
@@ -45,10 +56,18 @@ class InstructionDataset(MegatronDataset):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         refuse_an_empty_part(self, "conversations", len(self.dataset.ids))
-        usable = self._with_a_target()
-        epochs = math.ceil((self.num_samples or 1) / len(usable)) if len(usable) else 1
+        flags, usable = options.parsed_arguments(), self._with_a_target()
         random = numpy.random.RandomState(self.config.random_seed)
-        self._order = numpy.concatenate([random.permutation(usable) for _ in range(epochs)])
+        self._packs = None
+        if options.value(flags, "pack") and len(usable):
+            self._packs = self._packed(random.permutation(usable), gap_after_each(flags))
+            usable = numpy.arange(len(self._packs))
+        size = len(usable)
+        if options.value(flags, "padded_samples") and self.index_split.name == "train":
+            size += -size % flags.global_batch_size
+        epochs = math.ceil((self.num_samples or 1) / size) if size else 1
+        orders = [numpy.resize(random.permutation(usable), size) for _ in range(epochs)]
+        self._order = numpy.concatenate(orders)
 
     @staticmethod
     def build_low_level_dataset(dataset_path: str, config: GPTDatasetConfig) -> Conversations:
@@ -61,10 +80,26 @@ class InstructionDataset(MegatronDataset):
     def __len__(self) -> int:
         return len(self._order)
 
-    def __getitem__(self, idx: int) -> dict[str, Tensor]:
-        row = int(self._order[idx])
+    def __getitem__(self, idx: int) -> dict[str, Any]:
+        number = int(self._order[idx])
+        if self._packs is None:
+            return self._conversation(number)
+        return {PACKED: [self._conversation(row) for row in self._packs[number]]}
+
+    def _conversation(self, row: int) -> dict[str, Tensor]:
         ids, labels = (self._cut(field, row) for field in (self.dataset.ids, self.dataset.labels))
         return {"tokens": ids[:-1], "labels": labels[1:]}
+
+    def _packed(self, rows: NDArray[Any], gap: int) -> Packs:
+        limit = self.config.sequence_length
+        lengths = numpy.minimum(self.dataset.ids.sequence_lengths[rows] - 1, limit)
+        packs = Packs(rows, lengths + gap, limit + gap)  # the last one needs no gap
+        padding = 1 - lengths.sum(dtype=numpy.int64) / (len(packs) * limit)
+        notice(
+            f"The {len(rows)} conversations of {self.dataset_path} ({self.index_split.name}) fill "
+            f"{len(packs)} sequences of {limit} tokens, with {padding:.1%} of padding."
+        )
+        return packs
 
     def _cut(self, field: IndexedDataset, row: int) -> Tensor:
         return torch.from_numpy(field[row][: self.config.sequence_length + 1].astype(numpy.int64))
@@ -85,6 +120,11 @@ class InstructionDataset(MegatronDataset):
                 f"tokens. {len(empty)} of them then have no answer, and are left out."
             )
         return numpy.setdiff1d(self.indices, empty).astype(self.indices.dtype)
+
+
+def gap_after_each(flags: object) -> int:
+    """The padding after a packed conversation, into which multi-token prediction looks ahead."""
+    return options.get(flags, "mtp_num_layers") or 0
 
 
 def dataset_class(asked_for: type) -> type:

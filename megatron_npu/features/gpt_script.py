@@ -50,7 +50,7 @@ _INPUTS = ("tokens", "position_ids", "attention_mask", "labels", "loss_mask")
 def pretrain_gpt() -> None:
     """Train as the command line says."""
     vars(datasets)["is_distributed"] = True  # Megatron then calls it on every rank
-    defaults = {"tokenizer_type": "GPT2BPETokenizer"}
+    defaults = {"tokenizer_type": "GPT2BPETokenizer", "megatron_npu_is_our_script": True}
     compat.pretrain(datasets, build_model, forward_step, defaults, OUR_SCRIPT.enforce)
 
 

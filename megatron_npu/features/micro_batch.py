@@ -18,6 +18,8 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from megatron_npu.data.collation import IS_PADDING
+from megatron_npu.errors import UnsupportedError
+from megatron_npu.features import documents
 from megatron_npu.layers.packed_seq_params import read_unpacked
 from megatron_npu.ops.packing import held_rows
 from megatron_npu.ops.transfer import to_device
@@ -31,6 +33,7 @@ class MicroBatch:
     is_padding: Tensor | None  # [batch, positions]
     loss_mask: Tensor
     attention_mask: Tensor | None
+    document_lengths: Tensor | None = None
 
     @functools.cached_property
     def targets(self) -> int:
@@ -78,7 +81,7 @@ def ranks_that_build(is_built_on_rank: Callable[[], bool]) -> Callable[[], bool]
     has_padded_experts = get(args, "is_instruction_dataset") and get(args, "num_experts")
     is_pipelined = (get(args, "pipeline_model_parallel_size") or 1) > 1
     has_masked_stages = is_pipelined and get(args, "create_attention_mask_in_dataloader")
-    if has_padded_experts or has_masked_stages:
+    if has_padded_experts or has_masked_stages or documents.are_in_use():
         _read_by_all_in = args
     elif not get(args, "full_validation"):  # for which Megatron asks each rank for its set's length
         return is_built_on_rank
@@ -96,7 +99,8 @@ def reading(batches: Iterator[Any] | None) -> Iterator[Iterator[Any] | None]:
         yield batches
         return
     batch = dict(next(batches))
-    known = MicroBatch(batch.pop(IS_PADDING, None), batch["loss_mask"], batch.get("attention_mask"))
+    masks = batch["loss_mask"], batch.get("attention_mask"), documents.lengths_in(batch)
+    known = MicroBatch(batch.pop(IS_PADDING, None), *masks)
     with _as_current(known):
         yield itertools.chain([batch], iter(batches.__next__, None))
 
@@ -120,9 +124,15 @@ def with_attention_mask(
     """Complete the arguments of a GPT's `forward`, on a stage to which the script gives no mask."""
     known = current()
     given = args[2] if len(args) > 2 else kwargs.get("attention_mask")
-    if known is None or known.attention_mask is None or given is not None:
+    if given is not None and documents.is_packed(parsed_arguments()) and known is not None:
+        raise UnsupportedError("This script passes a mask of its own, so it cannot use --pack.")
+    if known is None or given is not None:
         return args, kwargs
-    mask = to_device(own_positions(known.attention_mask))
+    mask = known.document_lengths
+    if known.attention_mask is not None:
+        mask = to_device(own_positions(known.attention_mask))
+    if mask is None:
+        return args, kwargs
     if len(args) > 2:
         return (*args[:2], mask, *args[3:]), kwargs
     return args, kwargs | {"attention_mask": mask}

@@ -1,7 +1,7 @@
 """Generate text from text, with a checkpoint's model and its tokenizer."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,14 @@ from megatron.core.models.gpt import GPTModel
 from megatron_npu import backends
 from megatron_npu.backends.groups import init_process_group
 from megatron_npu.checkpoints.model import StoredModel
+from megatron_npu.data.chat import Conversation
+from megatron_npu.data.chat_template import ChatTemplate
 from megatron_npu.data.tokenizer import TokenizerChoice
 from megatron_npu.errors import OptionError
 from megatron_npu.features.decoding import search
 from megatron_npu.generation.loading import expert_tensor_ranks, load_model
+
+_BATCHES_SORTED_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
@@ -61,9 +65,40 @@ class Generator:
         """Return the text that follows. With `chat`, the prompt is a user's turn in a chat."""
         return "".join(self.stream(prompt, chat=chat, **settings))
 
-    def stream(self, prompt: str, *, chat: bool = False, **settings: Any) -> Iterator[str]:
+    def generate_many(
+        self,
+        prompts: Sequence[str | Conversation],
+        *,
+        batch_size: int = 8,
+        chat: bool = False,
+        enable_thinking: bool | None = None,
+        **settings: Any,
+    ) -> Iterator[str]:
+        """Yield the text that follows each prompt. Prompts of like length run in one batch."""
+        settings.setdefault("eos_token_ids", self.eos_token_ids)
+        encoded = [self._encode(prompt, chat, enable_thinking) for prompt in prompts]
+        for first in range(0, len(encoded), at_once := _BATCHES_SORTED_AT_ONCE * batch_size):
+            numbers = range(len(encoded))[first : first + at_once]
+            by_length, new = sorted(numbers, key=lambda n: len(encoded[n])), dict[int, list[int]]()
+            for start in range(0, len(by_length), batch_size):
+                rows = by_length[start : start + batch_size]
+                results = search.generate_batch(self.model, [encoded[n] for n in rows], **settings)
+                new.update(zip(rows, results, strict=True))
+                if settings.get("seed") is not None:  # or each batch would draw the same numbers
+                    settings["seed"] += 1
+            for n in numbers:
+                yield self._decode(encoded[n] + new[n])[len(self._decode(encoded[n])) :]
+
+    def stream(
+        self,
+        prompt: str,
+        *,
+        chat: bool = False,
+        enable_thinking: bool | None = None,
+        **settings: Any,
+    ) -> Iterator[str]:
         """Yield the text of `generate` piece by piece, as its tokens are chosen."""
-        tokens = self._encode(prompt, chat)
+        tokens = self._encode(prompt, chat, enable_thinking)
         settings.setdefault("eos_token_ids", self.eos_token_ids)
         # New tokens are decoded with the prompt, since a token's text can depend on those before.
         text = self._decode(tokens)
@@ -76,16 +111,18 @@ class Generator:
                 shown = len(text)
         yield text[shown:]
 
-    def _encode(self, prompt: str, chat: bool) -> list[int]:
-        if chat:
-            if not self.tokenizer.chat_template:
-                raise OptionError("This tokenizer has no chat template. Leave chat out.")
-            turns = [{"role": "user", "content": prompt}]
-            prompt = self.tokenizer.apply_chat_template(
-                turns, tokenize=False, add_generation_prompt=True
-            )
-        # A chat template writes its own special tokens.
-        tokens = self.tokenizer(prompt, add_special_tokens=not chat).input_ids
+    def _encode(self, prompt: str | Conversation, chat: bool, thinks: bool | None) -> list[int]:
+        if chat and isinstance(prompt, str):
+            prompt = Conversation([{"role": "user", "content": prompt}])
+        if isinstance(prompt, str):
+            if thinks is not None:
+                raise OptionError("enable_thinking is for the chat template, so it needs chat.")
+            tokens = self.tokenizer(prompt).input_ids
+        elif not self.tokenizer.chat_template:
+            raise OptionError("This tokenizer has no chat template. Leave chat out.")
+        else:  # a chat template writes its own special tokens
+            text = ChatTemplate(self.tokenizer, thinks).prompt(*prompt)
+            tokens = self.tokenizer(text, add_special_tokens=False).input_ids
         if not tokens:
             raise OptionError("The prompt is empty.")
         return tokens

@@ -123,3 +123,10 @@ def _simplified(mask: Tensor, scores: Scores, causal: bool, forward_pass: int) -
 
 def _own_columns(hidden: Tensor, positions: Tensor) -> Tensor:
     return positions.clamp(min=0)[:, None].expand(*hidden.shape[:3], 1)
+
+
+def document_lengths(mask: Tensor | None) -> tuple[int, ...] | None:
+    """Return the lengths that stand in the place of a mask, as `features.documents` passes them."""
+    if isinstance(mask, Tensor) and mask.dim() == 1 and mask.dtype == torch.int32:
+        return tuple(mask.tolist())
+    return None

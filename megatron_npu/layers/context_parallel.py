@@ -87,7 +87,8 @@ class ContextParallel:
         self, packing: Packing, query: Tensor, key: Tensor, value: Tensor, spec: Spec
     ) -> Tensor:
         if self.ring is None or self.ring.size() == 1:
-            return attention(query, key, value, spec.packed(packing.lengths, packing.lengths))
+            lengths = packing.documents or packing.lengths
+            return attention(query, key, value, spec.packed(lengths, lengths))
         return ring_attention(query, key, value, spec, packing, self.ring)
 
     def _obstacle(self, spec: Spec, packing: Packing) -> str | None:

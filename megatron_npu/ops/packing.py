@@ -5,8 +5,10 @@ and its mirror image from the back, so that all have the same share of causal at
 An unpacked batch is one sequence, as its rows are positions in all its samples.
 """
 
+import bisect
 import functools
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from megatron_npu.ops.rows import Rows
@@ -18,6 +20,9 @@ class Packing:
 
     lengths: tuple[int, ...]  # over all ranks, with padding; none is 0
     tokens: tuple[int, ...]  # how many of each are not padding, which comes last
+    # The lengths of the pieces within which causal attention stays, if those are not the sequences.
+    # They may end anywhere, and do not change which rank holds a row.
+    documents: tuple[int, ...] = ()
 
     @classmethod
     def unpadded(cls, *lengths: int) -> "Packing":
@@ -31,6 +36,19 @@ class Packing:
     def starts(self) -> list[int]:
         """The first row of each sequence in the whole batch."""
         return [0, *itertools.accumulate(self.lengths[:-1])]
+
+    @functools.cached_property
+    def document_starts(self) -> list[int]:
+        """The first row of each document in the whole batch, and the batch's end."""
+        return [0, *itertools.accumulate(self.documents or self.lengths)]
+
+    def cut(self, rows: range) -> Iterator[tuple[int, range]]:
+        """Yield the number of each document among these rows of the batch, and its part of them."""
+        starts = self.document_starts
+        for n in range(
+            bisect.bisect(starts, rows.start) - 1, bisect.bisect_left(starts, rows.stop)
+        ):
+            yield n, range(max(starts[n], rows.start), min(starts[n + 1], rows.stop))
 
     def share(self, parts: int) -> tuple[int, ...]:
         """Return the length of each sequence's pieces, when it is cut into `parts`."""
@@ -66,6 +84,23 @@ def half_rows(packing: Packing, ranks: int, half: int) -> Rows:
     """Return the first (0) or second (1) chunks among a rank's own rows."""
     firsts = zip(packing.starts, packing.share(2 * ranks), strict=True)
     return Rows(range(s // ranks + half * n, s // ranks + (half + 1) * n) for s, n in firsts)
+
+
+@functools.lru_cache(maxsize=256)
+def rows_by_document(
+    packing: Packing, ranks: int, rank: int, halves: tuple[int, ...]
+) -> dict[int, range]:
+    """Return which of a rank's own rows each document has, in the chunks that are named."""
+    found: dict[int, range] = {}
+    own = 0
+    for place, (number, chunk) in enumerate(packing.positions(ranks, rank)):
+        first = packing.starts[number] + chunk.start
+        for document, part in packing.cut(range(first, first + len(chunk))):
+            if place % 2 in halves:
+                start = found[document].start if document in found else own
+                found[document] = range(start, own + len(part))
+            own += len(part)
+    return found
 
 
 @functools.lru_cache(maxsize=64)

@@ -129,7 +129,7 @@ def _require_room(running: Iterable[_Fork[Any]], limit: int, is_the_users: bool)
         raise SetupError(
             f"The rehearsal was stopped, because it held more than {size_text(limit)} of this "
             f"machine's memory. {remedy}. Each process takes about 1 GiB, and what the job keeps "
-            f"on its hosts is real here, such as the mask of --reset-attention-mask."
+            f"on its hosts is real here, such as a dense attention mask."
         )
 
 

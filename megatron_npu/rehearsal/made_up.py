@@ -14,6 +14,7 @@ from torch import Tensor
 
 from megatron_npu.backends.redirect import assign
 from megatron_npu.errors import OptionError
+from megatron_npu.features.documents import is_packed
 from megatron_npu.patching.patcher import wrapped
 from megatron_npu.rehearsal.device import values
 from megatron_npu.rehearsal.request import Request
@@ -48,9 +49,10 @@ _SWITCHED_OFF = (
 
 def check(args: Namespace, request: Request) -> None:
     """Refuse a skew or a document length that cannot apply to this job."""
-    if request.document_length and not (args.reset_attention_mask or args.reset_position_ids):
+    has_documents = args.reset_attention_mask or args.reset_position_ids or is_packed(args)
+    if request.document_length and not has_documents:
         raise OptionError(
-            "--document-length has no effect without --reset-attention-mask or "
+            "--document-length has no effect without --pack, --reset-attention-mask or "
             "--reset-position-ids. Leave it out."
         )
     if request.routing_skew == 1:
@@ -65,6 +67,7 @@ def check(args: Namespace, request: Request) -> None:
 
 def replace_files(args: Namespace, vocabulary: int, scratch: str) -> None:
     """Change validated arguments so that the job reads no file, and writes only in `scratch`."""
+    args.reset_attention_mask |= is_packed(args)  # which attends in the same way
     for names, value in ((_UNSET, None), (_SWITCHED_OFF, False)):
         vars(args).update({name: value for name in names if get(args, name)})
     args.mock_data, args.split, args.num_workers = True, "1,0,0", 0

@@ -300,10 +300,25 @@ FOR_RUNS = (
     Exclusion(_FSDP, _flags("async_save"), "FSDP saves only synchronously. Drop {}."),
     Exclusion(
         _flags("is_instruction_dataset"),
-        _flags("mock_data", "eod_mask_loss", "reset_attention_mask", "reset_position_ids", "sft"),
+        [
+            *_flags("mock_data", "eod_mask_loss", "sft"),
+            *(  # --pack does what these ask for
+                Setting(name, "pack", when=lambda is_on, is_packed: is_on and not is_packed)
+                for name in ("reset_attention_mask", "reset_position_ids")
+            ),
+        ],
         "{} does not apply to --is-instruction-dataset, whose samples are single conversations. "
         "Leave it out.",
         separator=" or ",
+        error=OptionError,
+    ),
+    Exclusion(
+        _flags("pack"),
+        [
+            *_flags("use_legacy_models", "dataloader_inter_document_masking"),
+            _other_than("tokenizer_padding_side", "right", called="padding on the left"),
+        ],
+        "--pack does not combine with {}. Leave one of them out.",
         error=OptionError,
     ),
 )

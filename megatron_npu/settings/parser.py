@@ -13,6 +13,7 @@ DERIVED: dict[str, Any] = {
     "backend_profile": False,  # --profile, where the backend's own profiler takes it over
     "data_provenance": None,  # how the data was preprocessed, for the tokenizer of an export
     "huggingface_origin": None,  # what a converted checkpoint keeps of its source
+    "megatron_npu_is_our_script": None,  # whose datasets are known before they are built
     "megatron_npu_stage": None,  # "validated", and then "prepared"
     "megatron_npu_raw_corpus": None,  # how --handler-name tokenizes, until it has
 }

@@ -12,7 +12,9 @@ from megatron_npu import compat
 from megatron_npu.log import notice
 from megatron_npu.settings import moe, options, tokenizer
 from megatron_npu.settings.check import profiles_with_the_backend
+from megatron_npu.settings.mindspeed import corpus
 from megatron_npu.settings.options import get
+from megatron_npu.settings.options.option import flag_of
 
 
 class Decisions(TypedDict, total=False):
@@ -22,9 +24,12 @@ class Decisions(TypedDict, total=False):
     barrier_with_L1_time: bool
     ckpt_format: str
     create_attention_mask_in_dataloader: bool
+    eval_interval: int
+    eval_iters: int
     gradient_accumulation_fusion: bool
     init_model_with_meta_device: bool
     lora_target_modules: list[str] | None
+    micro_batch_size: int
     moe_router_load_balancing_type: str | list[str]
     moe_router_pre_softmax: bool
     num_distributed_optimizer_instances: int
@@ -32,6 +37,8 @@ class Decisions(TypedDict, total=False):
     profile: bool
     rotary_interleaved: bool
     rotary_percent: float
+    save_interval: int
+    split: str
     tokenizer_model: str
     tokenizer_name_or_path: str
     tokenizer_type: str
@@ -107,6 +114,12 @@ def _warn_of_idle_settings(args: Namespace) -> None:
             "Megatron's core layers ignore --apply-residual-connection-post-layernorm, so this "
             "model's residuals start before the norm. Only --use-legacy-models has the other kind."
         )
+    if get(args, "pack") and not get(args, "is_instruction_dataset"):
+        notice("--pack is for --is-instruction-dataset. Plain text always fills its sequences.")
+    is_raw = corpus.has_raw(args)
+    for name in ("chat_template", "map_keys", "enable_thinking", "skip_bad_records"):
+        if get(args, name) is not options.default(name) and not is_raw:
+            notice(f"{flag_of(name)} has no effect here, since it is for a raw corpus.")
     if get(args, "sft") and get(args, "num_experts"):
         notice(
             "The padding of --sft data enters the router's losses. That of "
@@ -124,7 +137,25 @@ def _profiling(args: Namespace) -> Decisions:
 def _loader_mask(args: Namespace) -> Decisions:
     """Our attention is causal without a mask, so the loader builds one only if it says more."""
     is_needed = bool(get(args, "reset_attention_mask") or pads_on_the_left(args))
-    return {"create_attention_mask_in_dataloader": is_needed}
+    is_packed = get(args, "pack") and get(args, "is_instruction_dataset")
+    return {"create_attention_mask_in_dataloader": is_needed and not is_packed}
+
+
+def _fine_tuning(args: Namespace) -> Decisions:
+    """Fill in what Megatron would demand of a run on conversations, so that it needs few flags."""
+    if not get(args, "is_instruction_dataset"):
+        return {}
+    steps = args.train_iters or args.train_samples or 1  # so that only the end saves and evaluates
+    decisions: Decisions = {}
+    if args.micro_batch_size is None:
+        decisions["micro_batch_size"] = 1
+    if args.save and args.save_interval is None:
+        decisions["save_interval"] = steps
+    if args.eval_interval is None:
+        decisions["eval_interval"] = steps
+    if args.split is None and any(map(corpus.is_raw, args.data_path or ())):
+        decisions |= {"split": "100,0,0", "eval_iters": 0}
+    return decisions
 
 
 def _partial_rope(args: Namespace) -> Decisions:
@@ -144,7 +175,7 @@ def _tokenizer(args: Namespace) -> Decisions:
     }
 
 
-def _vocabulary(args: Namespace) -> Decisions:
+def pad_vocabulary(args: Namespace) -> Decisions:
     """A published model's vocabulary is neither its tokenizer's size nor always a round number."""
     valid = get(args, "valid_vocab_size")
     if not valid or get(args, "padded_vocab_size") is not None:
@@ -192,9 +223,10 @@ RESOLVERS = (
     _router,
     _profiling,
     _loader_mask,
+    _fine_tuning,
     _partial_rope,
     _tokenizer,
-    _vocabulary,
+    pad_vocabulary,
     _high_availability,
     _fsdp,
     _lora,

@@ -50,6 +50,9 @@ def _restore_arguments(
     original: Callable[..., Any], args: Namespace, load_arg: str, *rest: Any, **kwargs: Any
 ) -> Any:
     has_run = args.load and Path(args.load, TRACKER).exists()
+    is_for_the_start = has_run and load_arg == "pretrained_checkpoint"
+    if is_for_the_start and (args.ckpt_step or has_config(args.pretrained_checkpoint)):
+        return args  # Megatron asks again, for the run that is resumed
     if holds_model(args.load):
         load_arg = "load"
     elif load_arg == "load" and not has_run and get(args, "pretrained_checkpoint"):

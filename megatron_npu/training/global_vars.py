@@ -14,6 +14,7 @@ from megatron_npu.backends.determinism import request_deterministic_algorithms, 
 from megatron_npu.checkpoints import differences, progress, saved_arguments, source
 from megatron_npu.checkpoints.formats import origin
 from megatron_npu.checkpoints.formats.torch_dist import tracked
+from megatron_npu.checkpoints.huggingface.reader import holds_model
 from megatron_npu.checkpoints.source import Candidates, Kind, Source
 from megatron_npu.data import provenance, raw_corpus
 from megatron_npu.features import final_export
@@ -48,8 +49,11 @@ def prepare(args: Namespace) -> Source:
         lora=lora.candidate(args, resume_from or args.load),
         wants_only_weights=get(args, "get_dist_model_load_from_pt"),
     )
+    saved_arguments.refuse_a_config_without_weights(args)
     chosen = source.settle(args, candidates)
     saved = saved_arguments.read(chosen.folder)
+    if holds_model(chosen.folder):
+        saved_arguments.adopt_vocabulary(args, saved)
     if chosen.folder:
         differences.check(args, saved, chosen.folder)
     if chosen.kind is Kind.ADAPTER and args.load:

@@ -11,6 +11,7 @@ from megatron_npu.checkpoints.source import Kind
 from megatron_npu.checkpoints.weights import load_any_format
 from megatron_npu.features import (
     availability,
+    documents,
     expert_overlap,
     final_export,
     full_validation,
@@ -48,6 +49,7 @@ def setup_model_and_optimizer(original: Callable[..., Any], *args: Any, **kwargs
     carry_tokenizer(flags)
     full_validation.remember_the_test_length(flags)
     model, optimizer, scheduler = original(*args, **kwargs)
+    documents.examine(model, flags)
     if source.kind is Kind.ADAPTER:
         lora.load_base(model, source, flags)
     elif source.is_ours_to_load and source.folder:

@@ -156,7 +156,7 @@ def converted(family):
 def reference(folder):
     from transformers import AutoModelForCausalLM, DeepseekV3Config
 
-    config = json.loads(Path(folder, "config.json").read_text())
+    config, _ = DeepseekV3Config.get_config_dict(folder)
     options = {"dtype": torch.float32, "attn_implementation": "eager"}  # for soft caps and sinks
     if config["model_type"] == "kimi_k2":
         options["config"] = DeepseekV3Config.from_dict(config | {"model_type": "deepseek_v3"})

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 
 from megatron_npu.checkpoints.huggingface import folders
-from megatron_npu.checkpoints.huggingface.configs import config_of
+from megatron_npu.checkpoints.huggingface.configs import arguments_of, config_of
 from megatron_npu.checkpoints.model import StoredModel
 from megatron_npu.errors import UnsupportedError
 from megatron_npu.generation import generate
@@ -179,3 +179,24 @@ def test_gemmas_mlp_is_one_kernel(model_parallel):
     with Calls() as calls:
         model(TOKENS.cuda(), None, None).sum().backward()
     assert {"npu_geglu", "npu_geglu_grad"} <= calls.npu
+
+
+@pytest.mark.host
+@pytest.mark.newest
+def test_a_models_own_code_travels_with_its_export(tmp_path):
+    folder = shutil.copytree(published("kimi_k2"), tmp_path / "kimi")
+    edit_config(folder, auto_map={"AutoConfig": "own.Config"})
+    (folder / "own.py").write_text("raise SystemExit")
+    back = convert(convert(folder, tmp_path / "ours"), tmp_path / "back")
+    assert (back / "own.py").read_text() == "raise SystemExit"
+
+
+@pytest.mark.host
+@pytest.mark.newest
+def test_a_key_is_refused_if_and_only_if_it_may_change_the_maths():
+    config = json.loads((published("qwen3_moe") / "config.json").read_text())
+    inert = {"layer_types": ["full_attention"] * 2, "use_qk_norm": True, "output_attentions": True}
+    assert arguments_of(config | inert) == arguments_of(config)
+    for key, value in {"is_causal": False, "output_multiplier_scale": 2, "qk_clip": 9}.items():
+        with pytest.raises(UnsupportedError, match=key):
+            arguments_of(config | {key: value})

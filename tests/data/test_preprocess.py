@@ -4,6 +4,7 @@ import gzip
 import json
 import lzma
 import os
+import re
 import subprocess
 import sys
 import time
@@ -79,6 +80,8 @@ SAVED_AS = {
     "indented.JSON": "\ufeff\r\n" + json.dumps(RECORDS, indent=2, ensure_ascii=False),
     "lines.txt": "\ufeff" + "\r\n\r\n".join(TEXTS),
     "table.parquet": parquet(RECORDS),
+    "excel.csv": "\ufeffid,text,\r\n" + "".join(f'1,"{text}",\r\n' for text in TEXTS) + ",,\r\n",
+    "table.tsv": "text\tid\n" + "".join(f"{text}\t1\n" for text in TEXTS),
     "lines.jsonl.gz": gzip.compress(CLEAN.encode()),
     "array.json.xz": lzma.compress(json.dumps(RECORDS).encode()),
     "lines.txt.zst": pyarrow.compress("\n".join(TEXTS).encode(), "zstd", asbytes=True),
@@ -124,8 +127,14 @@ ASKED = {"role": "user", "content": "hi"}
         ("c.parquet", parquet([{"body": "a"}]), "", "row 1: there is no key 'text', only ['body']"),
         ("c.jsonl.gz", gzip.compress(CLEAN.encode())[:-20], "", "damaged or cut short"),
         ("c.txt", "a".encode("utf-16-le"), "", "line 1: this holds a NUL"),
-        ("c.jsonl", json_lines([{"messages": [ASKED | {"role": "tool"}]}]), CHAT, "role 'tool'"),
-        ("c.csv", "text\na", "", "Cannot tell the format"),
+        ("c.jsonl", json_lines([{"messages": [ASKED | {"role": "bot"}]}]), CHAT, "role 'bot'"),
+        ("c.xlsx", "text\na", "", "Cannot tell the format"),
+        ("c.csv", "id;text\n1;a", "", "line 1: the columns seem to be separated by ';'"),
+        ("c.csv", "text,text\na,b", "", "two columns are named 'text'"),
+        ("c.csv", 'id,text\n1,"a\nb"\n2,a,b', "", "line 4: the row does not fit the header"),
+        ("c.csv", 'id,text\n1,"a\n2,b\n', "", "line 2: broken CSV"),
+        ("c.csv", "text\nété".encode("cp1252"), "", "line 2: this is not UTF-8"),
+        ("c.jsonl", CLEAN, "--enable-thinking", "does not apply without"),
         ("absent.jsonl", None, "", "is not a file"),
         ("c.jsonl", "\n", "", "has no text"),
         ("c.jsonl", CLEAN, "--tokenizer-name-or-path /no/such", "Cannot load the tokenizer"),
@@ -154,7 +163,12 @@ def learned(folder, record, flags=""):
 
 TURNS = [("system", "a"), ("user", "cat"), ("assistant", "sat 猫"), ("user", "dog\nran")]
 TURNS += [("assistant", "on the mat")]
+WHOLE = "<s>" + "".join(f"<{role}>{text}</s>\n" for role, text in TURNS)
 SPEAKERS = {"system": "system", "user": "human", "assistant": "gpt"}
+
+
+def in_parts(text):
+    return [{"type": "text", "text": part} for part in (text[:1], text[1:])]
 
 
 @pytest.mark.newest
@@ -165,21 +179,60 @@ SPEAKERS = {"system": "system", "user": "human", "assistant": "gpt"}
         {"conversations": [{"from": SPEAKERS[role], "value": text} for role, text in TURNS]},
         {"system": "a", "history": [["cat", "sat 猫"]], "instruction": "dog", "input": "ran"}
         | {"output": "on the mat"},
+        {"messages": [{"role": role, "content": in_parts(text)} for role, text in TURNS]},
+        {"messages": json.dumps([{"role": role, "content": text} for role, text in TURNS])},
     ],
-    ids=["messages", "ShareGPT", "Alpaca"],
+    ids=["messages", "ShareGPT", "Alpaca", "parts", "JSON in a cell"],
 )
 def test_only_the_answers_have_labels(tmp_path, record):
-    whole = "<s>" + "".join(f"<{role}>{text}</s>\n" for role, text in TURNS)
-    assert learned(tmp_path, record) == [whole, "sat 猫</s>\non the mat</s>\n"]
+    assert learned(tmp_path, record) == [WHOLE, "sat 猫</s>\non the mat</s>\n"]
 
 
 @pytest.mark.newest
-def test_a_template_that_writes_only_the_last_answer_with_its_reasoning(tmp_path):
-    thought = "{% if loop.last and m.role == 'assistant' %}(hm){% endif %}{{ m.content }}"
-    (tmp_path / "template").write_text(corpus.TEMPLATE.replace("{{ m.content }}", thought))
-    record = {"messages": [{"role": role, "content": text} for role, text in TURNS]}
-    _, answers = learned(tmp_path, record, f"--chat-template {tmp_path}/template")
-    assert answers == "sat 猫</s>\n(hm)on the mat</s>\n"
+def test_a_prompt_is_context_and_its_completion_is_learned(tmp_path):
+    messages = [{"role": role, "content": text} for role, text in TURNS]
+    record = {"prompt": messages[:-1], "completion": messages[-1:]}
+    assert learned(tmp_path, record) == [WHOLE, "on the mat</s>\n"]
+    assert learned(tmp_path, {"prompt": "cat", "completion": "sat"})[1] == "sat</s>\n"
+
+
+@pytest.mark.newest
+def test_users_name_their_own_fields(tmp_path):
+    keys = '{"prompt":"q","response":"a"}'
+    assert learned(tmp_path, {"q": "cat", "a": "sat"}, f"--map-keys {keys}")[1] == "sat</s>\n"
+    speakers = {"system": "system", "user": "me", "assistant": "bot"}
+    record = {"chat": [{"by": speakers[role], "said": text} for role, text in TURNS]}
+    tags = '{"role_tag":"by","content_tag":"said","user_tag":"me","assistant_tag":"bot"}'
+    assert learned(tmp_path, record, f'--map-keys {{"messages":"chat","tags":{tags}}}')[0] == WHOLE
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("workers", [1, 2])
+def test_bad_records_are_skipped_on_request_and_counted_by_cause(tmp_path, notices, workers):
+    good = [json_lines([record]).encode() for record in corpus.conversations(9)]
+    unanswered = json_lines([{"messages": [ASKED]}]).encode()
+    bad = [b'{"a": \n', b"[\n", b'"\xff"\n', *[unanswered] * 4, b'{"x": 1}\n', b'{"y": 1}\n']
+    mixed = b"".join(a + b for a, b in zip(good, bad, strict=True))
+    flags = f"{CHAT} --workers {workers}"
+    assert "line 2: broken JSON" in preprocess(tmp_path, mixed, flags)
+    clean = preprocess(tmp_path / "clean", b"".join(good), flags)
+    assert preprocess(tmp_path, mixed, f"{flags} --skip-bad-records") == clean
+    total, most, *others = notices()[0].splitlines()
+    assert total.endswith(" 9 bad records were skipped:")
+    assert most.startswith("  4: it has no answer to learn")
+    assert re.findall(r"line (\d+)", most) == ["8", "10", "12"]
+    assert sorted(line[:3] for line in others) == ["  1", "  2", "  2"]
+
+
+@pytest.mark.newest
+def test_it_ends_by_showing_a_sample_and_the_lengths(tmp_path, capsys):
+    records = [{"prompt": "\x1b[2J", "completion": " ".join(["cat"] * n)} for n in range(1, 101)]
+    preprocess(tmp_path, json_lines(records), CHAT)
+    dataset = IndexedDataset(f"{tmp_path}/out/p_packed_labels_document")
+    lengths = dataset.sequence_lengths.tolist()
+    shown = capsys.readouterr().out
+    assert "<s><user>\\x1b[2J</s>\n<assistant>[[cat</s>\n]]" in shown
+    assert f"shortest {lengths[0]}, median {lengths[49]}, 90% {lengths[89]}," in shown
 
 
 @pytest.mark.newest

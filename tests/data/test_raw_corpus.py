@@ -82,7 +82,9 @@ def test_a_bad_record_is_named_and_leaves_no_dataset(start, raw, capfd):
 @pytest.mark.parametrize(
     ("flags", "error", "message"),
     [
-        ("--handler-name AlpacaStyleInstructionHandler", UnsupportedError, "preprocess"),
+        ("--handler-name MOSSInstructionHandler", UnsupportedError, "preprocess"),
+        ("--handler-name AlpacaStylePairwiseHandler", UnsupportedError, "ms-swift"),
+        ("--stage dpo", UnsupportedError, "ms-swift"),
         ("--is-instruction-dataset", UnsupportedError, "preprocess"),
         ("--workers 0", UnsupportedError, "at least 1"),
         ("--enable-dsa-indexer", UnsupportedError, "dense MLA"),

@@ -1,5 +1,7 @@
 """Generation, against Transformers'."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -88,7 +90,7 @@ def test_bad_requests_are_refused(model_parallel):
     ]:
         with pytest.raises(MegatronNpuError, match=message):
             generate(model, prompt, **settings)
-    assert "no torch_dist checkpoint" in command("generate", published("gpt2"), "--prompt", "a")
+    assert "no torch_dist checkpoint" in command("generate", Path(__file__).parent, "--prompt", "a")
 
 
 @pytest.mark.host

@@ -54,6 +54,10 @@ class ForkingShell:
             match shlex.split(string.Template(line).substitute(self.variables)):
                 case ["megatron-npu", *words]:
                     output = self._python("-m", "megatron_npu", *words)
+                case ["hf", *words]:
+                    output = run(
+                        Path(sys.executable).with_name("hf"), *words, cwd=self.folder
+                    ).stdout
                 case ["torchrun", "--nproc-per-node", ranks, *words]:
                     output = self._python(*words, ranks=int(ranks))
                 case _:

@@ -12,7 +12,7 @@ import numpy
 
 import megatron_npu
 from tests.harness.pretraining import printed_and_weights
-from tests.training.scripts import data_flags, logged
+from tests.training.scripts import SMALL, data_flags, logged
 
 
 class Run(NamedTuple):
@@ -42,7 +42,7 @@ def _counting(calls, name, function):
     return count
 
 
-def _train(flags, counted, script):
+def _train(flags, counted, script, small):
     calls, notices = collections.Counter(), []
     handler = logging.Handler()
     handler.emit = lambda record: notices.append(record.getMessage())
@@ -53,15 +53,15 @@ def _train(flags, counted, script):
         for name, target in counted.items():
             spy = _counting(calls, name, pkgutil.resolve_name(target))
             stack.enter_context(mock.patch(target, spy))
-        printed, weights = printed_and_weights(flags, script=script)
+        printed, weights = printed_and_weights(flags, small=small, script=script)
     return printed, weights, calls, "\n".join(notices)
 
 
-def train(pool, flags, counted=None, script=None):
+def train(pool, flags, counted=None, script=None, small=SMALL):
     """`counted` has a name for each dotted path of a function whose calls are to be counted."""
     flags = flags if "--data-path" in flags else f"{data_flags()} {flags}"
     printed, weights, calls, notices = zip(
-        *pool.call_all(_train, flags, counted or {}, script), strict=True
+        *pool.call_all(_train, flags, counted or {}, script, small), strict=True
     )
     steps = logged(SimpleNamespace(stdout=printed[-1]))
     return Run(steps, list(weights), calls[-1], notices[0], "".join(printed))

@@ -144,13 +144,20 @@ def test_a_full_mask_lets_the_kernel_skip_blocks(window, may_hide_all_keys, expe
         (((3, 4), (3, 5)), {"slopes": SLOPES}),
         (((3, 4), (1, 6)), {}),
         (((3, 4), (0, 7)), {}),
-        pytest.param(((1,) * 2049,) * 2, {}, marks=pytest.mark.newest),
     ],
-    ids=["alibi", "blind queries", "no keys", "many"],
+    ids=["alibi", "blind queries", "no keys"],
 )
 def test_packed_input_past_the_kernels_limits(lengths, settings):
     inputs = operands(*map(sum, lengths), 1, heads=len(settings.get("slopes", [0])), groups=1)
     check(inputs, True, kernels=(), query_lengths=lengths[0], key_lengths=lengths[1], **settings)
+
+
+@pytest.mark.newest
+def test_more_sequences_than_the_kernel_takes_go_in_two_calls():
+    lengths = (2,) + (1,) * 2048
+    check(
+        operands(2050, 2050, 1, heads=1, groups=1), True, query_lengths=lengths, key_lengths=lengths
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import shutil
 
 import pytest
 import torch
@@ -21,8 +22,10 @@ from tests.checkpoints.families import (
     tensors_in,
 )
 from tests.checkpoints.test_families import norm_of_the_gradients, with_tensors
+from tests.data import corpus
 from tests.skips import needs_training, release_in
 from tests.training.runs import observe, under_each_script
+from tests.training.scripts import STYLES
 from tests.training.test_converted_models import LORA, with_peft
 
 pytestmark = needs_training
@@ -178,3 +181,52 @@ def test_a_run_that_would_misread_a_folder_or_fail_to_export_is_refused(pretrain
     }
     for flags, message in cases.items():
         assert message in observe(pretrainers, f"{data[0]} {flags}").error
+
+
+@pytest.mark.host
+def test_a_run_with_the_models_own_flags_hides_the_padding_too(pretrainers, data, tmp_path):
+    folder = shutil.copytree(published("mistral"), tmp_path / "model")
+    flags = f"{STYLES['llama']} --num-layers 2 --hidden-size 64 --num-attention-heads 4"
+    flags += " --ffn-hidden-size 96 --kv-channels 32 --sliding-window 6 --rotary-base 300"
+    flags += " --norm-epsilon 0.03 --max-position-embeddings 128 --hidden-dropout 0"
+    flags += " --attention-dropout 0 --tokenizer-type PretrainedFromHF --lr 0"
+    flags += f" --tokenizer-name-or-path {folder} --load {folder} --enable-hf2mg-convert"
+    own = data[0].removesuffix("--use-checkpoint-args"), data[1]
+    check_a_step(pretrainers, own, folder, f"{flags} --save {tmp_path}/run --save-interval 1")
+    (folder / "model.safetensors").unlink()
+    assert "no weights" in observe(pretrainers, f"{data[0]} --load {folder}").error
+    shutil.rmtree(folder)  # the run has its own copy of the tokenizer
+    assert_same_bits(convert(tmp_path / "run", tmp_path / "back"), published("mistral"))
+
+
+@pytest.mark.exhaustive
+def test_the_routers_bias_stays_in_fp32(pretrainers, data, tmp_path):
+    flags = f"{data[0]} --load {published('glm4_moe')} --bf16 --moe-router-bias-update-rate 0"
+    name = "model.layers.1.mlp.gate.e_score_correction_bias"
+    biases = [x for key, x in observe(pretrainers, flags).buffers.items() if "expert_bias" in key]
+    assert biases == [tensors_in(published("glm4_moe"))[name].tolist()]
+
+
+@pytest.mark.host
+@pytest.mark.exhaustive
+@families.each(["gemma3_text"])
+def test_an_adapter_fits_the_multimodal_model_that_it_came_from(
+    pretrainers, data, tmp_path, family
+):
+    from transformers import Gemma3Config, Gemma3ForConditionalGeneration
+
+    text = reference(published(family))
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+    config = Gemma3Config(text_config=text.config, vision_config=vision, mm_tokens_per_image=4)
+    whole = Gemma3ForConditionalGeneration(config)
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.save_pretrained(folder := tmp_path / "whole")
+    corpus.tokenizer().save_pretrained(folder)
+    flags = f"{data[0]} --load {folder} {LORA} --train-iters 2 --save {tmp_path}/run"
+    assert not observe(pretrainers, f"{flags} --save-interval 2").error
+    adapted = with_peft(folder, convert(tmp_path / "run", tmp_path / "adapter"))
+    capped = 2 * (adapted(families.TOKENS).logits / 2).tanh()  # which that class leaves out
+    torch.testing.assert_close(
+        torch.as_tensor(our_logits(tmp_path / "run")), capped, atol=1e-4, rtol=0
+    )

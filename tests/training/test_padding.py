@@ -7,7 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from megatron_npu.data.chat import IGNORED, encode_chat
+from megatron_npu.data.chat import IGNORED, Conversation, encode_chat
+from megatron_npu.data.chat_template import ChatTemplate
 from tests.checkpoints import families
 from tests.checkpoints.families import convert, converted, publish, published, reference
 from tests.data import corpus
@@ -52,7 +53,9 @@ def expected(folder, per_token=False, z_coefficient=0.0, in_one_micro_batch=Fals
     for chat in CHATS:
         roles = {"user": chat["instruction"], "assistant": chat["output"]}
         turns = [{"role": role, "content": content} for role, content in roles.items()]
-        ids, labels = map(torch.tensor, encode_chat(corpus.tokenizer(), turns))
+        ids, labels = map(
+            torch.tensor, *encode_chat(ChatTemplate(corpus.tokenizer()), Conversation(turns))
+        )
         output = model(ids[None, :-1], output_router_logits=True)
         # Megatron divides by the top k, and adds the layers' losses up.
         layers = [load_balancing_loss_func((x,), 4, 2) / 2 for x in output.router_logits]

@@ -22,14 +22,17 @@ def record(
     config: Mapping[str, Any],
     generation: Mapping[str, Any] | None,
     absent_copies: Sequence[str] = (),
+    is_multimodal: bool = False,
 ) -> str:
     """Return the value of `ARGUMENT` for a model's name, config and generation config.
 
     `absent_copies` are the copies of a tensor that its family may store, and its files did not.
+    Of a model that `is_multimodal`, `config` is that of the text model.
     The value is JSON text, so that any release of Megatron can save it among its arguments.
     """
     fields = {"version": _VERSION, "name": name, "config": config, "generation": generation}
-    return json.dumps(fields | ({"absent_copies": absent_copies} if absent_copies else {}))
+    optional = {"absent_copies": absent_copies, "is_multimodal": is_multimodal}
+    return json.dumps(fields | {key: value for key, value in optional.items() if value})
 
 
 def read_record(args: Mapping[str, Any]) -> dict[str, Any]:
@@ -47,7 +50,9 @@ def tokenizer_of(checkpoint: Path, args: Mapping[str, Any]) -> argparse.Namespac
     """
     folder = root_of(checkpoint).absolute() / TOKENIZER
     if args.get("tokenizer_type") == "HuggingFaceTokenizer":
-        is_copied = Path(args["tokenizer_model"]).name == TOKENIZER and folder.is_dir()
+        named = Path(args["tokenizer_model"])
+        is_gone = named.is_absolute() and not named.exists()
+        is_copied = (named.name == TOKENIZER or is_gone) and folder.is_dir()
         kept = ("tokenizer_kwargs", "tokenizer_not_use_fast", "vocab_extra_ids")
         flags = {name: args[name] for name in kept if args.get(name)}
         name = str(folder) if is_copied else args["tokenizer_model"]

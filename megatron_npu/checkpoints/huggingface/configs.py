@@ -20,7 +20,8 @@ def arguments_of(config: Config, is_ours: bool = False) -> Architecture:
     family.check_config(parsed)
     arguments = family.read_config(parsed)
     if not is_ours:
-        refuse_unread(config, parsed, family.known_fields)
+        repeated = ["use_qk_norm"] if arguments.get("qk_layernorm") else []
+        refuse_unread(config, parsed, [*family.known_fields, *repeated])
     return arguments
 
 

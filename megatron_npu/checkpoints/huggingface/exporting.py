@@ -1,6 +1,8 @@
 """Convert a torch_dist checkpoint to a Hugging Face model, one tensor at a time."""
 
+import contextlib
 import math
+import shutil
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -17,12 +19,13 @@ from megatron_npu.checkpoints.formats.stored import (
 from megatron_npu.checkpoints.huggingface.configs import arguments_of, config_of
 from megatron_npu.checkpoints.huggingface.families import family_of
 from megatron_npu.checkpoints.huggingface.family import Config
-from megatron_npu.checkpoints.huggingface.folders import write_json, write_shards
+from megatron_npu.checkpoints.huggingface.folders import Source, write_json, write_shards
 from megatron_npu.checkpoints.huggingface.inventory import check_inventory
 from megatron_npu.checkpoints.huggingface.links import Link, with_progress
 from megatron_npu.checkpoints.huggingface.lora import merged, write_peft_adapter
 from megatron_npu.checkpoints.model import StoredModel
 from megatron_npu.data.tokenizer import TokenizerChoice
+from megatron_npu.errors import CheckpointError
 from megatron_npu.log import notice
 from megatron_npu.settings.architecture import computed_by
 
@@ -115,6 +118,7 @@ def _write_model(stored: StoredModel, config: Config, links: list[Link], destina
     for field in dtype_fields or ["torch_dtype"]:
         config = config | {field: str(stored.dtype).removeprefix("torch.")}
     write_json(destination / "config.json", config)
+    _copy_own_code(stored.origin.get("name"), config, destination)
     model = computed_by(stored.arguments)
     absent = stored.origin.get("absent_copies", ())
     copies = {x: of for x, of in family_of(config).copies(model).items() if x not in absent}
@@ -127,6 +131,20 @@ def _write_model(stored: StoredModel, config: Config, links: list[Link], destina
         for name, shape in zip(link.theirs, link.their_shapes, strict=True)
     }
     write_shards(destination, _tensors(stored, links), sum(sizes.values()), max(sizes.values()))
+
+
+def _copy_own_code(name: str | None, config: Config, destination: Path) -> None:
+    """Copy the files that a config's `auto_map` names, as Kimi-K2's does. None of them is run."""
+    classes = [each for each in (config.get("auto_map") or {}).values() if isinstance(each, str)]
+    modules = {each.partition(".")[0] for each in classes if "--" not in each}  # of another model
+    for file in sorted(f"{module}.py" for module in modules if module.isidentifier()):
+        path = None
+        with contextlib.suppress(CheckpointError):
+            path = Source(name or "").find(file)
+        if path:
+            shutil.copyfile(path, destination / file)
+        else:
+            notice(f"config.json names {file}, which is not in {name}. Copy it into the export.")
 
 
 def _tensors(stored: StoredModel, links: list[Link]) -> Iterator[tuple[str, Tensor]]:

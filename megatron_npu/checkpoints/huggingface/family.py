@@ -20,6 +20,7 @@ TANH_GELU: Architecture = {"gelu_tanh": True}
 EXACT_GELU: Architecture = {"gelu_tanh": False, "bias_gelu_fusion": False}
 
 _OF_THE_WHOLE_MODEL = ("dtype", "torch_dtype", "eos_token_id", "tie_word_embeddings")
+_ALWAYS_REQUIRED = {"quantization_config": None, "is_causal": True}
 _COMMON_FIELDS = {"valid_vocab_size": "vocab_size"}
 _COMMON_NEGATED_FIELDS = {"untie_embeddings_and_output_weights": "tie_word_embeddings"}
 
@@ -96,7 +97,7 @@ class Family(ABC):
 
     def check_config(self, config: ParsedConfig) -> None:
         """Refuse a model that is quantized, or that departs from `required_values`."""
-        for field, required in {"quantization_config": None, **self.required_values}.items():
+        for field, required in {**_ALWAYS_REQUIRED, **self.required_values}.items():
             value = getattr(config, field, required)
             if (value or None) != (required or None):  # None, False, 0 and [] all mean "off"
                 refuse(field, value)

@@ -45,6 +45,8 @@ class Source:
         shapes = {}
         for name in self._weight_files():
             if (path := self.find(name)) is None:
+                if name != _WEIGHTS:
+                    raise CheckpointError(f"{self.name} lacks {name}. Complete its download.")
                 raise CheckpointError(
                     f"{self.name} has no {name}. We read only safetensors, since a .bin file can "
                     "run code: save the model again with Transformers."

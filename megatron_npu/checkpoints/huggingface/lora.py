@@ -15,6 +15,8 @@ from megatron_npu.checkpoints.huggingface.reader import holds_model
 from megatron_npu.checkpoints.model import StoredModel
 from megatron_npu.log import notice
 
+_TEXT_MODEL = "model.language_model."  # within one of Transformers' multimodal models
+
 
 class _Factors(NamedTuple):
     """LoRA adds a multiple of `b @ a` to a weight."""
@@ -48,16 +50,19 @@ def write_peft_adapter(stored: StoredModel, links: list[Link], destination: Path
             for name, b in zip(link.theirs, parts_of_b, strict=True):
                 by_weight.setdefault(name, []).append(_Factors(factors.a, b))
     stacked = [name for name in by_weight if not name.endswith(".weight")]
+    is_as_published = stored.base.folder.name == "release" or holds_model(stored.base.folder)
+    is_multimodal = is_as_published and stored.origin.get("is_multimodal")
     tensors = {}
     for name, of_each_expert in by_weight.items():
         module = _module_of(name, stacked)
+        if is_multimodal:
+            module = module.replace("model.", _TEXT_MODEL, 1)
         each_a, each_b = zip(*of_each_expert, strict=True)
         tensors[f"base_model.model.{module}.lora_A.weight"] = torch.cat(each_a)
         tensors[f"base_model.model.{module}.lora_B.weight"] = torch.stack(each_b, 2).flatten(1)
-    plain = (name.removesuffix(".weight") for name in by_weight if name not in stacked)
+    targets = _endings(name.removesuffix(".weight") for name in by_weight if name not in stacked)
     write_tensors(destination / "adapter_model.safetensors", tensors)
 
-    is_as_published = stored.base.folder.name == "release" or holds_model(stored.base.folder)
     if not is_as_published:
         notice(f"the adapter's base was trained here. Convert it too: {stored.base.folder}")
     config = {
@@ -67,10 +72,12 @@ def write_peft_adapter(stored: StoredModel, links: list[Link], destination: Path
         "r": stored.adapter.lora_r,
         "lora_alpha": stored.adapter.lora_alpha,
         "lora_dropout": 0.0,
-        "target_modules": _endings(plain),
+        "target_modules": targets,
         "fan_in_fan_out": any(link.transposed and not link.stacks_experts for link in links),
         "inference_mode": True,
     }
+    if is_multimodal:  # whose vision tower has layers of the same names
+        config["target_modules"] = rf"{re.escape(_TEXT_MODEL)}.*\.({'|'.join(targets)})"
     if stacked:
         config["target_parameters"] = _endings(stacked)
     write_json(destination / "adapter_config.json", config)

@@ -177,5 +177,7 @@ def _arguments_to_save(
         "pipeline_model_parallel_size": 1,
         "padded_vocab_size": model["valid_vocab_size"],
         "ckpt_format": "torch_dist",
-        origin.ARGUMENT: origin.record(source.name, config, generation, absent_copies),
+        origin.ARGUMENT: origin.record(
+            source.name, config, generation, absent_copies, "text_config" in source.config
+        ),
     }

@@ -18,7 +18,8 @@ _MATHS = re.compile(
 )
 # These concern training, decoding or the way in which Transformers computes the same.
 _HARMLESS = re.compile(
-    r"_.*|.*(_token_id|_version|dropout|_pdrop|_implementation)|output_.*|summary_.*|.*aux_loss.*|"
+    r"_.*|.*(_token_id|_version|dropout|_pdrop|_implementation)|summary_.*|.*aux_loss.*|"
+    r"output_(attentions|hidden_states|past|router_logits|scores)|"
     r"architectures|model_type|auto_map|(torch_)?dtype|use_cache|initializer_range|pretraining_tp|"
     r"num_beam_groups|add_cross_attention|tie_encoder_decoder|pruned_heads|transformers_weights"
 )
@@ -43,6 +44,8 @@ def refuse_unread(config: dict[str, Any], watched: Watched, known: Collection[st
     declared = vars(kind).get("__annotations__", {})
 
     def may_matter(key: str, value: Any) -> bool:
+        if key == "layer_types" and isinstance(value, list):
+            return any(kind != "full_attention" for kind in value)
         if key in declared:
             return value is not None and value != getattr(kind, key, None)
         return bool(value and _MATHS.search(key))

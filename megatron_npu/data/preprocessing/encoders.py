@@ -5,34 +5,28 @@ reads. `encode` tokenizes that, in a worker.
 """
 
 import contextlib
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy
 from numpy.typing import DTypeLike
 
-from megatron_npu.data.chat import (
-    IS_UNTRAINED,
-    Message,
-    closing_tokens,
-    encode_chat,
-    parts_left_out,
-    prefix_of,
-)
-from megatron_npu.data.preprocessing.records import is_valid_unicode
+from megatron_npu.data import reasoning
+from megatron_npu.data.chat import Conversation, closing_tokens, encode_chat, prefix_of
+from megatron_npu.data.chat_template import ANOTHER, ChatTemplate
+from megatron_npu.data.preprocessing import fields, records
+from megatron_npu.data.preprocessing.conversations import ConversationReader
+from megatron_npu.data.preprocessing.settings import EncodingSettings
 from megatron_npu.data.preprocessing.unread import Unread
-from megatron_npu.errors import DataError
-from megatron_npu.settings.options.sections import shown
+from megatron_npu.errors import DataError, OptionError
+from megatron_npu.settings.options.option import flag_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 Document = list[list[int]]
-_ROLES = ("system", "user", "assistant")
-_MARKS = ("loss", "train", "weight")
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 
 @dataclass(frozen=True)
@@ -51,18 +45,19 @@ class TextEncoder:
     def select(self, record: dict[str, Any], unread: Unread) -> list[list[str]]:
         """Return the sentences under each key. A field holds one text, or a list of sentences."""
         unread.note_others(record, self.keys)
-        fields = {
-            key: _field(record, key, "Name the right one with --json-keys") for key in self.keys
+        values = {
+            key: fields.field(record, key, "Name the right one with --json-keys")
+            for key in self.keys
         }
         return [
-            [_text(key, part) for part in (value if isinstance(value, list) else [value])]
-            for key, value in fields.items()
+            [fields.text(key, part) for part in (value if isinstance(value, list) else [value])]
+            for key, value in values.items()
         ]
 
-    def encode(self, fields: list[list[str]]) -> list[Document]:
+    def encode(self, selected: list[list[str]]) -> list[Document]:
         """Return a document for each key, without its empty sentences, and ending in `eod`."""
         documents = []
-        for texts in fields:
+        for texts in selected:
             sentences = [ids for text in texts if (ids := self._tokenize(text))]
             if sentences and self.eod is not None:
                 sentences[-1].append(self.eod)
@@ -79,128 +74,85 @@ class TextEncoder:
         ).input_ids
 
 
-@dataclass(frozen=True)
 class ChatEncoder:
-    """Encodes conversations in OpenAI's, ShareGPT's or Alpaca's format, into tokens and labels."""
+    """Encodes conversations, into tokens and labels."""
 
-    tokenizer: "PreTrainedTokenizerBase"
-    eod: int | None
-    keys = (
-        "messages",
-        "conversations",
-        "tools",
-        "system",
-        "history",
-        "instruction",
-        "input",
-        "output",
-    )
+    def __init__(self, template: ChatTemplate, eod: int | None, reader: ConversationReader) -> None:
+        self.tokenizer, self.keys = template.tokenizer, reader.keys
+        self._template, self._eod, self._reader = template, eod, reader
 
     def outputs(self, prefix: str) -> dict[str, DTypeLike]:
         """Return the path prefix and the dtype of the tokens, and of the labels."""
         return {prefix_of(prefix, field): numpy.int32 for field in ("input_ids", "labels")}
 
-    def select(self, record: dict[str, Any], unread: Unread) -> list[Message]:
-        """Return the record's conversation as messages with a role and a content."""
-        if record.get("tools") not in (None, "", "[]", []):
-            raise DataError("tools are not supported. Describe them in the system message")
-        key = "messages" if record.get("messages") else "conversations"
-        turns, read = record.get(key), [key]
-        if turns is None:
-            turns, read = _alpaca(record), ["instruction", "input", "output", "history"]
-        if not (isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns)):
-            raise DataError("its messages are not a list of objects with a role and a content")
-        unread.note_others(record, [*read, "system", "tools"])
-        if system := _optional_text(record, "system"):
-            turns = [{"role": "system", "content": system}, *turns]
-        messages = [_message(turn, unread) for turn in turns]
-        for message in messages:
-            for part in self._left_out.intersection([message["role"], *message]):
-                unread.note(f"{part!r}, which the chat template does not write")
-        return messages
-
-    @functools.cached_property
-    def _left_out(self) -> set[str]:
-        return parts_left_out(self.tokenizer)
+    def select(self, record: dict[str, Any], unread: Unread) -> Conversation:
+        """Return the record's conversation, if the template writes all that matters of it."""
+        messages, tools = self._reader.read(record, unread)
+        parts = {message["role"] for message in messages} | ({"tools"} if tools else set())
+        if any(message["content"] and message.get("tool_calls") for message in messages):
+            parts.add("content beside tool_calls")
+        for part in sorted(parts & self._template.left_out):
+            if part == "tool":
+                raise DataError(f"the chat template does not write tools' replies. {ANOTHER}")
+            if part == "tools":
+                raise DataError(
+                    f"the chat template does not write tools. {ANOTHER}, or leave that key out and "
+                    "describe them in the system message"
+                )
+            unread.note(f"{part!r}, which the chat template does not write")
+        if self._template.enable_thinking is False:
+            for i, message in enumerate(messages):
+                if message["role"] == "assistant" and (thought := reasoning.split(message)).text:
+                    unread.note("the reasoning, since --enable-thinking is false")
+                    messages[i] = thought.rest
+        return Conversation(messages, tools)
 
     def stop_tokens(self) -> list[int]:
         """Return the tokens at which an answer ends."""
         probe = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]
         closing = []
         with contextlib.suppress(DataError):  # the template may demand more
-            closing = closing_tokens(self.tokenizer, encode_chat(self.tokenizer, probe)[1])
-        return closing[:1] + ([] if self.eod is None else [self.eod])
+            labels = encode_chat(self._template, Conversation(probe), self._eod)[0].labels
+            closing = closing_tokens(self.tokenizer, labels)
+        return list(dict.fromkeys(closing[:1] + ([] if self._eod is None else [self._eod])))
 
-    def encode(self, messages: list[Message]) -> list[Document]:
-        """Return two documents of one sequence each: the tokens, and their labels."""
-        ending = [] if self.eod is None else [self.eod]
-        return [[ids + ending] for ids in encode_chat(self.tokenizer, messages)]
-
-
-def _alpaca(record: dict[str, Any]) -> list[Message]:
-    remedy = "A conversation has messages, or an instruction and an output"
-    instruction, output = (_text(k, _field(record, k, remedy)) for k in ("instruction", "output"))
-    prompt = "\n".join(filter(None, [instruction, _optional_text(record, "input")]))
-    history = [] if record.get("history") in (None, "") else record["history"]
-    if not (
-        isinstance(history, list) and all(isinstance(p, list) and len(p) == 2 for p in history)
-    ):
-        raise DataError("its history is not a list of [question, answer] pairs")
-    return [
-        {"role": role, "content": content}
-        for pair in (*history, (prompt, output))
-        for role, content in zip(("user", "assistant"), pair, strict=True)
-    ]
+    def encode(self, conversation: Conversation) -> list[Document]:
+        """Return two documents: the tokens of each sequence, and their labels."""
+        sequences = encode_chat(self._template, conversation, self._eod)
+        return [[each.ids for each in sequences], [each.labels for each in sequences]]
 
 
-def _message(turn: Message, unread: Unread) -> Message:
-    read = ["role", "content"]
-    if "from" in turn:  # ShareGPT's names
-        unread.note_others({key: turn.get(key) for key in read}, (), " of a message")
-        speaker = _text("from", turn["from"])
-        turn = turn | {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": turn.get("value")}
-        read += ["from", "value"]
-    if turn.get("tool_calls"):
-        raise DataError("a message's tool_calls are not supported. Leave them out")
-    keys = ["role", "content"]
-    if turn.get("reasoning_content"):
-        keys.append("reasoning_content")
-    remedy = "Each message needs a role and a content"
-    message: Message = {key: _text(key, _field(turn, key, remedy)) for key in keys}
-    if message["role"] not in _ROLES:  # a template may skip it in silence
-        raise DataError(f"the role {message['role']!r} is not one of {', '.join(_ROLES)}")
-    marks = {key: _mark(key, turn[key]) for key in _MARKS if turn.get(key) is not None}
-    if message["role"] != "assistant":  # which is never trained on, whatever its marks say
-        marks = {key: is_trained for key, is_trained in marks.items() if not is_trained}
-    elif not all(marks.values()):
-        message[IS_UNTRAINED] = True
-    unread.note_others(turn, [*read, *keys, *marks], " of a message")
-    return message
-
-
-def _mark(key: str, value: Any) -> bool:
-    """Read a mark that says whether a message is trained on."""
-    if value not in (0, 1):  # which False and True equal
-        raise DataError(
-            f"a message's {key} is {shown(value)}. Only true, false, 1 and 0 are supported"
+def check(settings: EncodingSettings) -> None:
+    """Refuse a bad file, or a flag for the other kind of data, before anything slow is loaded."""
+    for path in settings.inputs:
+        records.reader_of(path)
+    if settings.is_instruction_dataset and settings.json_keys:
+        raise OptionError(
+            "--json-keys does not apply with --is-instruction-dataset. Use --map-keys."
         )
-    return bool(value)
+    for name in ("chat_template", "map_keys", "enable_thinking"):
+        if getattr(settings, name) is not None and not settings.is_instruction_dataset:
+            raise OptionError(f"{flag_of(name)} does not apply without --is-instruction-dataset.")
 
 
-def _optional_text(record: dict[str, Any], key: str) -> str:
-    return "" if record.get(key) in (None, [], {}) else _text(key, record[key])
-
-
-def _field(record: dict[str, Any], key: str, remedy: str) -> Any:
-    if key not in record:
-        raise DataError(f"there is no key {key!r}, only {list(record)[:10]}. {remedy}")
-    return record[key]
-
-
-def _text(key: str, value: Any) -> str:
-    if not isinstance(value, str):
-        kind = "null" if value is None else f"of the type {type(value).__name__}"
-        raise DataError(f"{key!r} is {kind}, and not text. Correct the record, or remove it")
-    if not is_valid_unicode(value):
-        raise DataError(f"{key!r} holds half of a surrogate pair. Remove that escape")
-    return value
+def encoder_for(settings: EncodingSettings, tokenizer: Any) -> TextEncoder | ChatEncoder:
+    """Return the encoder that the settings ask for. The tokenizer gets their chat template."""
+    eod = tokenizer.eos_token_id if settings.append_eod else None
+    if settings.append_eod and eod is None:
+        raise OptionError(
+            "--append-eod needs an EOS. Name one: --tokenizer-kwargs eos_token TOKEN."
+        )
+    if not settings.is_instruction_dataset:
+        unique_keys = list(dict.fromkeys(settings.json_keys or ["text"]))
+        return TextEncoder(tokenizer, eod, unique_keys)
+    if settings.chat_template:
+        try:
+            tokenizer.chat_template = Path(settings.chat_template).read_text(encoding="utf-8-sig")
+        except (OSError, ValueError) as error:
+            raise OptionError(f"Cannot read --chat-template as UTF-8 text: {error}") from None
+    if not tokenizer.chat_template:
+        raise OptionError("This tokenizer has no chat template. Give one with --chat-template.")
+    if not tokenizer.is_fast:
+        raise OptionError("Finding the answers needs a fast tokenizer, which gives offsets.")
+    template = ChatTemplate(tokenizer, settings.enable_thinking)
+    return ChatEncoder(template, eod, ConversationReader(settings.map_keys))

@@ -4,6 +4,7 @@ Only a few batches are in flight at a time, so memory does not grow with the cor
 """
 
 import collections
+import functools
 import multiprocessing
 import os
 import signal
@@ -11,7 +12,7 @@ import threading
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,19 +20,22 @@ from tqdm import tqdm
 
 from megatron_npu.backends import hide_torch_npu
 from megatron_npu.data import provenance
-from megatron_npu.data.preprocessing import records
-from megatron_npu.data.preprocessing.encoders import ChatEncoder, TextEncoder
+from megatron_npu.data.preprocessing import encoders, records
 from megatron_npu.data.preprocessing.indexed import Documents, IndexedWriter
 from megatron_npu.data.preprocessing.settings import PreprocessingSettings
+from megatron_npu.data.preprocessing.skipped import Skipped
+from megatron_npu.data.preprocessing.summary import Summary
 from megatron_npu.data.preprocessing.unread import Unread
 from megatron_npu.data.tokenizer import load_tokenizer
-from megatron_npu.errors import DataError, OptionError
+from megatron_npu.errors import DataError
 from megatron_npu.files import atomic_write
 from megatron_npu.log import notice
 
 _BATCH_CHARACTERS = 2**17
 # Each record's place in its file, and what the encoder has selected from it.
 Batch = list[tuple[str, Any]]
+# The documents for each of the encoder's outputs, and the records that it could not encode.
+Encoded = tuple[list[Documents], Skipped]
 # A global, so that the forked workers inherit the tokenizer and it need not be pickled.
 _encoder: Any = None
 
@@ -42,6 +46,7 @@ class WrittenDataset(NamedTuple):
     data_path: str  # the value for --data-path
     documents: int
     tokens: int
+    summary: str
 
 
 def preprocess(settings: PreprocessingSettings) -> list[WrittenDataset]:
@@ -50,27 +55,33 @@ def preprocess(settings: PreprocessingSettings) -> list[WrittenDataset]:
     Call this in a process of its own: it forks workers, hides torch_npu and handles SIGTERM.
     """
     global _encoder
-    for path in settings.inputs:
-        records.reader_of(path)  # refuses a bad file before the tokenizer takes time to load
+    encoders.check(settings)
     hide_torch_npu()  # so that this also runs where CANN is not set up
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # to remove the partial files
-    _encoder = _choose_encoder(settings)
-    outputs, unread = _encoder.outputs(settings.output_prefix), Unread()
+    _encoder = encoders.encoder_for(settings, load_tokenizer(settings))
+    outputs, is_chat = _encoder.outputs(settings.output_prefix), settings.is_instruction_dataset
+    # A conversation's tokens and labels are two outputs, but one dataset.
+    summaries = {path: Summary() for path in ([settings.output_prefix] if is_chat else outputs)}
+    unread, skipped = Unread(), Skipped(settings.skip_bad_records)
     try:
         Path(next(iter(outputs))).parent.mkdir(parents=True, exist_ok=True)
         with ExitStack() as files:
             writers = [IndexedWriter(prefix, dtype, files) for prefix, dtype in outputs.items()]
-            encoded = _encoded(_batches(settings.inputs, unread), settings.workers)
-            results = files.enter_context(closing(encoded))
-            for result in results:
+            batches = selected(settings.inputs, _encoder, unread, skipped)
+            for result, bad in files.enter_context(closing(_encoded(batches, settings))):
+                skipped.update(bad)
                 for writer, documents in zip(writers, result, strict=True):
                     writer.add(documents)
+                for summary, tokens in zip(summaries.values(), result, strict=False):
+                    summary.add(tokens, labels=result[1] if is_chat else tokens)
+            if report := skipped.report():
+                notice(report)
             for prefix, writer in zip(outputs, writers, strict=True):
                 if not writer.tokens:
                     raise DataError(f"The input has no text for {prefix}, so nothing was written.")
                 writer.finish()
-            _write_provenance(settings, list(outputs), files)
+            _write_provenance(settings, list(summaries), files)
     except OSError as error:
         raise DataError(f"Nothing was written to {settings.output_prefix}: {error}") from None
     except BrokenProcessPool:
@@ -80,16 +91,14 @@ def preprocess(settings: PreprocessingSettings) -> list[WrittenDataset]:
         ) from None
     if report := unread.report():
         notice(report)
-    if settings.is_instruction_dataset:  # its tokens and labels are two outputs, but one dataset
-        return [WrittenDataset(settings.output_prefix, writers[0].documents, writers[0].tokens)]
     return [
-        WrittenDataset(prefix, writer.documents, writer.tokens)
-        for prefix, writer in zip(outputs, writers, strict=True)
+        WrittenDataset(path, writer.documents, writer.tokens, summary.text(_encoder.tokenizer))
+        for (path, summary), writer in zip(summaries.items(), writers, strict=False)
     ]
 
 
 def _write_provenance(
-    settings: PreprocessingSettings, outputs: list[str], files: ExitStack
+    settings: PreprocessingSettings, data_paths: list[str], files: ExitStack
 ) -> None:
     """Write beside each dataset what an export of a model that was trained on it needs to know."""
     tokenizer, is_chat = _encoder.tokenizer, settings.is_instruction_dataset
@@ -106,47 +115,14 @@ def _write_provenance(
             "stop. Pass --append-eod, or make its end mark a token with --tokenizer-kwargs "
             "eos_token MARK."
         )
-    for data_path in [settings.output_prefix] if is_chat else outputs:
+    for data_path in data_paths:
         file = files.enter_context(atomic_write(provenance.path_of(data_path)))
         file.write(made.to_json().encode())
 
 
-def _choose_encoder(settings: PreprocessingSettings) -> TextEncoder | ChatEncoder:
-    if settings.is_instruction_dataset and settings.json_keys:
-        raise OptionError("--json-keys does not apply with --is-instruction-dataset.")
-    if settings.chat_template and not settings.is_instruction_dataset:
-        raise OptionError("--chat-template does not apply without --is-instruction-dataset.")
-    tokenizer = load_tokenizer(settings)
-    eod = tokenizer.eos_token_id if settings.append_eod else None
-    if settings.append_eod and eod is None:
-        raise OptionError(
-            "--append-eod needs an EOS. Name one: --tokenizer-kwargs eos_token TOKEN."
-        )
-    if not settings.is_instruction_dataset:
-        unique_keys = list(dict.fromkeys(settings.json_keys or ["text"]))
-        return TextEncoder(tokenizer, eod, unique_keys)
-    if settings.chat_template:
-        try:
-            tokenizer.chat_template = settings.chat_template.read_text(encoding="utf-8-sig")
-        except (OSError, ValueError) as error:
-            raise OptionError(f"Cannot read --chat-template as UTF-8 text: {error}") from None
-    if not tokenizer.chat_template:
-        raise OptionError("This tokenizer has no chat template. Give one with --chat-template.")
-    if not tokenizer.is_fast:
-        raise OptionError("Finding the answers needs a fast tokenizer, which gives offsets.")
-    return ChatEncoder(tokenizer, eod)
-
-
-@contextmanager
-def _blaming(place: str) -> Iterator[None]:
-    """Put a record's place in front of the message of a DataError that is raised inside."""
-    try:
-        yield
-    except DataError as error:
-        raise DataError(f"{place}: {error}.") from None
-
-
-def _batches(paths: Sequence[Path], unread: Unread) -> Iterator[Batch]:
+def selected(
+    paths: Sequence[Path], encoder: Any, unread: Unread, skipped: Skipped
+) -> Iterator[Batch]:
     """Read the files in turn and yield their records in batches, under a progress bar."""
     batch: Batch = []
     size, total = 0, sum(path.stat().st_size for path in paths)
@@ -154,13 +130,11 @@ def _batches(paths: Sequence[Path], unread: Unread) -> Iterator[Batch]:
         for path in paths:
             with path.open("rb") as file:
                 before = progress.n
-                for place, record, characters in records.read(file, path, _encoder.keys):
-                    with _blaming(place):
-                        if not isinstance(record, dict):
-                            raise DataError('a record must be an object, like {"text": "..."}')
-                        batch.append((place, _encoder.select(record, unread)))
+                for record in records.read(file, path, encoder.keys):
+                    with skipped.at(record.place):
+                        batch.append((record.place, encoder.select(record.fields(), unread)))
                     unread.end_record()
-                    size += characters + 1
+                    size += record.size + 1
                     if size >= _BATCH_CHARACTERS:
                         yield batch
                         batch, size = [], 0
@@ -169,14 +143,14 @@ def _batches(paths: Sequence[Path], unread: Unread) -> Iterator[Batch]:
     yield batch
 
 
-def _encode(batch: Batch) -> list[Documents]:
-    """Tokenize a batch, and return its documents for each of the encoder's outputs."""
-    encoded = []
-    for place, selected in batch:
-        with _blaming(place):
-            encoded.append(_encoder.encode(selected))
-    dtypes = _encoder.outputs("").values()
-    return [Documents.of([each[i] for each in encoded], dtype) for i, dtype in enumerate(dtypes)]
+def _encode(skips: bool, batch: Batch) -> Encoded:
+    """Tokenize a batch."""
+    encoded, skipped = [], Skipped(skips)
+    for place, record in batch:
+        with skipped.at(place):
+            encoded.append(_encoder.encode(record))
+    dtypes = enumerate(_encoder.outputs("").values())
+    return [Documents.of([each[i] for each in encoded], dtype) for i, dtype in dtypes], skipped
 
 
 def _start_worker() -> None:
@@ -192,18 +166,21 @@ def _start_worker() -> None:
     threading.Thread(target=exit_after_parent, daemon=True).start()
 
 
-def _encoded(batches: Iterable[Batch], workers: int) -> Generator[list[Documents], None, None]:
+def _encoded(
+    batches: Iterable[Batch], settings: PreprocessingSettings
+) -> Generator[Encoded, None, None]:
     """Yield the encoded batches in their order, however many processes encode them."""
+    encode, workers = functools.partial(_encode, settings.skip_bad_records), settings.workers
     if workers == 1:
-        yield from map(_encode, batches)
+        yield from map(encode, batches)
         return
     # Not `map`, which would read the whole corpus ahead.
-    pending: collections.deque[Future[list[Documents]]] = collections.deque()
+    pending: collections.deque[Future[Encoded]] = collections.deque()
     fork = multiprocessing.get_context("fork")
     with ProcessPoolExecutor(workers, mp_context=fork, initializer=_start_worker) as pool:
         try:
             for batch in batches:
-                pending.append(pool.submit(_encode, batch))
+                pending.append(pool.submit(encode, batch))
                 if len(pending) > 2 * workers:
                     yield pending.popleft().result()
             for future in pending:

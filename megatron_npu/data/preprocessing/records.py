@@ -1,11 +1,15 @@
 """Read a corpus's records one by one, each with its place in the file."""
 
 import bz2
+import csv
 import functools
 import io
 import json
 import lzma
+import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -15,6 +19,7 @@ from megatron_npu.extras import require
 LARGEST = 2**24  # characters in one record
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
 _PIECE = 2**16
+_NOT_UTF8 = "this is not UTF-8. Save the file as UTF-8"
 _TOO_LARGE = f"the record has more than {LARGEST} characters. Split it into several"
 
 
@@ -22,8 +27,16 @@ class Record(NamedTuple):
     """One record, and its place in its file for error messages."""
 
     place: str
-    value: Any
+    value: Any  # or the DataError that says why this record alone could not be read
     size: int  # roughly, in characters
+
+    def fields(self) -> dict[str, Any]:
+        """Return the record's fields, or raise what is wrong with it."""
+        if isinstance(self.value, DataError):
+            raise self.value
+        if not isinstance(self.value, dict):
+            raise DataError('a record must be an object, like {"text": "..."}')
+        return self.value
 
 
 Reader = Callable[[Any, Path, Sequence[str]], Iterator[Record]]
@@ -70,7 +83,7 @@ def is_valid_unicode(text: str) -> bool:
 
 
 def _decoded(stream: Any) -> io.TextIOWrapper:
-    # Bad bytes pass, so that `_pieces` can name their line.
+    # Bad bytes pass, so that a message can name their line.
     return io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape")
 
 
@@ -86,27 +99,36 @@ def _pieces(text: io.TextIOWrapper, path: Path, most: int) -> Iterator[tuple[str
     number = 1
     for piece in iter(functools.partial(text.readline, most), ""):
         place = f"{path}, line {number}"
-        if not is_valid_unicode(piece):
-            raise DataError(f"{place}: this is not UTF-8. Save the file as UTF-8.")
         if piece.endswith("\n"):
             number += 1
         yield place, piece
 
 
-def _lines(stream: Any, path: Path) -> Iterator[tuple[str, str]]:
+def _whole_lines(stream: Any, path: Path) -> Iterator[str]:
     for place, piece in _pieces(_decoded(stream), path, LARGEST + 1):
-        line = piece.removesuffix("\n").removeprefix("\ufeff")  # files joined by cat keep theirs
         if len(piece.removesuffix("\n")) > LARGEST:
             raise DataError(f"{place}: {_TOO_LARGE}.")
+        yield piece
+
+
+def _lines(stream: Any, path: Path) -> Iterator[tuple[str, str]]:
+    for number, piece in enumerate(_whole_lines(stream, path), 1):
+        line = piece.removesuffix("\n").removeprefix("\ufeff")  # files joined by cat keep theirs
         if line and not line.isspace():
-            yield place, line
+            yield f"{path}, line {number}", line
+
+
+def _bad_encoding(line: str) -> DataError | None:
+    if not is_valid_unicode(line):
+        return DataError(_NOT_UTF8)
+    if "\0" in line:  # UTF-16 without its mark passes for UTF-8
+        return DataError("this holds a NUL character. Save the file as UTF-8")
+    return None
 
 
 def _text(stream: Any, path: Path, keys: Sequence[str]) -> Iterator[Record]:
     for place, line in _lines(stream, path):
-        if "\0" in line:  # UTF-16 without its mark passes for UTF-8
-            raise DataError(f"{place}: this holds a NUL character. Save the file as UTF-8.")
-        yield Record(place, {"text": line}, len(line))
+        yield Record(place, _bad_encoding(line) or {"text": line}, len(line))
 
 
 def _json(stream: Any, path: Path, keys: Sequence[str]) -> Iterator[Record]:
@@ -116,16 +138,63 @@ def _json(stream: Any, path: Path, keys: Sequence[str]) -> Iterator[Record]:
         yield from _json_array(stream, path)
         return
     for place, line in _lines(stream, path):
-        try:
-            yield Record(place, json.loads(line), len(line))
-        except RecursionError:
-            raise DataError(f"{place}: the record is nested too deeply. Flatten it.") from None
-        except json.JSONDecodeError as error:
-            reason = f"{error.msg} at column {error.colno}"
-            raise DataError(
-                f"{place}: broken JSON ({reason}). Give each record one line, or make the file "
-                "one array."
-            ) from None
+        yield Record(place, _bad_encoding(line) or _json_line(line), len(line))
+
+
+def _json_line(line: str) -> Any:
+    try:
+        return json.loads(line)
+    except RecursionError:
+        return DataError("the record is nested too deeply. Flatten it")
+    except json.JSONDecodeError as error:
+        return DataError(
+            f"broken JSON ({error.msg} at column {error.colno}). Give each record one line, or "
+            "make the file one array"
+        )
+
+
+def _table(delimiter: str, stream: Any, path: Path, keys: Sequence[str]) -> Iterator[Record]:
+    """Read CSV, whose first row names the columns."""
+    csv.field_size_limit(LARGEST)
+    lines = (line.replace("\0", "\udc00") for line in _whole_lines(stream, path))  # as bad bytes
+    reader, names, last_line = csv.reader(lines, delimiter=delimiter, strict=True), None, 0
+    try:
+        for cells in reader:
+            place, last_line = f"{path}, line {last_line + 1}", reader.line_num
+            if not (text := "".join(cells)).strip():
+                continue
+            if names is None:
+                names = _column_names(place, cells)
+                continue
+            yield Record(place, _bad_encoding(text) or _row(names, cells), len(text))
+    except csv.Error as error:
+        raise DataError(
+            f"{path}, line {last_line + 1}: broken CSV ({error}). Put a cell that has a quote in "
+            "quotes, and double that quote."
+        ) from None
+
+
+def _column_names(place: str, cells: list[str]) -> list[str]:
+    names = [cell.strip() for cell in cells]
+    if error := _bad_encoding("".join(names)):
+        raise DataError(f"{place}: {error}.")
+    if len(names) == 1 and (other := re.search("[;\t,]", names[0])):
+        raise DataError(
+            f"{place}: the columns seem to be separated by {other[0]!r}. Save the file as .csv "
+            "with commas, or as .tsv with tabs."
+        )
+    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise DataError(f"{place}: two columns are named {twice[0]!r}. Rename one.")
+    return names
+
+
+def _row(names: list[str], cells: list[str]) -> Any:
+    if len(cells) < len(names) - names.count("") or any(cells[len(names) :]):
+        return DataError(
+            f"the row does not fit the header ({len(cells)} cells for {len(names)} columns). Put a "
+            "cell that has a separator or a line break in quotes"
+        )
+    return dict(zip(names, cells, strict=False))
 
 
 def _json_array(stream: Any, path: Path) -> Iterator[Record]:
@@ -138,13 +207,16 @@ def _json_array(stream: Any, path: Path) -> Iterator[Record]:
     parser = ijson.items_coro(found, "item")
     try:
         for place, piece in _pieces(_decoded(stream), path, _PIECE):
+            if not is_valid_unicode(piece):
+                raise DataError(f"{place}: {_NOT_UTF8}.")
             parser.send(piece.encode())
             size += len(piece)
             if size > LARGEST + _PIECE:
                 raise DataError(f"{place}: {_TOO_LARGE}.")
             for value in found:
                 count += 1
-                yield Record(f"{place} (the end of record {count})", value, size // len(found))
+                where = f"{place} (the end of record {count})"
+                yield Record(where, _plain(value, keeps_nulls=True), size // len(found))
             size = 0 if found else size
             found.clear()
         parser.close()
@@ -163,7 +235,21 @@ def _parquet(stream: Any, path: Path, keys: Sequence[str]) -> Iterator[Record]:
         size = sum(len(str(value)) for value in row.values())
         if size > LARGEST:
             raise DataError(f"{path}, row {number}: {_TOO_LARGE}.")
+        row = {name: _plain(value, keeps_nulls=False) for name, value in row.items()}
         yield Record(f"{path}, row {number}", others | row, size)
+
+
+def _plain(value: Any, keeps_nulls: bool) -> Any:
+    """Return a value as `json` would have read it.
+
+    ijson reads fractions as decimals, and Parquet gives each object the keys of all others as null.
+    """
+    if isinstance(value, list):
+        return [_plain(each, keeps_nulls) for each in value]
+    if isinstance(value, dict):
+        kept = ((key, x) for key, x in value.items() if keeps_nulls or x is not None)
+        return {key: _plain(x, keeps_nulls) for key, x in kept}
+    return float(value) if isinstance(value, Decimal) else value
 
 
 _READERS: dict[str, Reader] = {
@@ -171,5 +257,7 @@ _READERS: dict[str, Reader] = {
     ".ndjson": _json,
     ".json": _json,
     ".parquet": _parquet,
+    ".csv": functools.partial(_table, ","),
+    ".tsv": functools.partial(_table, "\t"),
     ".txt": _text,
 }

@@ -5,13 +5,12 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.distributed as dist
-from megatron.core import parallel_state
 from megatron.core.inference.contexts import StaticInferenceContext
 from torch import Tensor, nn
 
 from megatron_npu.checkpoints.weights import innermost
 from megatron_npu.errors import OptionError, UnsupportedError
+from megatron_npu.features.decoding.stages import through_stages
 
 if TYPE_CHECKING:
     from megatron.core.models.gpt import GPTModel
@@ -47,23 +46,12 @@ class Decoder:
     @torch.no_grad()
     def __call__(self, tokens: Tensor) -> Tensor:
         """Take more tokens [rows, n], and return the next token's logits on every rank's host."""
-        model, group = self._model, parallel_state.get_pipeline_model_parallel_group()
-        stages, (rows, count) = dist.get_process_group_ranks(group), tokens.shape
-        if not model.pre_process:
-            config = model.config
-            dtype = torch.float32 if config.fp32_residual_connection else config.params_dtype
-            hidden = torch.empty(count, rows, config.hidden_size, dtype=dtype, device="cuda")
-            dist.recv(hidden, stages[group.rank() - 1], group)
-            model.set_input_tensor(hidden)
-        output = self._forward(tokens)
-        if model.post_process:
-            logits = output[:, -1, : self.vocabulary].float().contiguous()
-        else:
-            dist.send(output.contiguous(), stages[group.rank() + 1], group)
-            logits = torch.empty(rows, self.vocabulary, device="cuda")
-        if len(stages) > 1:
-            dist.broadcast(logits, stages[-1], group)
-        return logits.cpu()
+
+        def forward() -> Tensor:
+            output = self._forward(tokens)
+            return output[:, -1, : self.vocabulary] if self._model.post_process else output
+
+        return through_stages(self._model, tokens.shape, forward, (len(tokens), self.vocabulary))
 
     def _forward(self, tokens: Tensor) -> Tensor:
         model, context = self._model, self._context

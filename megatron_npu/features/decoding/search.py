@@ -58,23 +58,59 @@ def stream(model: Any, prompt: Sequence[int], **settings: Any) -> Iterator[int]:
     """Yield the tokens of `generate` one by one. Beam search knows them only at its end."""
     chosen = Settings(**settings)
     decoder = Decoder(model, chosen.num_beams, len(prompt) + chosen.max_new_tokens - 1)
+    _check(prompt, decoder)
+    if chosen.num_beams > 1:
+        return _beam_search(decoder, torch.as_tensor(prompt).repeat(chosen.num_beams, 1), chosen)
+    return (token for _, token in _one_by_one(decoder, [prompt], chosen))
+
+
+def generate_batch(
+    model: Any, prompts: Sequence[Sequence[int]], **settings: Any
+) -> list[list[int]]:
+    """Return what `generate` does for each prompt. Without beams, they run as one batch."""
+    chosen = Settings(**settings)
+    if chosen.num_beams > 1:
+        return [generate(model, prompt, **settings) for prompt in prompts]
+    decoder = Decoder(model, len(prompts), max(map(len, prompts)) + chosen.max_new_tokens - 1)
+    for prompt in prompts:
+        _check(prompt, decoder)
+    results: list[list[int]] = [[] for _ in prompts]
+    for row, token in _one_by_one(decoder, prompts, chosen):
+        results[row].append(token)
+    return results
+
+
+def _check(prompt: Sequence[int], decoder: Decoder) -> None:
     if not (len(prompt) and 0 <= min(prompt) <= max(prompt) < decoder.vocabulary):
         raise OptionError(f"A prompt is one or more token ids below {decoder.vocabulary}.")
-    tokens = torch.as_tensor(prompt).repeat(chosen.num_beams, 1)
-    if chosen.num_beams > 1:
-        return _beam_search(decoder, tokens, chosen)
-    return _one_by_one(decoder, tokens, chosen)
 
 
-def _one_by_one(decoder: Decoder, tokens: Tensor, settings: Settings) -> Iterator[int]:
+def _one_by_one(
+    decoder: Decoder, prompts: Sequence[Sequence[int]], settings: Settings
+) -> Iterator[tuple[int, int]]:
+    """Yield each new token with its row.
+
+    All rows are at one position, so none needs padding or a mask. They start at the end of the
+    shortest prompt, and a longer one is fed its own tokens until it has ended too.
+    """
     random = _generator(settings.seed) if settings.do_sample else None
-    for _ in range(settings.max_new_tokens):
-        (logits,) = decoder(tokens)
-        token = int(_sample(logits, settings, random) if random else logits.argmax())
-        yield token
-        if token in settings.eos_token_ids:
-            return
-        tokens = torch.tensor([[token]])
+    position = min(map(len, prompts))
+    tokens = torch.stack([torch.as_tensor(prompt[:position]) for prompt in prompts])
+    going_on = set(range(len(prompts)))
+    while going_on:
+        all_logits, tokens = decoder(tokens), tokens[:, -1:].clone()
+        for row in sorted(going_on):
+            prompt, logits = prompts[row], all_logits[row]
+            if position < len(prompt):
+                tokens[row] = prompt[position]
+                continue
+            token = int(_sample(logits, settings, random) if random else logits.argmax())
+            tokens[row] = token
+            yield row, token
+            is_full = position + 1 == len(prompt) + settings.max_new_tokens
+            if is_full or token in settings.eos_token_ids:
+                going_on.remove(row)
+        position += 1
 
 
 def _generator(seed: int | None) -> torch.Generator:

@@ -6,6 +6,7 @@ key gives zeros.
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from megatron_npu.ops.attention import blockwise, decoding, npu, sdpa, sinks
@@ -18,6 +19,8 @@ def attention(query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> Tensor:
     """Return attention's output [sq, b, heads, dv], in the fastest form that takes this input."""
     if not spec.query_lengths:
         key, value, spec = _within_reach(len(query), key, value, spec)
+    if len(spec.query_lengths) > npu.MOST_SEQUENCES:
+        return _in_two_calls(query, key, value, spec)
     if spec.sinks is not None:
         form = npu if npu.applies(query, key, value, spec) else blockwise
         if form is npu and npu.takes_sinks(query.device):
@@ -47,6 +50,22 @@ def backward(
     """
     form = npu if npu.applies(query, key, value, spec) else blockwise
     return form.backward(grad, query, key, value, spec, attended)
+
+
+def _in_two_calls(query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> Tensor:
+    """Halve packed input that has more sequences than the kernel takes."""
+    half = len(spec.query_lengths) // 2
+    rows, columns = sum(spec.query_lengths[:half]), sum(spec.key_lengths[:half])
+    operands = zip(
+        query.tensor_split([rows]), *(x.tensor_split([columns]) for x in (key, value)), strict=True
+    )
+    specs = (
+        spec.packed(spec.query_lengths[at], spec.key_lengths[at])
+        for at in (slice(half), slice(half, None))
+    )
+    return torch.cat(
+        [attention(q, k, v, part) for (q, k, v), part in zip(operands, specs, strict=True)]
+    )
 
 
 def _within_reach(

@@ -17,6 +17,8 @@ from megatron_npu.ops.attention.spec import CAUSAL, Attended, Spec
 from megatron_npu.ops.dispatch import takes_npu_kernel
 from megatron_npu.ops.trial import Draw, Trial
 
+MOST_SEQUENCES = 2048
+
 
 def applies(query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> bool:
     """Return whether the input is on an NPU and within the limits of the kernel."""
@@ -43,7 +45,7 @@ def _limits(query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> dict[str, 
         "scores without a soft cap": not spec.softcap,
     }
     if spec.query_lengths:
-        limits["at most 2048 packed sequences"] = len(spec.query_lengths) <= 2048
+        limits["at most 2048 packed sequences"] = len(spec.query_lengths) <= MOST_SEQUENCES
         limits["a key for every packed query"] = not any(
             has_blind_queries(*lengths, spec)
             for lengths in zip(spec.query_lengths, spec.key_lengths, strict=True)

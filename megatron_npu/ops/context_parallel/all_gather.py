@@ -55,14 +55,24 @@ def _halves(spec: Spec, packing: Packing, group: dist.ProcessGroup) -> Iterator[
     left, right = spec.window
     for half in (0, 1):
         chunks = packing.chunks(group.size(), group.rank(), half)
+        chunks = [
+            range(s + c.start, s + c.stop) for s, c in zip(packing.starts, chunks, strict=True)
+        ]
         if right is None:  # a sequence that is all padding keeps one key, for the kernel's sake
-            seen = [range(max(tokens, 1)) for tokens in packing.tokens]
+            pairs = zip(packing.starts, packing.tokens, strict=True)
+            seen = [range(start, start + max(tokens, 1)) for start, tokens in pairs]
         else:  # the keys end where the chunk does, which aligns the two
-            seen = [range(0 if left is None else max(0, c.start - left), c.stop) for c in chunks]
+            parts = [part for chunk in chunks for part in packing.cut(chunk)]
+            firsts = [packing.document_starts[number] for number, _ in parts]
+            chunks = [chunk for _, chunk in parts]
+            seen = [
+                range(first if left is None else max(first, chunk.start - left), chunk.stop)
+                for first, chunk in zip(firsts, chunks, strict=True)
+            ]
         rows = half_rows(packing, group.size(), half)
         mask = None if spec.mask is None else _part_of(spec.mask, half, seen[0])
         lengths = (tuple(map(len, spans)) for spans in (chunks, seen))
-        yield _Half(rows, packing.rows(seen), replace(spec, mask=mask).packed(*lengths))
+        yield _Half(rows, Rows(seen), replace(spec, mask=mask).packed(*lengths))
 
 
 @once_per_tensor(keep=4)  # so that the layers share them until backward

@@ -13,7 +13,7 @@ from megatron_npu.ops import attention, flat
 from megatron_npu.ops.attention import FULL, Attended, Spec
 from megatron_npu.ops.context_parallel.merging import Merged
 from megatron_npu.ops.dispatch import accumulation_type
-from megatron_npu.ops.packing import Packing, half_rows
+from megatron_npu.ops.packing import Packing, rows_by_document
 from megatron_npu.ops.rows import Rows
 
 
@@ -38,19 +38,24 @@ class _Step(NamedTuple):
     spec: Spec
 
 
-def _steps(spec: Spec, packing: Packing, group: dist.ProcessGroup) -> Iterator[_Step]:
+def _steps(spec: Spec, packing: Packing, group: dist.ProcessGroup) -> Iterator[_Step | None]:
     """Yield what this rank computes with its own keys, then the previous rank's, and so on."""
     ranks, rank = group.size(), group.rank()
-    whole = Rows([range(sum(packing.lengths) // ranks)]), packing.share(ranks)
-    first, second = ((half_rows(packing, ranks, h), packing.share(2 * ranks)) for h in (0, 1))
+    whole, first, second = (0, 1), (0,), (1,)
     for step in range(ranks):
+        halves: tuple[tuple[int, ...], ...]
         if step == 0 or spec.window == FULL:
-            queries, keys, window = whole, whole, spec.window
+            halves, window = (whole, whole), spec.window
         elif step <= rank:  # that rank's first chunks precede both of ours; its second follow
-            queries, keys, window = whole, first, FULL
+            halves, window = (whole, first), FULL
         else:  # both its chunks lie between ours
-            queries, keys, window = second, whole, FULL
-        yield _Step(queries[0], keys[0], replace(spec, window=window).packed(queries[1], keys[1]))
+            halves, window = (second, whole), FULL
+        queries = rows_by_document(packing, ranks, rank, halves[0])
+        keys = rows_by_document(packing, ranks, (rank - step) % ranks, halves[1])
+        sides = [[side[n] for n in queries if n in keys] for side in (queries, keys)]
+        lengths = (tuple(map(len, side)) for side in sides)
+        part = replace(spec, window=window).packed(*lengths)
+        yield _Step(Rows(sides[0]), Rows(sides[1]), part) if sides[0] else None
 
 
 class _Ring(torch.autograd.Function):
@@ -60,12 +65,15 @@ class _Ring(torch.autograd.Function):
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        steps: list[_Step],
+        steps: list[_Step | None],
         group: dist.ProcessGroup,
     ) -> Tensor:
         ctx.steps, ctx.group, ctx.random_states = steps, group, []
         merged = None
         for step, (k, v) in zip(steps, _circling([key, value], group), strict=True):
+            if step is None:  # that rank holds nothing of our documents
+                ctx.random_states.append(None)
+                continue
             rows, columns, spec = step
             part = attention.forward(rows.of(query), columns.of(k), columns.of(v), spec)
             ctx.random_states.append(part.random_state)
@@ -88,15 +96,18 @@ class _Ring(torch.autograd.Function):
         )
         arriving = None
         circle = zip(ctx.steps, _circling([key, value], ctx.group), ctx.random_states, strict=True)
-        for (rows, columns, spec), (k, v), random_state in circle:
-            output, maximum, total = map(rows.of, merged)
-            operands = rows.of(grad), rows.of(query), columns.of(k), columns.of(v)
-            attended = Attended(output, maximum, total, random_state)
-            d_q, *shares = attention.backward(*operands, spec, attended)
-            rows.add(d_query, d_q)
+        for step, (k, v), random_state in circle:
+            shares = []
+            if step:
+                rows, columns, spec = step
+                output, maximum, total = map(rows.of, merged)
+                operands = rows.of(grad), rows.of(query), columns.of(k), columns.of(v)
+                attended = Attended(output, maximum, total, random_state)
+                d_q, *shares = attention.backward(*operands, spec, attended)
+                rows.add(d_query, d_q)
             # The gradients follow their keys a step behind, and the last step brings them home.
             d_kv = arriving.wait() if arriving else d_kv
-            for accumulated, share in zip(d_kv, shares, strict=True):
+            for accumulated, share in zip(d_kv, shares, strict=False):
                 columns.add(accumulated, share)
             arriving = _Shift(d_kv, ctx.group)
         assert arriving is not None

@@ -18,6 +18,8 @@ from megatron_npu.settings.options.parsers import (
     pairs_of_words,
     positive_number,
     positive_whole_number,
+    record_keys,
+    true_false_or_none,
     whole_number,
 )
 from megatron_npu.settings.options.sections import one_of
@@ -509,8 +511,54 @@ OPTIONS = {
         ),
         _run_switch(
             "variable_seq_lengths",
-            "Pad each micro-batch of instruction data only to a multiple of 32, and not "
-            "to --seq-length.",
+            "Pad each micro-batch of instruction data only as far as it needs, and not to "
+            "--seq-length.",
+        ),
+        Option(
+            "pad_to_multiple_of",
+            int,
+            default=32,
+            parse=positive_whole_number,
+            in_config=False,
+            help="With --variable-seq-lengths, pad to a multiple of this, and of 2 x TP x CP.",
+        ),
+        _run_switch(
+            "pack", "Fill each sequence with whole conversations, which do not see each other."
+        ),
+        _run_switch(
+            "padded_samples",
+            "Fill an epoch of conversations up to whole global batches, with its first samples.",
+        ),
+        Option(
+            "chat_template",
+            str,
+            default=None,
+            parse=file_path,
+            in_config=False,
+            help="For raw conversations, a file with a Jinja template in the place of the "
+            "tokenizer's.",
+        ),
+        Option(
+            "map_keys",
+            dict,
+            default=None,
+            parse=record_keys,
+            in_config=False,
+            help='For raw conversations, the names of their fields, as in {"prompt": "question", '
+            '"response": "answer"}.',
+        ),
+        Option(
+            "enable_thinking",
+            bool,
+            default=None,
+            parse=true_false_or_none,
+            in_config=False,
+            word_is_optional=True,
+            help="Passed to the chat template, as true or false. With false, no reasoning is "
+            "learned.",
+        ),
+        _run_switch(
+            "skip_bad_records", "Leave out the bad records of a raw file, and count them by cause."
         ),
         _run_switch(
             "no_shared_storage",

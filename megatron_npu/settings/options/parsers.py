@@ -152,3 +152,32 @@ def module_layouts(value: object) -> dict[str, dict[str, int]]:
         raise ValueError('a mapping such as {"image_encoder": {"tp": 1, "cp": 2}}')
     keys = dict.fromkeys(LAYOUT_KEYS, positive_whole_number)
     return {name: checked_section(sizes, keys, str(name)) for name, sizes in value.items()}
+
+
+def true_false_or_none(value: object) -> bool | None:
+    words = {"true": True, "false": False, "none": None}
+    if _text(value).lower() not in words:
+        raise ValueError("true, false or none")
+    return words[_text(value).lower()]
+
+
+# The parts of a conversation's record, by MindSpeed's names, and the other names that they have.
+_PARTS = ("messages", "prompt", "query", "response", "history", "system", "tools")
+_SYNONYMS = {"conversations": "messages", "instruction": "prompt", "input": "query"}
+_SYNONYMS |= {"output": "response", "completion": "response"}
+_TAGS = ("role", "content", "user", "assistant", "system", "observation", "function")
+
+
+def record_keys(value: Any) -> dict[str, Any]:
+    """Parse the names that a user's records have for each part, and under `tags` in a message."""
+    with contextlib.suppress(ValueError, TypeError, AttributeError, RecursionError):
+        given = dict(json.loads(value) if isinstance(value, str) else value)
+        tags = {tag: name for tag, name in (given.pop("tags", None) or {}).items() if name}
+        keys = {_SYNONYMS.get(part, part): key for part, key in given.items() if key}
+        is_known = keys.keys() <= {*_PARTS} and tags.keys() <= {f"{tag}_tag" for tag in _TAGS}
+        if is_known and all(isinstance(name, str) for name in (*keys.values(), *tags.values())):
+            return keys | {"tags": tags}
+    raise ValueError(
+        f"a JSON object that names the fields for {', '.join(_PARTS)}, and under tags those for "
+        f"{', '.join(f'{tag}_tag' for tag in _TAGS)}"
+    )

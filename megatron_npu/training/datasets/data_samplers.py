@@ -15,12 +15,11 @@ from torch.utils.data import DataLoader
 from megatron_npu import compat
 from megatron_npu.data import provenance
 from megatron_npu.data.collation import InstructionCollator, within_vocabulary
+from megatron_npu.data.instruction_dataset import gap_after_each
 from megatron_npu.features import micro_batch
 from megatron_npu.patching import Patcher
 from megatron_npu.settings import options
 from megatron_npu.settings.resolve import pads_on_the_left
-
-_VARIABLE_LENGTH_MULTIPLE = 32
 
 
 def build_pretraining_data_loader(
@@ -60,7 +59,7 @@ def _instruction_collator(args: Namespace) -> InstructionCollator:
     multiple = args.seq_length
     if options.value(args, "variable_seq_lengths"):
         shares = 2 * args.context_parallel_size * args.tensor_model_parallel_size
-        multiple = math.lcm(_VARIABLE_LENGTH_MULTIPLE, shares)
+        multiple = math.lcm(options.value(args, "pad_to_multiple_of"), shares)
     tokenizer = importlib.import_module("megatron.training").get_tokenizer()
     pad_token = getattr(getattr(tokenizer, "tokenizer", None), "pad_token_id", None)
     pad_token = tokenizer.eod if pad_token is None else pad_token
@@ -70,6 +69,7 @@ def _instruction_collator(args: Namespace) -> InstructionCollator:
         args.seq_length,
         on_the_left=pads_on_the_left(args),
         marks_padding=micro_batch.is_read_by_all_ranks(),
+        gap=gap_after_each(args),
     )
 
 

@@ -6,6 +6,7 @@ from matplotlib.figure import Figure
 
 from benchmarks import (
     attention,
+    chats,
     convert,
     count,
     dense,
@@ -56,6 +57,7 @@ def main():
     attention.measure()
     sharding.measure()
     preprocess.measure()
+    chats.measure()
     convert.measure()
 
 

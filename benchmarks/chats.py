@@ -49,8 +49,8 @@ def measure():
             packs = Packs(numpy.arange(count), lengths, LENGTH)
             padding = 1 - lengths.sum() / (len(packs) * LENGTH)
             print(
-                f"{count:7} of {lengths.mean():.0f} tokens:{seconds:6.1f} s{memory:5.0f} MB. Packing:"
-                f"{time.perf_counter() - started:6.3f} s, with {padding:.2%} of padding",
+                f"{count:7} of {lengths.mean():.0f} tokens:{seconds:6.1f} s{memory:5.0f} MB. "
+                f"Packing:{time.perf_counter() - started:6.3f} s, with {padding:.2%} of padding",
                 flush=True,
             )
 

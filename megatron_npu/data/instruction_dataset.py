@@ -93,7 +93,7 @@ class InstructionDataset(MegatronDataset):
     def _packed(self, rows: NDArray[Any], gap: int) -> Packs:
         limit = self.config.sequence_length
         lengths = numpy.minimum(self.dataset.ids.sequence_lengths[rows] - 1, limit)
-        packs = Packs(rows, lengths + gap, limit + gap)  # the last one needs no gap
+        packs = Packs(rows, numpy.minimum(lengths + gap, limit), limit)
         padding = 1 - lengths.sum(dtype=numpy.int64) / (len(packs) * limit)
         notice(
             f"The {len(rows)} conversations of {self.dataset_path} ({self.index_split.name}) fill "

@@ -154,9 +154,9 @@ def test_packed_input_past_the_kernels_limits(lengths, settings):
 
 @pytest.mark.newest
 def test_more_sequences_than_the_kernel_takes_go_in_two_calls():
-    lengths = (2,) + (1,) * 2048
+    lengths = (3,) * 49 + (1,) * 2000
     check(
-        operands(2050, 2050, 1, heads=1, groups=1), True, query_lengths=lengths, key_lengths=lengths
+        operands(2147, 2147, 1, heads=1, groups=1), True, query_lengths=lengths, key_lengths=lengths
     )
 
 

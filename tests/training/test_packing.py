@@ -153,8 +153,9 @@ def test_mtp_and_the_routers_bias_see_no_other_conversation(pretrainers, chats, 
 def test_a_packed_lora_run_resumes_exactly(pretrainers, chats, tmp_path):
     flags = f"{chats} {RUN.replace('--seq-length 32', '')} {LORA} --pack --train-iters 5"
     flags += f" --use-checkpoint-args --pretrained-checkpoint {published('llama')}"
+    flags += f" --load {tmp_path}"
     whole = train(pretrainers, f"{flags} --save {tmp_path} --save-interval 3", small="")
-    resumed = train(pretrainers, f"{flags} --load {tmp_path} --ckpt-step 3", small="")
+    resumed = train(pretrainers, f"{flags} --ckpt-step 3", small="")
     assert [*resumed.steps] == [4, 5]
     resumed.assert_ends_as(whole)
 

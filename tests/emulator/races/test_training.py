@@ -41,6 +41,7 @@ ON_TWO_RANKS = {
     "pipeline": "--pipeline-model-parallel-size 2",
     "interleaved": f"{INTERLEAVED} {OVERLAP}",
     "ring": f"{CP} p2p",
+    "ring over documents": f"{CP} p2p --reset-attention-mask",
     "Ulysses": f"{CP} a2a",
     "gathered keys": f"{CP} all_gather",
     "all-gather dispatcher": f"{EXPERTS} allgather {OVERLAP}",

@@ -43,7 +43,10 @@ def builder_init(
 def build(original: Callable[[Any], Any], self: BlendedMegatronDatasetBuilder) -> Any:
     """Build all the splits, with one builder on each node if storage is not shared."""
     with node_builders.one_builder_per_node(self.is_built_on_rank):
-        return original(self)
+        datasets = original(self)
+    if issubclass(self.cls, instruction_dataset.InstructionDataset):
+        instruction_dataset.refuse_too_few(datasets[0], self.sizes[0])
+    return datasets
 
 
 def build_generic_dataset(

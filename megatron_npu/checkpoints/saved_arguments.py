@@ -9,7 +9,7 @@ from typing import Any
 
 from megatron_npu.checkpoints.formats import legacy, origin
 from megatron_npu.checkpoints.formats.detection import format_of
-from megatron_npu.checkpoints.formats.torch_dist import Reader, is_checkpoint
+from megatron_npu.checkpoints.formats.torch_dist import TRACKER, Reader, is_checkpoint, tracked
 from megatron_npu.checkpoints.formats.torch_file import Files
 from megatron_npu.checkpoints.huggingface.reader import arguments_in, has_config, holds_model
 from megatron_npu.data.tokenizer import load_tokenizer
@@ -31,6 +31,13 @@ def read(folder: Path | None) -> dict[str, Any]:
         return (Files(folder) if kind == "torch" else Reader(folder)).args
     except CheckpointError:
         return {}
+
+
+def is_from_hugging_face(folder: str | None) -> bool:
+    """Whether a folder holds a Hugging Face model, or a checkpoint that descends from one."""
+    if not (folder and Path(folder, TRACKER).is_file()):
+        return holds_model(folder)
+    return bool(read(tracked(Path(folder))).get(origin.ARGUMENT))
 
 
 def restore(args: Namespace, given: Mapping[str, Any], saved_args: Namespace, folder: Path) -> None:

@@ -34,6 +34,7 @@ _CALLING: Message = {
 }
 _REPLY: Message = {"role": "tool", "content": _PROBE, "tool_call_id": "0" * 9, "name": "probe_call"}
 _REASONING_KEYS = (reasoning.KEY, "thinking", "reasoning")
+_THINKING = {"enable_thinking": True, "thinking": True}
 ANOTHER = "Pass another with --chat-template"
 
 
@@ -83,25 +84,23 @@ class ChatTemplate:
         for mode in modes:
             prompt = self._render(history, tools, mode, add_generation_prompt=True)
             whole = self._render([*history, written], tools, mode)
-            if whole.startswith(prompt) and thought.is_in(prompt, whole[len(prompt) :]):
-                return Turn(prompt, whole[len(prompt) :])
+            reply = _after(prompt, whole, history[-1])
+            if reply is not None and thought.is_in(prompt, reply):
+                return Turn(prompt, reply)
             prompts.append(prompt)
         for prompt in prompts:
-            if (start := thought.after(prompt)) is not None:
-                header, answer = self._header_and_answer(history, thought.rest, tools)
-                return Turn(prompt, (start or _gap(prompt, header)) + answer)
+            if (start := thought.after(prompt, self._own_block)) is not None:
+                return Turn(prompt, start + self._answer(history, thought.rest, tools))
         raise DataError(f"it has reasoning, and the chat template's prompt allows none. {ANOTHER}")
 
-    def _header_and_answer(
-        self, history: list[Message], message: Message, tools: Tools
-    ) -> tuple[str, str]:
-        """Cut the conversation's text where the last message's own text or calls begin."""
+    def _answer(self, history: list[Message], message: Message, tools: Tools) -> str:
+        """Return the conversation's text from where the last message's own text or calls begin."""
         header, probe, _ = self.text([*history, _ANSWER], tools).rpartition(_PROBE)
-        whole = self.text([*history, message], tools)
+        hidden = message["content"].replace("</think>", _PROBE)  # at which a template may cut
+        whole = self.text([*history, message | {"content": hidden}], tools)
         if not (probe and (whole.startswith(header) or message.get("tool_calls"))):
             raise DataError(f"its answers cannot be found in the chat template's text. {ANOTHER}")
-        start = _common_length(header, whole)
-        return whole[:start], whole[start:]
+        return whole[_common_length(header, whole) :].replace(_PROBE, "</think>")
 
     @functools.cached_property
     def final_ending(self) -> str:
@@ -138,8 +137,11 @@ class ChatTemplate:
     @functools.cached_property
     def left_out(self) -> set[str]:
         """The parts of a conversation that the template skips without a complaint."""
+        hi, system = _ANSWER | {"content": "Hi"}, _ANSWER | {"role": "system"}
         probes = {
-            "system": (self._probe([_ANSWER | {"role": "system"}, _USER]), _PROBE),
+            "user": (self._probe([_ANSWER | {"role": "user"}]), _PROBE),
+            "a later system message": (self._probe([_USER, hi, system, _USER]), _PROBE),
+            "system": (self._probe([system, _USER]), _PROBE),
             "tools": (self._probe([_USER], _TOOLS), _FUNCTION["name"]),
             "tool": (self._probe([_USER, _CALLING, _REPLY], _TOOLS), _PROBE),
             "content beside tool_calls": (self._probe([_USER, _CALLING | _ANSWER]), _PROBE),
@@ -148,20 +150,31 @@ class ChatTemplate:
 
     @functools.cached_property
     def _reasoning_key(self) -> str | None:
-        for key in _REASONING_KEYS:
-            messages = [_USER, {"role": "assistant", "content": "Hi", key: _PROBE}]
-            if _PROBE in self._try(messages, enable_thinking=True, thinking=True):
+        answers = {"role": "assistant", "content": "Hi"}, _in_style(_CALLING, self._call_style)
+        for answer, key in itertools.product(answers, _REASONING_KEYS):
+            if _PROBE in self._try([_USER, answer | {key: _PROBE}], **_THINKING):
                 return key
         return None
+
+    @functools.cached_property
+    def _own_block(self) -> tuple[str, str] | None:
+        """What surrounds the reasoning before a call, in a template that has no <think> tags."""
+        calling = _in_style(_CALLING, self._call_style)
+        prompt = self._try([_USER], add_generation_prompt=True, **_THINKING)
+        plain, keyed = (
+            self._try([_USER, calling | extra], **_THINKING).removeprefix(prompt)
+            for extra in ({}, {self._reasoning_key or "": _PROBE})
+        )
+        before, probe, after = keyed.removesuffix(plain).partition(_PROBE)
+        is_own = probe and keyed.endswith(plain) and "</think>" not in after
+        return (before, after) if is_own else None
 
     @functools.cached_property
     def _takes_inline_reasoning(self) -> bool:
         """Whether the template has <think> tags of its own, and does not double a message's."""
         keyed = {"role": "assistant", "content": "Hi", self._reasoning_key or "": _PROBE}
         inline = reasoning.inline({"role": "assistant", "content": "Hi", reasoning.KEY: _PROBE})
-        texts = (
-            self._try([_USER, x], enable_thinking=True, thinking=True) for x in (keyed, inline)
-        )
+        texts = (self._try([_USER, x], **_THINKING) for x in (keyed, inline))
         return all(reasoning.has_one_block(text.rpartition("Hello")[2]) for text in texts)
 
     @functools.cached_property
@@ -220,12 +233,17 @@ def _in_style(message: Message, style: _CallStyle) -> Message:
     }
 
 
+def _after(prompt: str, whole: str, last: Message) -> str | None:
+    """Return what follows the prompt in a text, whose turns before the `last` may be rewritten."""
+    if whole.startswith(prompt):
+        return whole[len(prompt) :]
+    ending = (last["content"] or "").strip()[-20:]
+    if not (ending and ending in prompt):
+        return None
+    _, found, reply = whole.rpartition(prompt[prompt.rindex(ending) :])
+    return reply if found else None
+
+
 def _common_length(first: str, second: str) -> int:
     """The number of characters at their start that two texts have in common."""
     return sum(1 for _ in itertools.takewhile(bool, map(str.__eq__, first, second)))
-
-
-def _gap(prompt: str, header: str) -> str:
-    """Return the space that a template puts between its prompt and an answer, as Mistral's does."""
-    ends_alike = header.rstrip()[-5:] == prompt[-5:]
-    return header[len(header.rstrip()) :] if ends_alike else ""

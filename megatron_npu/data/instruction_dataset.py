@@ -127,6 +127,16 @@ def gap_after_each(flags: object) -> int:
     return options.get(flags, "mtp_num_layers") or 0
 
 
+def refuse_too_few(training_set: Any, needed: int | None) -> None:
+    """Megatron gives a blend without weights one epoch, after which the run would crash."""
+    is_cyclic = options.get(options.parsed_arguments(), "dataloader_type") == "cyclic"
+    if training_set is not None and len(training_set) < (needed or 0) and not is_cyclic:
+        raise DataError(
+            f"This blend has {len(training_set)} samples, and the run needs {needed}. To repeat "
+            "it, give each path a weight, or pass --dataloader-type cyclic."
+        )
+
+
 def dataset_class(asked_for: type) -> type:
     """Return the class to build where a script asks for one, under `--is-instruction-dataset`."""
     flags = options.parsed_arguments()

@@ -27,8 +27,15 @@ class Thought(NamedTuple):
             self.text
         )
 
-    def after(self, prompt: str) -> str | None:
-        """Return what the model writes between a prompt and its answer, or None if it cannot."""
+    def after(self, prompt: str, marks: tuple[str, str] | None = None) -> str | None:
+        """Return what the model writes between a prompt and its answer, or None if it cannot.
+
+        `marks` are those of a model that has others than the <think> tags.
+        """
+        if marks and self.text and not prompt.endswith(marks[1]):
+            return self.text.join(marks)
+        if marks:
+            return None if self.text else ""
         if _is_closed(prompt):
             return None if self.text else ""
         if prompt.endswith(_OPEN):

@@ -121,7 +121,12 @@ class Generator:
         elif not self.tokenizer.chat_template:
             raise OptionError("This tokenizer has no chat template. Leave chat out.")
         else:  # a chat template writes its own special tokens
-            text = ChatTemplate(self.tokenizer, thinks).prompt(*prompt)
+            template = ChatTemplate(self.tokenizer, thinks)
+            if prompt.tools and "tools" in template.left_out:
+                raise OptionError(
+                    "This model's chat template does not write tools. Leave them out."
+                )
+            text = template.prompt(*prompt)
             tokens = self.tokenizer(text, add_special_tokens=False).input_ids
         if not tokens:
             raise OptionError("The prompt is empty.")

@@ -45,4 +45,6 @@ def _content(record: dict[str, Any]) -> str | Conversation:
     key = "text" if "text" in record and "prompt" not in record else "prompt"
     if not (text := fields.text(key, fields.field(record, key, "Give a prompt, or messages"))):
         raise DataError("its prompt is empty")
+    if record.get("system") or record.get("tools"):  # which only a chat template can write
+        return _content(record | {"messages": [{"role": "user", "content": text}]})
     return text

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from megatron_npu import backends, compat
-from megatron_npu.checkpoints.huggingface.reader import holds_model
+from megatron_npu.checkpoints import saved_arguments
 from megatron_npu.errors import raise_all
 from megatron_npu.patching import Patcher, overriding, shadowing
 from megatron_npu.settings import parser as our_parser
@@ -42,7 +42,7 @@ def parse_args(
     parsed = original(provider, *args, **kwargs)
     unknown.refuse(lambda: raise_all([*translate(parsed), *check(parsed)]))
     weights = (get(parsed, name) for name in ("load", "pretrained_checkpoint"))
-    if not get(parsed, "num_layers") and any(map(holds_model, weights)):
+    if not get(parsed, "num_layers") and any(map(saved_arguments.is_from_hugging_face, weights)):
         parsed.use_checkpoint_args = True  # since nothing else describes the model
     return parsed
 

@@ -218,3 +218,29 @@ def test_a_table_or_an_array_of_calls_gives_what_lines_give(tmp_path, name):
     expected = corpus.preprocess(tmp_path / "lines", corpus.json_lines(records), flags)
     assert isinstance(expected, dict)
     assert corpus.preprocess(tmp_path, content, flags, name) == expected
+
+
+def test_reasoning_before_a_call_is_written_as_each_model_writes_it():
+    question, calling, reply, answer = OPENAI["messages"]
+    thinking = [x | {"reasoning_content": f"Hm{i}"} for i, x in enumerate((calling, answer))]
+    record = OPENAI | {"messages": [question, thinking[0], reply, thinking[1]]}
+    assert turns_of("gptoss", record)[1][1] == (
+        "<|channel|>analysis<|message|>Hm1<|end|><|start|>assistant<|channel|>final<|message|>Wet"
+        "<|return|>"
+    )
+    call, final = turns_of("gemma4", record)[1]
+    assert call.startswith("<|channel>thought\nHm0\n<channel|><|tool_call>")
+    assert final.startswith("<|channel>thought\nHm1\n<channel|>Wet")
+
+
+def test_reasoning_is_learned_once_and_an_answer_may_mention_its_tags():
+    twice = chat({"content": "<think>Hm</think>So", "reasoning_content": "Hm"})
+    assert turns_of("qwen3", {"messages": twice})[1][0].count("Hm") == 1
+    mention = chat({"content": "Write </think> last.", "reasoning_content": "Hm"})
+    (answer,) = turns_of("deepseek_r1_distill", {"messages": mention})[1]
+    assert answer == f"Hm\n</think>\n\nWrite </think> last.{EOS}"
+
+
+def test_a_template_that_drops_the_text_is_refused():
+    with pytest.raises(DataError, match="does not write a user's messages"):
+        turns_of("smolvlm", {"messages": PLAIN})

@@ -193,6 +193,8 @@ def test_a_prompt_is_context_and_its_completion_is_learned(tmp_path):
     messages = [{"role": role, "content": text} for role, text in TURNS]
     record = {"prompt": messages[:-1], "completion": messages[-1:]}
     assert learned(tmp_path, record) == [WHOLE, "on the mat</s>\n"]
+    cells = {key: json.dumps(value) for key, value in record.items()}
+    assert learned(tmp_path, cells) == [WHOLE, "on the mat</s>\n"]
     assert learned(tmp_path, {"prompt": "cat", "completion": "sat"})[1] == "sat</s>\n"
 
 
@@ -200,6 +202,8 @@ def test_a_prompt_is_context_and_its_completion_is_learned(tmp_path):
 def test_users_name_their_own_fields(tmp_path):
     keys = '{"prompt":"q","response":"a"}'
     assert learned(tmp_path, {"q": "cat", "a": "sat"}, f"--map-keys {keys}")[1] == "sat</s>\n"
+    whole, _ = learned(tmp_path, {"input": "cat", "output": "sat"}, '--map-keys {"prompt":"input"}')
+    assert whole.count("cat") == 1
     speakers = {"system": "system", "user": "me", "assistant": "bot"}
     record = {"chat": [{"by": speakers[role], "said": text} for role, text in TURNS]}
     tags = '{"role_tag":"by","content_tag":"said","user_tag":"me","assistant_tag":"bot"}'

@@ -220,3 +220,17 @@ def test_mindspeeds_launch_line_trains_on_a_raw_file(pretrainers, tmp_path, scri
     check(outcome, *expected("llama"))
     assert "the chat template is the tokenizer's own" in outcome.notices
     assert re.search(r"saved checkpoint from iteration +1", outcome.printed)
+
+
+@needs_training
+@pytest.mark.host
+def test_a_short_line_saves_resumes_and_never_runs_out_of_data(pretrainers, chats, tmp_path):
+    prefix = chats.split()[1]
+    flags = f"--is-instruction-dataset --seq-length {LENGTH} --lr 1e-3 --num-workers 0"
+    flags += f" --save {tmp_path} --log-interval 1 --override-opt_param-scheduler"
+    first = f"{flags} --load {published('llama')} --train-iters 1"
+    too_long = f"{first} --train-iters 99 --data-path {prefix} {prefix} --split 1,0,0"
+    assert "give each path a weight" in observe(pretrainers, too_long, common="").error
+    assert observe(pretrainers, f"{first} --train-data-path {prefix}", common="").logged()
+    again = f"{flags} --load {tmp_path} --train-iters 3 --data-path {prefix} --split 1,0,0"
+    assert len(observe(pretrainers, again, common="").logged()) == 2

@@ -1,5 +1,6 @@
 """Read a record as a conversation, in OpenAI's, ShareGPT's or Alpaca's form or as a pair."""
 
+import contextlib
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -41,7 +42,10 @@ class ConversationReader:
         given = dict(map_keys or {})
         tags = dict(given.pop("tags", {}))
         self._named = given
-        self._keys = _KEYS | {part: (key,) for part, key in given.items()}
+        self._keys = {
+            part: [given[part]] if part in given else [x for x in keys if x not in given.values()]
+            for part, keys in _KEYS.items()
+        }
         self._role_key, self._content_key = (tags.pop(f"{x}_tag", x) for x in ("role", "content"))
         self._roles = _ROLES | {
             name: _ROLE_OF_TAG.get(tag, tag.removesuffix("_tag")) for tag, name in tags.items()
@@ -70,7 +74,7 @@ class ConversationReader:
     def _key(self, record: dict[str, Any], part: str) -> str:
         keys = self._keys[part]
         filled = [key for key in keys if record.get(key) not in fields.EMPTY]
-        return (filled or [key for key in keys if key in record] or keys)[0]
+        return (filled or [key for key in keys if key in record] or keys or [f"({part})"])[0]
 
     def _pair(self, record: dict[str, Any], keys: dict[str, str]) -> list[Message]:
         remedy = (
@@ -78,6 +82,9 @@ class ConversationReader:
             "output. Name other fields with --map-keys"
         )
         prompt, response = (fields.field(record, keys[x], remedy) for x in ("prompt", "response"))
+        cells = [_from_json(prompt), _from_json(response)]
+        if all(map(self._is_messages, cells)):  # as a table holds them
+            prompt, response = cells
         history = fields.structured(keys["history"], record.get(keys["history"])) or []
         if not (isinstance(history, list) and all(_is_pair(pair) for pair in history)):
             raise DataError("its history is not a list of [question, answer] pairs")
@@ -139,6 +146,13 @@ class ConversationReader:
             message |= _call_in(content_key, content)
         else:
             message["content"] = _content(content_key, content, message["role"])
+        if reasoning.KEY in message and message.get("content", "").lstrip().startswith("<think>"):
+            inline = reasoning.split({"content": message["content"]})
+            if inline.text not in ("", message[reasoning.KEY].strip()):
+                raise DataError(
+                    "a message has one reasoning in its content, and another under a key"
+                )
+            message["content"] = inline.rest["content"]
         marks = {key: _mark(key, turn[key]) for key in _MARKS if turn.get(key) is not None}
         if message["role"] not in ("assistant", _CALL):  # which is never trained on
             marks = {key: is_trained for key, is_trained in marks.items() if not is_trained}
@@ -179,6 +193,11 @@ def _content(key: str, content: Any, role: str) -> str:
     if role == "tool" and not (isinstance(content, str) or is_parts):
         return json.dumps(fields.structured(key, content), ensure_ascii=False)
     return fields.joined_parts(key, content)
+
+
+def _from_json(value: Any) -> Any:
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(value) if isinstance(value, str) and value.startswith("[") else value
 
 
 def _is_pair(value: Any) -> bool:

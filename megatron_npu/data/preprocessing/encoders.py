@@ -91,9 +91,11 @@ class ChatEncoder:
         parts = {message["role"] for message in messages} | ({"tools"} if tools else set())
         if any(message["content"] and message.get("tool_calls") for message in messages):
             parts.add("content beside tool_calls")
+        if any(message["role"] == "system" for message in messages[1:]):
+            parts.add("a later system message")
         for part in sorted(parts & self._template.left_out):
-            if part == "tool":
-                raise DataError(f"the chat template does not write tools' replies. {ANOTHER}")
+            if part in ("user", "tool"):
+                raise DataError(f"the chat template does not write a {part}'s messages. {ANOTHER}")
             if part == "tools":
                 raise DataError(
                     f"the chat template does not write tools. {ANOTHER}, or leave that key out and "

@@ -7,6 +7,8 @@ from megatron_npu.data.preprocessing import fields
 from megatron_npu.data.reasoning import Message
 from megatron_npu.errors import DataError
 
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
+
 
 def definitions(key: str, value: Any) -> Tools:
     """ShareGPT's files give bare functions, which OpenAI's wrap."""
@@ -27,7 +29,9 @@ def calls(key: str, value: Any) -> list[dict[str, Any]]:
     for call in fields.objects(key, value):
         (function,) = fields.objects("function", call.get("function") or call)[:1] or [{}]
         name = fields.text("name", fields.field(function, "name", "Each tool call needs a name"))
-        given = function.get("arguments", function.get("parameters"))
+        given = next((function[key] for key in _ARGUMENTS if key in function), None)
+        if given is None and (others := function.keys() - {"name", "id", "type", *_ARGUMENTS}):
+            raise DataError(f"a tool call has {min(others)!r:.40}, and no arguments. Rename that")
         if not isinstance(arguments := fields.structured("arguments", given) or {}, dict):
             raise DataError("a tool call's arguments are not an object. Correct the record")
         function = {"name": name, "arguments": arguments}

@@ -12,7 +12,11 @@ setup(
     long_description_content_type="text/markdown",
     python_requires=">=3.10",
     packages=find_packages(include=["megatron_npu", "megatron_npu.*"]),
-    package_data={"megatron_npu": ["py.typed"], "megatron_npu.emulator": ["csrc/*", "site/*.py"]},
+    package_data={
+        "megatron_npu": ["py.typed"],
+        "megatron_npu.emulator": ["csrc/*", "site/*.py"],
+        "megatron_npu.hosts": ["site/**/*.py"],
+    },
     install_requires=[
         "torch>=2.6",
         "megatron-core>=0.12",

@@ -2,6 +2,7 @@
 
     python scripts/provision.py demo FOLDER
     python scripts/provision.py test FOLDER MEGATRON_RELEASE
+    python scripts/provision.py hosts FOLDER MEGATRON_RELEASE
     python scripts/provision.py mindspeed FOLDER
 
 A requirements file cannot say "the CPU build of torch, from whichever index has it", nor install
@@ -19,6 +20,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 REQUIREMENTS = ROOT / "tests" / "requirements.txt"
+HOSTS_REQUIREMENTS = ROOT / "tests" / "hosts" / "requirements.txt"
+HOSTS = ("ms-swift==4.6.0", "mcore-bridge==1.6.5", "verl==0.9.1", "megatron-bridge==0.5.1")
 TORCH = "2.13.0"
 OLDER_TORCH_NPU = ("2.7.1", "2.9.0")
 TEMPLATES = "trl==1.20.0"  # of which the tests read the published chat templates
@@ -63,6 +66,13 @@ def create_for_test(environment: Path) -> None:
     add_test_tools(environment, f"torch-npu=={TORCH}; sys_platform == 'linux'")
 
 
+def create_for_hosts(environment: Path) -> None:
+    create_with_torch(environment, "--no-compile")
+    pip(environment, "install", "--no-compile", "-r", HOSTS_REQUIREMENTS, f"torch-npu=={TORCH}")
+    pip(environment, "install", "--no-compile", "--no-deps", "--ignore-requires-python", *HOSTS)
+    pip(environment, "install", "--no-deps", "--editable", ".")
+
+
 def create_for_mindspeed(environment: Path) -> None:
     if shutil.which("micromamba") is None:
         sys.exit("This environment comes from conda-forge. Install micromamba.")
@@ -74,11 +84,17 @@ def create_for_mindspeed(environment: Path) -> None:
     add_test_tools(environment)
 
 
-CREATORS = {"demo": create_for_demo, "test": create_for_test, "mindspeed": create_for_mindspeed}
+CREATORS = {
+    "demo": create_for_demo,
+    "test": create_for_test,
+    "hosts": create_for_hosts,
+    "mindspeed": create_for_mindspeed,
+}
 
 
 def create(environment: Path, purpose: str) -> None:
-    digest = hashlib.sha256(REQUIREMENTS.read_bytes() + (ROOT / "setup.py").read_bytes())
+    requirements = HOSTS_REQUIREMENTS if purpose == "hosts" else REQUIREMENTS
+    digest = hashlib.sha256(requirements.read_bytes() + (ROOT / "setup.py").read_bytes())
     stamp = environment / f"provisioned-{digest.hexdigest()[:12]}"
     if not stamp.exists():
         print(f"Installing torch and the rest into {environment}", flush=True)
@@ -114,6 +130,7 @@ def main(purpose: str, folder: str, release: str = "") -> None:
         create(environment, purpose)
         if release:
             add_megatron(environment, release)
+        if release and purpose == "test":
             add_older_torch_npu(environment)
 
 

@@ -14,6 +14,7 @@ from megatron_npu.cli import (
     emulate,
     evaluate,
     generate,
+    host,
     patches,
     plan,
     preprocess,
@@ -34,6 +35,7 @@ COMMANDS = {
     "profile": profile,
     "plan": plan,
     "patches": patches,
+    "host": host,
     "emulate": emulate,
 }
 

@@ -19,6 +19,7 @@ from megatron_npu.features import micro_batch
 from megatron_npu.log import notice
 from megatron_npu.patching import shadowing
 from megatron_npu.settings.moe import balancing
+from megatron_npu.settings.replaced import BALANCING_LOSS, replacer_of
 
 if TYPE_CHECKING:
     from megatron.core.transformer import TransformerConfig
@@ -65,7 +66,7 @@ def route(
 
 def _tokens(router: "TopKRouter", logits: Tensor, given: Tensor | None) -> _Tokens | None:
     """Say which tokens count, or return None if Megatron's own losses are right."""
-    if logits.dim() != 3:
+    if logits.dim() != 3 or replacer_of(BALANCING_LOSS):
         return None
     known, group = micro_batch.current(), compat.router_group(router)
     positions, batch, _ = logits.shape

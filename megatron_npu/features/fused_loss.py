@@ -26,6 +26,7 @@ from megatron_npu.ops.main_grad import main_grad_of
 from megatron_npu.ops.matmul_collectives import all_gather
 from megatron_npu.patching import shadowing
 from megatron_npu.settings import options
+from megatron_npu.settings.replaced import foreign_home
 
 if TYPE_CHECKING:
     from megatron.core.models.gpt import GPTModel
@@ -142,16 +143,11 @@ def _mtp_allows_it(config: TransformerConfig) -> bool:
 
 
 def _is_megatrons(module: nn.Module, name: str) -> bool:
-    """Whether a method is Megatron's or ours, or does not exist.
-
-    It goes by where the code lives, because `functools.wraps` disguises a host's wrapper.
-    """
-    if not hasattr(module, name):
+    """Whether a method is Megatron's or ours, or does not exist."""
+    if (method := getattr(module, name, None)) is None:
         return True
-    method = getattr(module, name)
     function = method.func if isinstance(method, functools.partial) else method
-    home = getattr(function, "__globals__", {}).get("__name__", "")
-    return home.startswith(("megatron.core.", "megatron_npu."))
+    return inspect.isroutine(function) and not foreign_home(function)
 
 
 def _has_a_plain_output_layer(model: GPTModel) -> bool:

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from megatron_npu import compat
+from megatron_npu.errors import UnsupportedError
 from megatron_npu.layers.extra_state import ExtraState
 from megatron_npu.ops.delayed import DelayedWork
 from megatron_npu.ops.grouped_matmul import grouped_linear
@@ -50,8 +51,9 @@ class GroupedLinear(ExtraState):
     because the token dispatcher does.
     """
 
-    parallel_mode: ClassVar[str]
-    _tp_axes: ClassVar[dict[str, int]]
+    parallel_mode: ClassVar[str | None] = None
+    _tp_axes: ClassVar[dict[str, int]] = {}
+    is_expert = True
 
     def __init__(
         self,
@@ -71,6 +73,10 @@ class GroupedLinear(ExtraState):
         self.return_bias = self.te_return_bias = skip_bias_add and bias
         self.fused = options.fuses(config, "grouped_matmul")
         self._ep_group, self._tp_group, self._dp_group = _expert_groups(pg_collection)
+        if self.parallel_mode is None and self._tp_group.size() > 1:
+            raise UnsupportedError(
+                "Grouped layers that split no weight need expert_tensor_parallel_size=1."
+            )
         for index in range(num_gemms):
             expert = self._one_expert(input_size, output_size, init_method)
             for name, parameter in expert.named_parameters():
@@ -147,7 +153,7 @@ class GroupedLinear(ExtraState):
         self, input_size: int, output_size: int, init_method: Callable[[Tensor], Any]
     ) -> Any:
         """Build one of Megatron's layers, which shards and initialises an expert's parameters."""
-        layer = ColumnParallelLinear if self.parallel_mode == "column" else RowParallelLinear
+        layer = RowParallelLinear if self.parallel_mode == "row" else ColumnParallelLinear
         return layer(
             input_size,
             output_size,

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType
 
@@ -23,9 +23,13 @@ class _Loader(SourceFileLoader):
 class ImportHook:
     """A finder that finds nothing itself, so `find_spec` answers as it did before."""
 
-    def __init__(self, matches: Callable[[str], bool], context: Context) -> None:
+    def __init__(self, matches: Callable[[str], bool], context: Context = nullcontext) -> None:
         self._matches = matches
         self._context = context
+
+    def context_of(self, name: str) -> Context:
+        """Return what goes around the body of this module."""
+        return self._context
 
     def install(self) -> None:
         sys.meta_path.insert(0, self)
@@ -41,6 +45,6 @@ class ImportHook:
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             if (spec := finder.find_spec(name, path, target)) is not None:
                 if isinstance(spec.loader, SourceFileLoader):
-                    spec.loader = _Loader(spec.loader, self._context)
+                    spec.loader = _Loader(spec.loader, self.context_of(name))
                 return spec
         return None

@@ -9,7 +9,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnBackend
 
 from megatron_npu.errors import OptionError, Problems, raise_all
-from megatron_npu.settings import attention, moe, options, unsupported
+from megatron_npu.settings import attention, moe, options, replaced, unsupported
 from megatron_npu.settings.check import check_model
 
 
@@ -24,6 +24,7 @@ def check_config(config: TransformerConfig) -> None:
 def check(config: TransformerConfig) -> Problems:
     yield from check_model(config)
     yield from attention.check(config)
+    yield from replaced.check(config)
     for name in ("geglu", "gelu_tanh"):
         if getattr(config, name) and config.activation_func is not F.gelu:
             yield OptionError(f"{name} contradicts the other activation that is set. Choose one.")
@@ -40,6 +41,7 @@ def check(config: TransformerConfig) -> Problems:
 
 def resolve(config: TransformerConfig) -> None:
     unsupported.turn_off_idle(config)
+    replaced.resolve(config)
     attention.resolve(config)
     if moe.asks_for_softmax_topk(config):
         moe.set_balancing(config, "none")

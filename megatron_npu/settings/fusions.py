@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch.nn.functional as F
 
 from megatron_npu.ops.registry import OPERATORS
-from megatron_npu.settings import options
+from megatron_npu.settings import options, replaced
 
 if TYPE_CHECKING:
     from megatron.core.transformer import TransformerConfig
@@ -70,7 +70,8 @@ def _unless_refused(config: "TransformerConfig", asked: bool | None, is_allowed:
 
 def _rope_fusion(config: "TransformerConfig", asked: bool | None, is_allowed: bool) -> bool:
     if asked is None:
-        asked = not (getattr(config, "mrope_section", None) or config.flash_decode)
+        is_special = getattr(config, "mrope_section", None) or config.flash_decode
+        asked = not (is_special or replaced.replacer_of(replaced.PACKED_ROPE))
     # Megatron's fused RoPE for MLA is a triton kernel.
     return asked and is_allowed and not config.multi_latent_attention
 

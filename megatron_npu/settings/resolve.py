@@ -5,6 +5,7 @@ matter. The caller stores them in `args`, where Megatron reads them.
 """
 
 import math
+import re
 from argparse import Namespace
 from typing import TypedDict
 
@@ -154,8 +155,17 @@ def _fine_tuning(args: Namespace) -> Decisions:
     if args.eval_interval is None:
         decisions["eval_interval"] = steps
     if args.split is None and any(map(corpus.is_raw, args.data_path or ())):
-        decisions |= {"split": "100,0,0", "eval_iters": 0}
+        decisions["split"] = "100,0,0"
+    if args.eval_iters and _holds_nothing_out(args, decisions.get("split", args.split)):
+        notice("No data is held out, so nothing is evaluated. --split would hold some out.")
+        decisions["eval_iters"] = 0
     return decisions
+
+
+def _holds_nothing_out(args: Namespace, split: str | None) -> bool:
+    if split is not None:
+        return not any(map(float, re.findall(r"[.0-9]+", split)[1:]))
+    return bool(args.train_data_path) and not (args.valid_data_path or args.test_data_path)
 
 
 def _partial_rope(args: Namespace) -> Decisions:

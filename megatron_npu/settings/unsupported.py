@@ -86,6 +86,12 @@ def turn_off_idle(settings: object) -> None:
         if getattr(settings, name, None):
             notice(f"{name} is turned off: we lack this speed-up, and the results are the same.")
             setattr(settings, name, off)
+    if getattr(settings, "cross_entropy_fusion_impl", None) == "te":
+        if getattr(settings, "cross_entropy_loss_fusion", False):
+            notice(
+                "cross_entropy_fusion_impl is native here, and not te. The results are the same."
+            )
+        vars(settings)["cross_entropy_fusion_impl"] = "native"
 
 
 def check(settings: object) -> Problems:
@@ -97,8 +103,6 @@ def check(settings: object) -> Problems:
         if (value := getattr(settings, name, None))
     ]
     limited = dict(MUST_BE_AMONG)
-    if getattr(settings, "cross_entropy_loss_fusion", False):
-        limited["cross_entropy_fusion_impl"] = ("native",)
     if backends.activate().name == "npu":  # torch_npu's cast to fp64 gives fp32
         limited["moe_router_dtype"] = ("fp32",)
         if not getattr(settings, "disable_straggler_on_startup", False):  # it asks NVIDIA's NVML

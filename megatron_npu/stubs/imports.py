@@ -32,17 +32,17 @@ class _HiddenError(ModuleNotFoundError, MegatronNpuError):
     """Megatron catches this where the package is optional. Elsewhere it is our message."""
 
 
-class _NoTriton:
+class NoTriton:
     """Lets kernels be defined, and raises when one is launched."""
 
     __version__ = "3.0.0"  # kernels choose their dialect by it
 
-    def __getattr__(self, name: str) -> "_NoTriton":
+    def __getattr__(self, name: str) -> "NoTriton":
         if name.startswith("__"):
             raise AttributeError(name)
         return self
 
-    def __call__(self, *args: Any, **kwargs: Any) -> "_NoTriton":
+    def __call__(self, *args: Any, **kwargs: Any) -> "NoTriton":
         return self
 
     def __getitem__(self, grid: object) -> NoReturn:
@@ -54,7 +54,8 @@ class _NoTriton:
 
 def _is_unguarded(importer: FrameType) -> bool:
     """Whether the import statement stands outside any `try`, so that Megatron has no fallback."""
-    if importer.f_globals["__name__"].startswith("megatron.core.inference."):
+    name = importer.f_globals["__name__"]
+    if name.startswith("megatron.core.inference.") and not name.endswith("triton.tensor_ops"):
         return False  # here the `try` is around the import of the whole module
     return not linecache.getline(importer.f_code.co_filename, importer.f_lineno).startswith(" ")
 
@@ -93,7 +94,7 @@ class _Gate:
             package = name.partition(".")[0]
             if package in self._hidden:
                 if package == "triton" and _is_unguarded(sys._getframe(1)):
-                    return _NoTriton()
+                    return NoTriton()
                 raise _HiddenError(
                     f"{importer} needs {package}, which megatron_npu keeps out of Megatron.",
                     name=name,

@@ -7,7 +7,7 @@ from megatron_npu.layers.grouped_linear import GroupedLinear
 
 
 class TEGroupedLinear(GroupedLinear):
-    """The base class by which Megatron and its hosts recognise grouped experts."""
+    """The base by which Megatron and its hosts recognise grouped experts. It splits no weight."""
 
     def sharded_state_dict(
         self,
@@ -15,7 +15,19 @@ class TEGroupedLinear(GroupedLinear):
         sharded_offsets: tuple[Any, ...] = (),
         metadata: dict[str, Any] | None = None,
     ) -> dict[str, Any]:
-        """Describe the experts' shards, and those of the layer's LoRA adapter if it has one."""
+        return self._sharded_state_dict_grouped(None, prefix, sharded_offsets, metadata)
+
+    def _sharded_state_dict_grouped(
+        self,
+        tp_axis_map: object,
+        prefix: str = "",
+        sharded_offsets: tuple[Any, ...] = (),
+        metadata: dict[str, Any] | None = None,
+    ) -> dict[str, Any]:
+        """Describe the experts' shards, and those of the layer's LoRA adapter if it has one.
+
+        Hosts call this by its name in Megatron. Our layers know their own `tp_axis_map`.
+        """
         state = super().sharded_state_dict(prefix, sharded_offsets, metadata)
         state.update(sharded_adapter(self, state, prefix, sharded_offsets))
         return state

@@ -64,11 +64,20 @@ def _mark_as_replicated(parameter: Any, config: TransformerConfig) -> None:
 
 
 class TELinear(ExtraState):
-    """A linear layer that every tensor-parallel rank holds whole."""
+    """A linear layer that every tensor-parallel rank holds whole.
+
+    As in Megatron, it is also the base of the column- and row-parallel layers, and hosts find all
+    three by it. Those pass it no arguments, and build their own weights.
+    """
 
     is_replicated, is_expert = True, False
 
-    def __init__(
+    def __init__(self, *sizes: int, **settings: Any) -> None:
+        super().__init__()
+        if sizes or settings:
+            self._build(*sizes, **settings)
+
+    def _build(
         self,
         input_size: int,
         output_size: int,
@@ -80,7 +89,6 @@ class TELinear(ExtraState):
         skip_bias_add: bool,
         **placement: Any,
     ) -> None:
-        super().__init__()
         if parallel_mode not in ("duplicated", None):
             raise UnsupportedError(
                 f"For parallel_mode={parallel_mode!r}, build a TEColumnParallelLinear or a "
@@ -130,16 +138,20 @@ class _DelaysWeightGradient(nn.Module):
         self._delayed.run()
 
 
-class TEColumnParallelLinear(_DelaysWeightGradient, ColumnParallelLinear):
+class TEColumnParallelLinear(_DelaysWeightGradient, ColumnParallelLinear, TELinear):
     """Megatron's column-parallel linear layer, with TE's attributes."""
+
+    is_replicated = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         _describe(self, "column")
 
 
-class TERowParallelLinear(_DelaysWeightGradient, RowParallelLinear):
+class TERowParallelLinear(_DelaysWeightGradient, RowParallelLinear, TELinear):
     """Megatron's row-parallel linear layer, with TE's attributes."""
+
+    is_replicated = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ from megatron_npu.errors import CheckpointError
 from megatron_npu.features import expert_overlap
 from megatron_npu.patching import Patcher
 from megatron_npu.releases import Releases
+from megatron_npu.settings.replaced import foreign_home
 
 if TYPE_CHECKING:
     from megatron.core.transformer.moe.moe_layer import MoELayer
@@ -28,8 +30,7 @@ _KINDS = {
 def layer_init(original: Callable[..., None], self: MoELayer, *args: Any, **kwargs: Any) -> None:
     """Build the layer, tell its dispatcher the experts' order, and mark the experts' parameters."""
     original(self, *args, **kwargs)
-    linear = getattr(self.experts, "linear_fc1", None)
-    self.token_dispatcher.experts_last_first = isinstance(linear, TEGroupedLinear)
+    self.token_dispatcher.has_our_experts = functools.partial(_has_our_experts, self)
     expert_overlap.prepare(self)
     # Before 0.19 Megatron overlooks that experts of another tensor size have other replicas.
     if (size := self.config.expert_tensor_parallel_size) != self.config.tensor_model_parallel_size:
@@ -40,6 +41,14 @@ def layer_init(original: Callable[..., None], self: MoELayer, *args: Any, **kwar
             parameter.allreduce = parameter.sequence_parallel = False
             if size == 1:  # then no bias is a duplicate, to be left out of the gradient norm
                 parameter.tensor_model_parallel = True
+
+
+def _has_our_experts(layer: MoELayer) -> bool:
+    """A host that has wrapped the experts expects plain counts, the first expert's first."""
+    linears = (getattr(layer.experts, name, None) for name in ("linear_fc1", "linear_fc2"))
+    is_grouped = all(isinstance(linear, TEGroupedLinear) for linear in linears)
+    parts = (layer.experts, *layer.experts.children())
+    return is_grouped and not any(foreign_home(part.forward) for part in parts)
 
 
 def load_from_state_dict(

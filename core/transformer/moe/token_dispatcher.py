@@ -8,6 +8,7 @@ ranks, and then each rank's experts, take their rows. A dropped choice has the k
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -53,11 +54,16 @@ class _Dispatcher:
     ep_group: ProcessGroup
     tp_group: ProcessGroup
     tp_ep_group: ProcessGroup
-    experts_last_first = False
+    has_our_experts: Callable[[], bool] = bool  # which the layer sets
 
     @property
     def _pads(self) -> bool:
         return self.config.moe_pad_expert_input_to_capacity
+
+    @property
+    def experts_last_first(self) -> bool:
+        """Whether the rows go in the order in which our grouped experts' weights lie in memory."""
+        return self.has_our_experts()
 
     @property
     def _drops(self) -> bool:

@@ -23,6 +23,7 @@ from megatron_npu.ops.rotary import rotary
 from megatron_npu.ops.rows import Rows
 from megatron_npu.patching import Patcher
 from megatron_npu.settings.fusions import fuses_rope
+from megatron_npu.settings.replaced import PACKED_ROPE, replacer_of
 
 if TYPE_CHECKING:
     from megatron.core.transformer import TransformerConfig
@@ -43,8 +44,21 @@ def apply_rotary_pos_emb(
     **kwargs: Any,
 ) -> Tensor:
     """Rotate `t` by the angles `freqs`. What our operator lacks goes to Megatron, unpacked."""
+    keywords: dict[str, Any] = {
+        "cp_group": cp_group,
+        "mla_rotary_interleaved": mla_rotary_interleaved,
+    }
+    keywords |= {"inverse": inverse, "max_seqlen": max_seqlen}
+    keywords["mla_output_remove_interleaving"] = mla_output_remove_interleaving
+
+    def by_megatron(x: Tensor, angles: Tensor, ends: Tensor | None) -> Tensor:
+        known = compat.rope_keywords(original, **keywords)
+        return original(x, angles, config, ends, mscale, **known, **kwargs)
+
     x = t
     if cu_seqlens is not None:
+        if not config.apply_rope_fusion and replacer_of(PACKED_ROPE):  # it may read other angles
+            return by_megatron(t, freqs, cu_seqlens)
         group = cp_group or parallel_state.get_context_parallel_group()
         packing = read_packing(cu_seqlens, None, len(t) * group.size(), group.size())
         per_token = _has_a_row_per_token(len(freqs), packing, max_seqlen)
@@ -52,15 +66,7 @@ def apply_rotary_pos_emb(
         x = t.unsqueeze(1) if t.dim() == 3 else t
 
     if inverse or mla_output_remove_interleaving or x.dim() != 4 or not fuses_rope(config):
-        keywords = compat.rope_keywords(
-            original,
-            cp_group=cp_group,
-            mla_rotary_interleaved=mla_rotary_interleaved,
-            inverse=inverse,
-            mla_output_remove_interleaving=mla_output_remove_interleaving,
-            max_seqlen=max_seqlen,
-        )
-        x = original(x, freqs, config, None, mscale, **keywords, **kwargs)
+        x = by_megatron(x, freqs, None)
     else:
         if mla_rotary_interleaved is None or compat.ROPE_INFERS_MLA:
             mla_rotary_interleaved = config.multi_latent_attention

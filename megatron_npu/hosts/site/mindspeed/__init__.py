@@ -1,0 +1,1 @@
+"""What ms-swift and verl import of MindSpeed, answered by megatron_npu. See `megatron-npu host`."""

@@ -1,0 +1,1 @@
+"""Only a parent of `ssm.gated_delta_net`."""

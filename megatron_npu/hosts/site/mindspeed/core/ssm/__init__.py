@@ -1,0 +1,1 @@
+"""Only a parent of `gated_delta_net`."""

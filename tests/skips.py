@@ -76,6 +76,11 @@ needs_older_wheels = _need(
     is_met="TORCH_NPU_WHEELS" in os.environ,
     may_be_missing="TOX_ENV_NAME" not in os.environ,
 )
+needs_hosts = _need(
+    "ms-swift and verl have an environment of their own: run tox -e hosts-npu",
+    is_met=any(importlib.metadata.distributions(name="ms_swift")),
+    may_be_missing=os.environ.get("TOX_ENV_NAME") != "hosts-npu",
+)
 not_on_cuda = _need(
     "on a GPU, CUDA and NCCL do this themselves",
     is_met=_ADAPTATION.backend != "cuda",

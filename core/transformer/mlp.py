@@ -35,7 +35,8 @@ def apply_swiglu_sharded_factory(
 ) -> ShardedTensorFactory:
     """Describe a gated weight as its two halves, which are loaded in place and not copied."""
     factory = original(*args, **kwargs)
-    factory.merge_fn = functools.partial(_merge_halves, factory.merge_fn)
+    merge = functools.partial(_merge_halves, factory.merge_fn)
+    factory.merge_fn = functools.update_wrapper(merge, factory.merge_fn)  # ms-swift reads its name
     return factory
 
 

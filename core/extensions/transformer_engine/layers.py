@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
-from megatron.core import tensor_parallel
+from megatron.core import parallel_state, tensor_parallel
 from megatron.core.tensor_parallel.layers import ColumnParallelLinear, RowParallelLinear
 from megatron.core.tensor_parallel.random import get_data_parallel_rng_tracker_name
+from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor, nn
 
 from megatron_npu import compat
@@ -115,6 +116,21 @@ class TELinear(ExtraState):
 
     def backward_dw(self) -> None:
         """Nothing is left to do, since autograd computes this weight's gradient with the rest."""
+
+    def sharded_state_dict(
+        self,
+        prefix: str = "",
+        sharded_offsets: tuple[Any, ...] = (),
+        metadata: dict[str, Any] | None = None,
+    ) -> dict[str, Any]:
+        """Describe the weights as replicas. A host's adapter does not pass on the tensor group."""
+        state = self.state_dict(keep_vars=True)
+        replicas = (metadata or {}).get("dp_cp_group")
+        replicas = replicas or parallel_state.get_data_parallel_group(with_context_parallel=True)
+        groups = compat.sharding_keywords(
+            make_sharded_tensors_for_checkpoint, compat.tensor_parallel_group(self), replicas
+        )
+        return make_sharded_tensors_for_checkpoint(state, prefix, None, sharded_offsets, **groups)
 
 
 class _DelaysWeightGradient(nn.Module):

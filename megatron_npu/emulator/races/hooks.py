@@ -123,4 +123,5 @@ def _follow_operators(detector: Detector) -> None:
 
     thread._bootstrap_inner = bootstrap_watched
     mode = Operators(detector).__enter__()
-    atexit.register(mode.__exit__, None, None, None)
+    if threading.current_thread() is threading.main_thread():  # on which the exit handlers run
+        atexit.register(mode.__exit__, None, None, None)

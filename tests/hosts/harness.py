@@ -21,7 +21,7 @@ _MODELS = tempfile.TemporaryDirectory(prefix="hosts")
 _SETTINGS = {
     "qwen3": families.SETTINGS["qwen3"],
     "qwen3_moe": families.SETTINGS["qwen3_moe"] | {"norm_topk_prob": True, "head_dim": 32},
-    # As published: mcore-bridge reads the routing from these keys, and no value is wider than a key.
+    # As published: mcore-bridge reads the routing from these keys, and pads values to keys.
     "deepseek_v3": families.SETTINGS["deepseek_v3"]
     | {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "v_head_dim": 16}
     | {"rms_norm_eps": 1e-6},

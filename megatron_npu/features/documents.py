@@ -72,7 +72,7 @@ def lengths_in(batch: Mapping[str, Tensor]) -> Tensor | None:
     """Return the lengths of a batch's documents, sample after sample, on the host."""
     if not are_in_use():
         return None
-    if is_packed(parsed_arguments()):
+    if _eod is None or is_packed(parsed_arguments()):
         is_first = batch["position_ids"] == 0
     else:
         is_first = (batch["tokens"] == _eod).roll(1, dims=1)

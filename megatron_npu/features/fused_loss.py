@@ -72,11 +72,18 @@ class Operands(NamedTuple):
             yield positions, logits
 
 
+def announce(forward: Callable[..., Any], model: GPTModel, *args: Any, **kwargs: Any) -> None:
+    """Tell the summary, which is logged before the loss, whether this forward pass will fuse it."""
+    if "cross_entropy" in usage.forms:
+        return
+    if _only_the_loss_reads_logits(model, _signature(forward).bind(model, *args, **kwargs)):
+        usage.chosen("cross_entropy")
+
+
 def run_model(forward: Callable[..., Any], model: GPTModel, *args: Any, **kwargs: Any) -> Any:
     """Call a model's method that ends in its loss, which is fused if this call allows it."""
     if not _only_the_loss_reads_logits(model, _signature(forward).bind(model, *args, **kwargs)):
         return forward(model, *args, **kwargs)
-    usage.chosen("cross_entropy")  # the summary comes before the loss
     layer = model.output_layer
     with (
         shadowing(layer, forward=functools.partial(_defer, layer)),

@@ -84,6 +84,7 @@ class GroupedLinear(ExtraState):
         self.out_features, self.in_features = expert.weight.shape
         self._delayed = DelayedWork()
         self._pack()
+        mark_replicas(self, config)  # a host's adapters are built after the MoE layer
 
     def forward(self, x: Tensor, m_splits: Groups | Tensor | Sequence[int]) -> tuple[Tensor, Any]:
         """Multiply each expert's rows of `x`, which `m_splits` counts, by that expert's weight."""
@@ -178,6 +179,19 @@ class GroupedLinear(ExtraState):
         if self._each("weight")[0].data_ptr() != before:  # converted, each into its own memory
             self._pack()
         return self
+
+
+def mark_replicas(experts: Any, config: TransformerConfig) -> None:
+    """Before 0.19 Megatron overlooks that experts of another tensor size have other replicas."""
+    if (size := config.expert_tensor_parallel_size) == config.tensor_model_parallel_size:
+        return
+    for module in experts.modules():
+        if hasattr(module, "explicit_expert_comm"):  # or 0.12 sums over attention's ranks
+            module.explicit_expert_comm = True
+    for parameter in experts.parameters():
+        parameter.allreduce = parameter.sequence_parallel = False
+        if size == 1:  # then no bias is a duplicate, to be left out of the gradient norm
+            parameter.tensor_model_parallel = True
 
 
 def in_order_of(groups: Groups, per_expert: list[Tensor]) -> list[Tensor]:

@@ -8,7 +8,6 @@ from typing import Any
 
 from megatron_npu import compat
 from megatron_npu.errors import UnsupportedError
-from megatron_npu.releases import Releases
 from megatron_npu.settings.options import MODEL_OPTIONS
 
 Architecture = dict[str, Any]
@@ -174,7 +173,7 @@ def require_release(model: Architecture) -> None:
     needs = {name: since for name, since in _SINCE.items() if model.get(name)}
     if model.get("rope_type") == "yarn" and model["mscale"] != model["mscale_all_dim"]:
         needs["mscale"] = "0.14"  # before which the softmax's scale reads the wrong one
-    lacking = [name for name, since in needs.items() if compat.release() not in Releases(since)]
+    lacking = [name for name, since in needs.items() if not compat.Trait(since)]
     if lacking:
         name = max(lacking, key=needs.__getitem__)
         what = "YaRN" if name.startswith("yarn_") else f"{name}={model[name]}"

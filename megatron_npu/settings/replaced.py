@@ -19,8 +19,9 @@ if TYPE_CHECKING:
 # Each is a module under megatron.core, and a name in it.
 PACKED_ROPE = "models.common.embeddings.rope_utils:_apply_rotary_pos_emb_thd"
 BALANCING_LOSS = "transformer.moe.router:switch_load_balancing_loss_func"
+ROPE = "models.common.embeddings.rope_utils:_apply_rotary_pos_emb_bshd"
 _FUSED_AWAY = {
-    "rotary": ("models.common.embeddings.rope_utils:_apply_rotary_pos_emb_bshd",),
+    "rotary": (ROPE,),
     "swiglu": ("fusions.fused_bias_swiglu:swiglu", "fusions.fused_bias_swiglu:bias_swiglu"),
     "cross_entropy": (
         "tensor_parallel:vocab_parallel_cross_entropy",
@@ -38,6 +39,8 @@ _IN_THE_DISPATCHERS = tuple(
         "MoEAlltoAllTokenDispatcher.preprocess",
     )
 )
+# It only corrects the count of rows for a token with fewer experts, which ours send with no weight.
+_NEEDLESS = "verl.utils.megatron.router_replay_patch"
 
 
 def replacer_of(target: str) -> str | None:
@@ -58,14 +61,14 @@ def foreign_home(function: object) -> str | None:
         function = function.func
     if not (inspect.isfunction(function) or inspect.ismethod(function)):
         return None
-    home = function.__globals__.get("__name__", "")
+    home = getattr(function, "__func__", function).__globals__.get("__name__", "")
     return None if home.startswith(("megatron.core.", "megatron_npu.", "torch.")) else home
 
 
 def check(config: "TransformerConfig") -> Problems:
     """Refuse a replaced function that our token dispatchers do without."""
     for target in _IN_THE_DISPATCHERS if config.num_moe_experts else ():
-        if home := replacer_of(target):
+        if (home := replacer_of(target)) not in (None, _NEEDLESS):
             yield UnsupportedError(
                 f"{home} has replaced Megatron's {target.partition(':')[2]}, which our token "
                 "dispatchers never call. Turn off the host's feature that does so."

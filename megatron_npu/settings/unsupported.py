@@ -58,6 +58,7 @@ MUST_BE_OFF = {
 # Settings that are limited to certain values.
 MUST_BE_AMONG: dict[str, tuple[Any, ...]] = {
     "attention_cp_layout": ("zigzag",),
+    "cp_partition_mode": ("zigzag",),  # ms-swift's name for it
     "cuda_graph_impl": ("none",),
     "expert_gtp_weight_remat_size": (1,),
     "gtp_weight_remat_size": (1,),

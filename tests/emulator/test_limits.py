@@ -184,7 +184,7 @@ REFUSALS = {
     "Only contiguous_format or preserve_format": lambda: x(1, 2, 2, 2).to(
         memory_format=torch.channels_last
     ),
-    "no reference kernel for npu::npu_geglu": lambda: npu.npu_geglu(x(4)),
+    "no reference kernel for npu::npu_mish": lambda: npu.npu_mish(x(4)),
     "HCCL allreduce: Unsupported data type": lambda: c10d.all_reduce(x(1, dtype=DOUBLE)),
     "Tensors must be contiguous": lambda: c10d.all_reduce(x(2, 3).t()),
     "Cannot use ReduceOp.BOR with HCCL": lambda: c10d.all_reduce(

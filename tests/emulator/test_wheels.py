@@ -125,6 +125,8 @@ def test_the_reference_kernels_return_what_the_wheels_meta_kernels_do(recorded):
             continue
         if name == "npu_fusion_attention_grad_v2":  # whose Meta kernel always raises
             results, expected = results[:3], args[:3]
+        elif name == "npu_geglu_grad":  # whose Meta kernel returns more than its schema has
+            expected = args[1]
         else:
             expected = operator(name)(*args, **kwargs)
         if name == "npu_fusion_attention_v2" and "TND" in args:  # which only its C++ knows of

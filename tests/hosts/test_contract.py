@@ -9,6 +9,7 @@ from megatron.core.models.common.embeddings import rope_utils
 from megatron.core.transformer.moe import token_dispatcher
 from torch import nn
 
+from megatron_npu import compat
 from megatron_npu.errors import UnsupportedError
 from tests.harness import workload
 from tests.harness.batches import model_inputs
@@ -109,3 +110,45 @@ def test_tes_fused_loss_becomes_ours_with_a_notice(notices):
     asked = {"cross_entropy_loss_fusion": True, "cross_entropy_fusion_impl": "te"}
     assert workload.make_config(Job(config=asked)).cross_entropy_fusion_impl == "native"
     assert any("cross_entropy_fusion_impl" in line for line in notices())
+
+
+def test_a_rope_that_is_replaced_for_one_call_is_honoured(model_parallel, monkeypatch):
+    config = workload.make_config(Job(config={"multi_latent_attention": True}))
+    monkeypatch.setattr(rope_utils, "_apply_rotary_pos_emb_bshd", lambda t, *args, **kwargs: -t)
+    x, angles = torch.randn(8, 1, 2, 16).cuda(), torch.randn(8, 1, 1, 16).cuda()
+    assert_close(rope_utils.apply_rotary_pos_emb(x, angles, config), -x)
+
+
+def test_another_split_among_context_parallel_ranks_is_refused(model_parallel):
+    config = workload.make_config(Job())
+    config.cp_partition_mode = "contiguous"
+    with pytest.raises(UnsupportedError, match="cp_partition_mode=contiguous: use zigzag"):
+        workload.make_model(Job(), config)
+
+
+def marks_of_a_hosts_grouped_layer():
+    job = EXPERTS.but(tp=2, config=GROUPED | {"expert_tensor_parallel_size": 1})
+    with workload.layout(job):
+        config = workload.make_config(job.but(config=job.config | {"sequence_parallel": True}))
+        settings = {"init_method": config.init_method, "bias": False, "skip_bias_add": False}
+        weight = te.TEColumnParallelGroupedLinear(4, 8, 4, config=config, **settings).weight0
+        return weight.allreduce, weight.sequence_parallel
+
+
+def test_a_hosts_adapters_on_experts_are_reduced_as_the_experts_are(ranks):
+    assert ranks(2).call(marks_of_a_hosts_grouped_layer) == (False, False)
+
+
+def test_a_replayed_route_that_repeats_an_expert_counts_once(model_parallel):
+    """Which is all that verl replaces the dispatcher's `preprocess` for."""
+    dispatcher = workload.make_model(EXPERTS).decoder.layers[0].mlp.token_dispatcher
+    x, probs = torch.randn(3, 1, 64).cuda(), torch.eye(4)[[2, 0, 3]].cuda()
+    if compat.DISPATCHES_IN_ONE_CALL:
+        rows, _, weights = dispatcher.token_permutation(x, probs, probs > 0)
+        output, _ = dispatcher.token_unpermutation(rows * weights[:, None])
+    else:
+        sent = dispatcher.token_dispatch(*dispatcher.dispatch_preprocess(x, probs > 0, probs))
+        rows, _, weights = dispatcher.dispatch_postprocess(*sent)
+        returned = dispatcher.token_combine(dispatcher.combine_preprocess(rows * weights[:, None]))
+        output = dispatcher.combine_postprocess(returned)
+    assert_close(output, x)

@@ -118,8 +118,9 @@ class LowRank(nn.Module):
         return weight + SCALE * self.b @ self.a
 
 
-def test_lora_pairs_each_expert_with_its_own_adapter(tmp_path):
-    history = run(tmp_path, "qwen3_moe", f"{LORA} {EP}", ranks=2)
+@pytest.mark.parametrize("layout", [EP, TP], ids=["EP", "TP"])
+def test_lora_pairs_each_expert_with_its_own_adapter(tmp_path, layout):
+    history = run(tmp_path, "qwen3_moe", f"{LORA} {layout}", ranks=2)
     saved = load_file(tmp_path / "out/checkpoint-1/adapter_model.safetensors")
     model = harness.load(published("qwen3_moe")).requires_grad_(False)
 
@@ -138,6 +139,15 @@ def test_lora_pairs_each_expert_with_its_own_adapter(tmp_path):
             factors = [first_a(index, f"mlp.experts.{expert}.{name}") for expert in range(4)]
             adapt(layer.mlp.experts, fused, nn.Parameter(torch.stack(factors)))
     harness.assert_same_history(history, fine_tune(model))
+
+
+def test_lora_trains_the_same_with_overlapped_shared_experts(tmp_path):
+    flags = f"{LORA} {TP} {EP} {FIXED_BIAS} --save_steps 9 --moe_shared_expert_overlap"
+    plain, overlapped = (
+        run(tmp_path, "deepseek_v3", f"{flags} {each}", ranks=2, output=each)
+        for each in ("false", "true")
+    )
+    harness.assert_same_history(overlapped, plain)
 
 
 def test_dpo_follows_its_formula(tmp_path):

@@ -15,6 +15,7 @@ from tests.skips import needs_emulator, needs_hosts
 
 pytestmark = [needs_hosts, needs_emulator, pytest.mark.exhaustive]
 
+FLASH = "+engine.override_transformer_config.use_flash_attn=True"  # as verl's NPU scripts have it
 TRAINER = "-m", "verl.trainer.sft_trainer"
 COMMON = f"""engine=megatron optim=megatron data.train_files=chat.parquet data.train_batch_size=8
     data.max_token_len_per_gpu=64 data.num_workers=0 trainer.logger=[console]
@@ -52,7 +53,7 @@ def fine_tune(model):
 @pytest.mark.parametrize(
     ("family", "flags", "ranks"),
     [
-        pytest.param("qwen3", "", 1, id="one rank"),
+        pytest.param("qwen3", FLASH, 1, id="one rank"),
         pytest.param("qwen3", "engine.context_parallel_size=2", 2, id="packed CP"),
     ],
 )

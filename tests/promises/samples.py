@@ -58,7 +58,7 @@ def words_for(flag, action):
     if action.choices:
         return [str(choice) for choice in action.choices]
     is_text = action.type in (None, str) or getattr(action.type, "__name__", "") == "Path"
-    if is_text or flag.endswith(("-path", "-load")):
+    if is_text or flag.endswith(("-path", "-load", "-template")):
         return ["text", "two words"]
     return _NUMBERS
 

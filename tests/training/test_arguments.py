@@ -117,8 +117,8 @@ def test_flags_that_would_change_the_maths_are_refused(parse, flags, message):
 
 
 def test_what_we_lack_is_refused_in_one_message_before_any_printout(parse, capsys):
-    with pytest.raises(UnsupportedError, match=r"(?s)fp8=hybrid.*defer_embedding_wgrad_compute"):
-        parse("--fp8-format hybrid --defer-embedding-wgrad-compute")
+    with pytest.raises(UnsupportedError, match=r"(?s)fp8=hybrid.*enable_cuda_graph"):
+        parse("--fp8-format hybrid --enable-cuda-graph")
     assert "-- arguments --" not in capsys.readouterr().out
 
 

@@ -86,15 +86,11 @@ def patch(patcher: Patcher) -> None:
     """Put our layers into Megatron's module for TE."""
     # HAVE_TE stays False here: a module that reads True goes on to import TE itself.
     names = {**_EXPORTS, "fused_apply_rotary_pos_emb": fused_apply_rotary_pos_emb}
+    if compat.OFFLOADS_ACTIVATIONS:  # it sets a switch in `cpu_offload`, which only TE reads
+        names["cpu_offload"] = SimpleNamespace()
+        names["set_save_original_input"] = set_save_original_input
     patcher.supply(
         _MODULE, names, why="Our layers under TE's names", releases=Releases(since="0.13")
-    )
-    patcher.supply(
-        _MODULE,
-        # Megatron sets a switch in `cpu_offload`, which only TE's layers read.
-        {"cpu_offload": SimpleNamespace(), "set_save_original_input": set_save_original_input},
-        why="Activation offloading asks TE to prepare its layers",
-        releases=compat.OFFLOADS_ACTIVATIONS,
     )
     patcher.add_module(
         _MODULE,

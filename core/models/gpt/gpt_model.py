@@ -58,6 +58,7 @@ def _tie_under_mtp(model: GPTModel) -> None:
 def forward(original: Callable[..., Any], self: GPTModel, *args: Any, **kwargs: Any) -> Any:
     """Run the model with the batch's mask. 0.12 has the loss in here, and not in `postprocess`."""
     args, kwargs = micro_batch.with_attention_mask(args, kwargs)
+    fused_loss.announce(original, self, *args, **kwargs)
     if compat.GPT_HAS_POSTPROCESS:
         return original(self, *args, **kwargs)
     return fused_loss.run_model(original, self, *args, **kwargs)

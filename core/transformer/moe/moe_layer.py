@@ -11,6 +11,7 @@ from megatron_npu.core.extensions import transformer_engine
 from megatron_npu.core.extensions.transformer_engine.grouped_linear import TEGroupedLinear
 from megatron_npu.errors import CheckpointError
 from megatron_npu.features import expert_overlap
+from megatron_npu.layers.grouped_linear import mark_replicas
 from megatron_npu.patching import Patcher
 from megatron_npu.releases import Releases
 from megatron_npu.settings.replaced import foreign_home
@@ -32,15 +33,7 @@ def layer_init(original: Callable[..., None], self: MoELayer, *args: Any, **kwar
     original(self, *args, **kwargs)
     self.token_dispatcher.has_our_experts = functools.partial(_has_our_experts, self)
     expert_overlap.prepare(self)
-    # Before 0.19 Megatron overlooks that experts of another tensor size have other replicas.
-    if (size := self.config.expert_tensor_parallel_size) != self.config.tensor_model_parallel_size:
-        for module in self.experts.modules():
-            if hasattr(module, "explicit_expert_comm"):  # or 0.12 sums over attention's ranks
-                module.explicit_expert_comm = True
-        for parameter in self.experts.parameters():
-            parameter.allreduce = parameter.sequence_parallel = False
-            if size == 1:  # then no bias is a duplicate, to be left out of the gradient norm
-                parameter.tensor_model_parallel = True
+    mark_replicas(self.experts, self.config)
 
 
 def _has_our_experts(layer: MoELayer) -> bool:

@@ -45,7 +45,8 @@ def refuse_unread(config: dict[str, Any], watched: Watched, known: Collection[st
 
     def may_matter(key: str, value: Any) -> bool:
         if key == "layer_types" and isinstance(value, list):
-            return any(kind != "full_attention" for kind in value)
+            has_window = "sliding_window" in read and watched.sliding_window
+            return set(value) != {"sliding_attention" if has_window else "full_attention"}
         if key in declared:
             return value is not None and value != getattr(kind, key, None)
         return bool(value and _MATHS.search(key))

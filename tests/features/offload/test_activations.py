@@ -122,10 +122,10 @@ def test_recomputed_layers_are_counted_for_a_whole_rank(pretrainers):
 @pytest.mark.parametrize("flags", ["level0", f"level1 {BLOCK} 1"], ids=["alone", "by block"])
 @pytest.mark.variations("by block")
 def test_zero_memory_recomputes_the_experts(pretrainers, flags):
-    counted = {"experts": "megatron.core.transformer.moe.experts.TEGroupedMLP.forward"}
+    counted = {"layers": "megatron.core.transformer.moe.router.TopKRouter.forward"}
     ours = train(pretrainers, f"{MOE} --eval-iters 0 --moe-zero-memory {flags}", counted)
     ours.assert_ends_as(plain(pretrainers, f"{MOE} --eval-iters 0"))
-    assert ours.calls["experts"] == 2 * 3 * 4 * 2  # twice, and steps, micro-batches and layers
+    assert ours.calls["layers"] == 2 * 3 * 4 * 2  # twice, and steps, micro-batches and layers
 
 
 @pytest.mark.parametrize(

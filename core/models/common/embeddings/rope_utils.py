@@ -23,7 +23,7 @@ from megatron_npu.ops.rotary import rotary
 from megatron_npu.ops.rows import Rows
 from megatron_npu.patching import Patcher
 from megatron_npu.settings.fusions import fuses_rope
-from megatron_npu.settings.replaced import PACKED_ROPE, replacer_of
+from megatron_npu.settings.replaced import PACKED_ROPE, ROPE, replacer_of
 
 if TYPE_CHECKING:
     from megatron.core.transformer import TransformerConfig
@@ -65,7 +65,9 @@ def apply_rotary_pos_emb(
         freqs = _packed_angles(freqs, packing, per_token, group.size(), group.rank())
         x = t.unsqueeze(1) if t.dim() == 3 else t
 
-    if inverse or mla_output_remove_interleaving or x.dim() != 4 or not fuses_rope(config):
+    # A host may replace the unfused form for one layer's call only.
+    is_ours = fuses_rope(config) and (config.apply_rope_fusion or not replacer_of(ROPE))
+    if inverse or mla_output_remove_interleaving or x.dim() != 4 or not is_ours:
         x = by_megatron(x, freqs, None)
     else:
         if mla_rotary_interleaved is None or compat.ROPE_INFERS_MLA:

@@ -22,6 +22,7 @@ from megatron_npu.core.optimizer import patch_optimizer
 from megatron_npu.core.parallel_state import patch_parallel_state
 from megatron_npu.core.pipeline_parallel import patch_pipeline_parallel
 from megatron_npu.core.rerun_state_machine import patch_rerun_state_machine
+from megatron_npu.core.ssm import patch_gated_delta_net
 from megatron_npu.core.tensor_parallel import patch_tensor_parallel
 from megatron_npu.core.timers import patch_timers
 from megatron_npu.core.tokenizers.utils.build_tokenizer import patch_tokenizer
@@ -37,6 +38,7 @@ __all__ = [
     "patch_distributed",
     "patch_fp8_utils",
     "patch_fusions",
+    "patch_gated_delta_net",
     "patch_jit",
     "patch_layer_specs",
     "patch_model_parallel_config",

@@ -93,6 +93,11 @@ MTP_COUNTS_ACCEPTANCES = Trait(since="0.19")
 # Several instances of the distributed optimizer share one gradient norm, and exclude experts.
 OPTIMIZER_INSTANCES_LACK_GROUPS = Trait(before="0.13")
 
+# Sparse attention has the absorbed form, and the gated delta net takes packed input.
+HAS_ATTENTION_VARIANTS = Trait(since="0.19")
+# Without sequence parallelism, the tensor ranks sum the gradient of the delta net's gated norm.
+DELTA_NET_SUMS_ITS_NORM = Trait(since="0.21")
+
 # For each module that Megatron moved: its earlier path, and the releases that have it there.
 MOVED_MODULES = {
     "megatron.core.activation_policy.offload.fine_grained_activation_offload": (
@@ -119,6 +124,7 @@ MOVED_MODULES = {
 
 # Attributes that older releases lack, each with the value that describes how those behave.
 _NEWER_ATTRIBUTES = {
+    "attention_output_gate": False,  # of TransformerConfig
     "fast_cache_load": False,  # of a dataset's config, from 0.16
     "gtp_remat_size": 1,  # of a linear layer, from 0.19
     "is_hash_layer": False,  # of a router, from 0.21
@@ -193,12 +199,33 @@ def rope_keywords(function: Callable[..., Any], **keywords: Any) -> dict[str, An
     return _taken_by(function, **keywords)
 
 
+def raw_loss_keywords(function: Callable[..., Any], raw_loss: "Tensor") -> dict[str, Any]:
+    """From 0.21 Megatron also logs the indexer's loss without its coefficient."""
+    return _taken_by(function, raw_loss=raw_loss)
+
+
+def delta_net_forward() -> str:
+    """Name the method that runs the gated delta net's operators, also when it is recomputed."""
+    return "forward_pre_attn_and_core_attn" if Trait(since="0.20") else "forward"
+
+
+def variant_specs() -> Any:
+    """Return the module with the layer specs of sparse and linear attention, which 0.12 lacks."""
+    name = "megatron.core.models.gpt.experimental_attention_variant_module_specs"
+    return importlib.import_module(name)
+
+
 def decoder_block_spec(
     config: "TransformerConfig", use_te: bool, qk_l2_norm: bool, vp_stage: int | None = None
 ) -> Any:
     """Return the spec of a GPT's layers, passing each release the keywords that it takes."""
     from megatron.core.models.gpt import gpt_layer_specs
 
+    if getattr(config, "experimental_attention_variant", None):
+        specs = variant_specs()
+        return specs.get_transformer_block_with_experimental_attention_variant_spec(
+            config, vp_stage
+        )
     build = gpt_layer_specs.get_gpt_decoder_block_spec
     offered = {
         "normalization": config.normalization,
@@ -335,6 +362,8 @@ COMBINED_1F1B_REUSES_WEIGHTS = Trait(since="0.16")
 COMBINED_MTP_NEEDS_STAGES = Trait(since="0.16", before="0.18")
 HAS_ALLTOALL_SEQ = Trait(before="0.13")
 HAS_COMBINED_1F1B = Trait(since="0.14")
+HAS_MUON = Trait(since="0.18")
+HAS_QK_CLIP = Trait(since="0.16")
 HAS_PIPELINE_LAYOUTS = Trait(since="0.13")
 HAS_SQRTSOFTPLUS = Trait(since="0.18")
 # It has one mscale, and reads the context before its extension from max_position_embeddings.

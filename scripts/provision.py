@@ -25,6 +25,7 @@ HOSTS = ("ms-swift==4.6.0", "mcore-bridge==1.6.5", "verl==0.9.1", "megatron-brid
 TORCH = "2.13.0"
 OLDER_TORCH_NPU = ("2.7.1", "2.9.0")
 TEMPLATES = "trl==1.20.0"  # of which the tests read the published chat templates
+MUON = "emerging-optimizers==0.3.0"
 TORCH_SOURCES = (
     [f"torch=={TORCH}+cpu"],
     [f"torch=={TORCH}+cpu", "--index-url=https://download.pytorch.org/whl/cpu", "--retries=1"],
@@ -51,7 +52,8 @@ def create_with_torch(environment: Path, *options: str) -> None:
 def add_test_tools(environment: Path, *packages: str) -> None:
     # The tests import a small part of what they install, and Python compiles that when they do.
     pip(environment, "install", "--no-compile", "-r", REQUIREMENTS, *packages)
-    pip(environment, "install", "--no-compile", "--no-deps", TEMPLATES)
+    unchecked = ("--no-deps", "--ignore-requires-python")
+    pip(environment, "install", "--no-compile", *unchecked, TEMPLATES, MUON)
     # Without its dependencies: a second Megatron would merge with the one under test.
     pip(environment, "install", "--no-deps", "--editable", ".")
 

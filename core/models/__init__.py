@@ -9,6 +9,7 @@ from megatron_npu.core.models.common.embeddings import (
 )
 from megatron_npu.core.models.common.language_module import language_module
 from megatron_npu.core.models.gpt import (
+    experimental_attention_variant_module_specs,
     fine_grained_callables,
     gpt_layer_specs,
     gpt_model,
@@ -23,6 +24,7 @@ def patch_layer_specs(patcher: Patcher) -> None:
     """Have the layer specs that ask for Transformer Engine build our layers."""
     backends.patch(patcher)
     gpt_layer_specs.patch(patcher)
+    experimental_attention_variant_module_specs.patch(patcher)
     moe_module_specs.patch(patcher)
     heterogeneous_layer_specs.patch(patcher)
     bert_layer_specs.patch(patcher)

@@ -12,7 +12,7 @@ from megatron.core.utils import get_model_config
 from megatron_npu.core.distributed.torch_fully_sharded_data_parallel import (
     TorchFullyShardedDataParallel,
 )
-from megatron_npu.core.optimizer import clip_grads, distrib_optimizer, optimizer
+from megatron_npu.core.optimizer import clip_grads, distrib_optimizer, optimizer, qk_clip
 from megatron_npu.features import clipping, optimizer_instances
 from megatron_npu.features.fsdp import sharded
 from megatron_npu.features.offload.choice import choose_adam
@@ -50,6 +50,8 @@ def get_megatron_optimizer(
     clipping.choose_clipping(result, model_config)
     for member in getattr(result, "chained_optimizers", [result]):
         _set_up_adam(member, is_fused=options.fuses(model_config, "adamw"))
+        if options.get(model_config, "qk_clip"):
+            qk_clip.note_shards(member)
         if config.use_precision_aware_optimizer and not member.is_stub_optimizer:
             _show_shards_as_main_weights(member)
     return result
@@ -105,6 +107,7 @@ def patch_optimizer(patcher: Patcher) -> None:
     optimizer.patch(patcher)
     distrib_optimizer.patch(patcher)
     clip_grads.patch(patcher)
+    qk_clip.patch(patcher)
     patcher.wrap(
         f"{package}.get_megatron_optimizer",
         get_megatron_optimizer,

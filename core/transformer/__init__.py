@@ -11,6 +11,7 @@ from megatron_npu.core.transformer import (
     transformer_config,
     transformer_layer,
 )
+from megatron_npu.core.transformer.experimental_attention_variant import absorbed_mla, dsa
 from megatron_npu.patching import Patcher
 
 
@@ -21,6 +22,8 @@ def patch_transformer(patcher: Patcher) -> None:
     attention.patch(patcher)
     dot_product_attention.patch(patcher)
     multi_latent_attention.patch(patcher)
+    absorbed_mla.patch(patcher)
+    dsa.patch(patcher)
     multi_token_prediction.patch(patcher)
     mlp.patch(patcher)
     transformer_layer.patch(patcher)

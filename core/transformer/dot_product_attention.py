@@ -33,6 +33,8 @@ if TYPE_CHECKING:
     from megatron.core.transformer import TransformerConfig
     from megatron.core.transformer.enums import AttnMaskType
 
+_WATCHING = ("qk_clip", "log_max_attention_logit")
+
 
 class DotProductAttention(UpstreamDotProductAttention):
     """Fused attention, unless the config asks for Megatron's own."""
@@ -62,6 +64,9 @@ class DotProductAttention(UpstreamDotProductAttention):
             self.window_size = self.scale_mask_softmax.window_size
         self.scale_mask_softmax.window_size = None
         self.slopes: tuple[float, ...] = ()
+        # For QK-clip, each head's largest since the last step. The name is Transformer Engine's.
+        self.current_max_attn_logits: Tensor | None = None
+        self._is_watched = any(options.get(config, name) for name in _WATCHING)
 
         unfused = config.attention_backend in (AttnBackend.unfused, AttnBackend.local)
         self.fused = options.fuses(config, "attention") and not unfused
@@ -190,13 +195,18 @@ class DotProductAttention(UpstreamDotProductAttention):
             dropout=self.attention_dropout.p if self.training else 0.0,
             fused=self.fused,
             decoding=decoding,
+            watch=self._note_logits if self._is_watched and self.training else None,
         )
+
+    def _note_logits(self, largest: Tensor) -> None:
+        earlier = self.current_max_attn_logits
+        self.current_max_attn_logits = largest if earlier is None else largest.maximum(earlier)
 
     def _attend(
         self, query: Tensor, key: Tensor, value: Tensor, spec: Spec, packing: Packing | None = None
     ) -> Tensor:
         """Choose among Megatron's attention, the context-parallel one and our operator."""
-        beyond_upstream = self.context_parallel or spec.slopes or spec.query_lengths
+        beyond_upstream = self.context_parallel or spec.slopes or spec.query_lengths or spec.watch
         if not (self.fused or beyond_upstream):
             return self._unfused(query, key, value, spec)
         # Without sequence parallelism the default generator is the same on every tensor rank.

@@ -17,7 +17,7 @@ import torch.jit._builtins
 import torch.utils._device
 
 from megatron_npu.backends import redirect
-from megatron_npu.backends.gloo import add_averages
+from megatron_npu.backends.gloo import add_averages, add_uneven_gathers
 from megatron_npu.backends.redirect import assign, returning
 
 CPU = torch.device("cpu")
@@ -237,6 +237,7 @@ def _redirect_process_groups() -> None:
         init_process_group=over_gloo(dist.init_process_group, backend_position=0),
         new_group=over_gloo(dist.new_group, backend_position=2),
     )
+    add_uneven_gathers()
     if torch.__version__ < "2.8":
         assign(torch.cpu.Stream, record_event=lambda self: torch.cpu.Event())  # for hybrid FSDP2
         add_averages()

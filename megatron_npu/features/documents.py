@@ -42,7 +42,9 @@ def _takes_lengths(model: nn.Module) -> bool:
 
     attentions = (getattr(module, "core_attention", None) for module in model.modules())
     is_gpt = type(model).forward is GPTModel.forward
-    return is_gpt and all(hasattr(each, "by_document") for each in attentions if each is not None)
+    # Sparse attention, which has an indexer, reads the lengths too.
+    readers = (hasattr(x, "by_document") or hasattr(x, "indexer") for x in attentions if x)
+    return is_gpt and all(readers)
 
 
 def is_packed(args: object) -> bool:

@@ -14,6 +14,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+import torch.nn.functional as F
 from megatron.core import parallel_state
 from torch import Tensor
 
@@ -47,6 +48,14 @@ class MicroBatch:
         return to_device((~self.is_padding).sum(1).float())
 
     @functools.cached_property
+    def padded_rows(self) -> tuple[range, ...]:
+        """The runs of padding, with the samples one after the other."""
+        if self.is_padding is None:
+            return ()
+        edges = F.pad(self.is_padding.flatten(), (1, 1)).diff().nonzero().view(-1, 2)
+        return tuple(itertools.starmap(range, edges.tolist()))
+
+    @functools.cached_property
     def own_padding(self) -> Tensor:
         """The padding of this context-parallel rank, as [positions, batch] on the device."""
         assert self.is_padding is not None
@@ -78,10 +87,11 @@ def ranks_that_build(is_built_on_rank: Callable[[], bool]) -> Callable[[], bool]
     args = parsed_arguments()
     if args is None:
         return is_built_on_rank
-    has_padded_experts = get(args, "is_instruction_dataset") and get(args, "num_experts")
+    has_own_losses = get(args, "num_experts") or get(args, "dsa_indexer_loss_coeff")
+    has_padded_losses = get(args, "is_instruction_dataset") and has_own_losses
     is_pipelined = (get(args, "pipeline_model_parallel_size") or 1) > 1
     has_masked_stages = is_pipelined and get(args, "create_attention_mask_in_dataloader")
-    if has_padded_experts or has_masked_stages or documents.are_in_use():
+    if has_padded_losses or has_masked_stages or documents.are_in_use():
         _read_by_all_in = args
     elif not get(args, "full_validation"):  # for which Megatron asks each rank for its set's length
         return is_built_on_rank

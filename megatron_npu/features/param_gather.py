@@ -41,9 +41,9 @@ def marked(hook: Callable[..., None]) -> Callable[..., None]:
 
 
 def wait_for(module: nn.Module) -> None:
-    """Have the current stream wait for all parameters of a module that is to run on another.
+    """Have the current stream wait for all parameters of a module and of its parts.
 
-    Only the first hook of a bucket waits, and the bucket may hold other modules' parameters too.
+    DDP waits as a part is called, and only on the stream of the first such call for each bucket.
     """
     for part in module.modules():
         for hook in part._forward_pre_hooks.values():

@@ -20,7 +20,6 @@ from megatron_npu.features.script_settings import add_yarn
 from megatron_npu.settings import architecture
 
 _NOT_BUILT_HERE = (
-    "experimental_attention_variant",
     "heterogeneous_layers_config_encoded_json",
     "hybrid_layer_pattern",
     "hybrid_override_pattern",

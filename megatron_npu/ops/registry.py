@@ -36,6 +36,14 @@ OPERATORS = {
                 "npu_ring_attention_update",
             ),
         ),
+        Operator(
+            "sparse_attention",
+            kernels=(
+                "npu_lightning_indexer",
+                "npu_sparse_flash_attention",
+                "npu_sparse_lightning_indexer_grad_kl_loss",
+            ),
+        ),
         Operator("decoding", kernels=("npu_fused_infer_attention_score",), option="infer_fa"),
         Operator("rms_norm", kernels=("npu_rms_norm",), option="use_fused_rmsnorm"),
         Operator("layer_norm", kernels=("native_layer_norm",)),

@@ -4,10 +4,12 @@ Megatron's own are listed here. One of ours says so itself, with `defines_model`
 """
 
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
 from megatron_npu import compat
 from megatron_npu.errors import UnsupportedError
+from megatron_npu.settings import variants
 from megatron_npu.settings.options import MODEL_OPTIONS
 
 Architecture = dict[str, Any]
@@ -112,6 +114,25 @@ MLA = (
     "mscale",
     "mscale_all_dim",
 )
+# These count only under their `experimental_attention_variant`, each with its default.
+VARIANTS: dict[str, Architecture] = {
+    variants.SPARSE: {
+        **dict.fromkeys(("dsa_indexer_n_heads", "dsa_indexer_head_dim", "dsa_indexer_topk")),
+        "dsa_indexer_k_norm_epsilon": None,
+        "dsa_indexer_rope_interleaved": False,
+        "dsa_indexer_scoring_relu": True,
+        "dsa_indexer_skip_topk_offset": 0,
+        "dsa_indexer_topk_freq": 1,
+    },
+    variants.LINEAR: {
+        "linear_attention_freq": None,
+        "linear_conv_kernel_dim": 4,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+    },
+}
 # So do these, under YaRN, muP and the like.
 DETAILS = (
     *MLA,
@@ -126,12 +147,8 @@ DETAILS = (
     "mup_embedding_mult",
     "mup_output_mult",
     "mup_width_mult",
-    "linear_attention_freq",
-    "linear_conv_kernel_dim",
-    "linear_key_head_dim",
-    "linear_value_head_dim",
-    "linear_num_key_heads",
-    "linear_num_value_heads",
+    *VARIANTS[variants.SPARSE],
+    *VARIANTS[variants.LINEAR],
     "mhc_num_residual_streams",
     "mhc_sinkhorn_iterations",
     "moe_router_load_balancing_type",
@@ -152,6 +169,7 @@ FIELD_NAMES = {
 _SINCE = {
     "activation_func_clamp_value": "0.15",
     "attn_logit_softcapping": "0.20",
+    "experimental_attention_variant": "0.19",
     "moe_shared_expert_gate": "0.16",
     "quick_geglu": "0.15",
     "window_attn_skip_freq": "0.15",
@@ -197,7 +215,10 @@ def computed_by(given: Architecture) -> Architecture:
         defaults |= _of_mla(given)
     elif given.get("position_embedding_type") == "yarn":
         defaults |= PLAIN_YARN
+    variant = variants.of(SimpleNamespace(**given))
+    defaults |= VARIANTS.get(variant or "", {})
     model: Architecture = {name: given.get(name, default) for name, default in defaults.items()}
+    _spell_out_the_variant(model, variant)
     model["kv_channels"] = model["kv_channels"] or (
         model["hidden_size"] // model["num_attention_heads"]
     )
@@ -237,6 +258,15 @@ def _of_mla(given: Architecture) -> Architecture:
     # These two scale the softmax even without YaRN.
     scales = given.get("rotary_scaling_factor", 1) > 1 and given.get("mscale_all_dim")
     return settings | (_YARN_MAGNITUDE if scales else {})
+
+
+def _spell_out_the_variant(model: Architecture, variant: str | None) -> None:
+    model[variants.FIELD] = variant
+    if isinstance(period := model.get("linear_attention_freq"), int):
+        layers = range(1, model["num_layers"] + 1)
+        model["linear_attention_freq"] = [int(layer % period != 0) for layer in layers]
+    if variant == variants.SPARSE and model["dsa_indexer_k_norm_epsilon"] is None:
+        model["dsa_indexer_k_norm_epsilon"] = model["norm_epsilon"]
 
 
 def _list_the_windows(model: Architecture) -> None:

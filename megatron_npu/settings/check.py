@@ -12,7 +12,15 @@ from megatron_npu import backends
 from megatron_npu.backends import npu
 from megatron_npu.errors import OptionError, Problems, SetupError, UnsupportedError
 from megatron_npu.patching.targets import is_installed
-from megatron_npu.settings import exclusions, moe, options, tokenizer, unsupported
+from megatron_npu.settings import (
+    exclusions,
+    moe,
+    optimizers,
+    options,
+    tokenizer,
+    unsupported,
+    variants,
+)
 from megatron_npu.settings.options import get
 from megatron_npu.settings.options.option import flag_of
 
@@ -29,6 +37,7 @@ def check(args: Namespace) -> Problems:
     yield from check_model(args)
     for row in exclusions.FOR_RUNS:
         yield from row.problems(args)
+    yield from optimizers.check(args)
     yield from _profiling(args)
     yield from _virtual_stages(args)
     yield from _attention(args)
@@ -48,6 +57,7 @@ def check_model(settings: object) -> Problems:
     yield from unsupported.check(settings)
     yield from _uneven_stages(settings)
     yield from moe.check(settings)
+    yield from variants.check(settings)
     for row in exclusions.FOR_MODELS:
         yield from row.problems(settings)
 

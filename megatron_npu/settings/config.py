@@ -9,7 +9,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnBackend
 
 from megatron_npu.errors import OptionError, Problems, raise_all
-from megatron_npu.settings import attention, moe, options, replaced, unsupported
+from megatron_npu.settings import attention, moe, options, replaced, unsupported, variants
 from megatron_npu.settings.check import check_model
 
 
@@ -42,6 +42,7 @@ def check(config: TransformerConfig) -> Problems:
 def resolve(config: TransformerConfig) -> None:
     unsupported.turn_off_idle(config)
     replaced.resolve(config)
+    variants.resolve(config)
     attention.resolve(config)
     if moe.asks_for_softmax_topk(config):
         moe.set_balancing(config, "none")

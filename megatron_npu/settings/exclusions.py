@@ -155,6 +155,28 @@ FOR_MODELS = (
         "Turn one of them off.",
     ),
     Exclusion(
+        _flags("qk_clip"),
+        [
+            *_FSDP,
+            *_flags(
+                "lora_target_modules",
+                "optimizer_cpu_offload",
+                "overlap_param_gather_with_optimizer_step",
+                "reuse_fp32_param",
+                "swap_optimizer",
+                "use_legacy_models",
+                "use_megatron_fsdp",
+                "use_precision_aware_optimizer",
+            ),
+        ],
+        "--qk-clip rescales whole fp32 weights after each step, so it does not combine with {}.",
+    ),
+    Exclusion(
+        _flags("qk_clip", "log_max_attention_logit"),
+        [_other_than("softmax_type", "vanilla", called="--softmax-type {}")],
+        "The largest attention logit is not known beside the sinks of {}.",
+    ),
+    Exclusion(
         _flags("mla_down_proj_fusion"),
         [_above("tensor_model_parallel_size", 1, "tensor parallelism", compat.FUSED_MLA_HAS_TP)],
         "mla_down_proj_fusion works under {} from Megatron 0.19. Turn it off.",
@@ -339,7 +361,6 @@ OUR_SCRIPT = Exclusion(
     _flags(
         "check_for_spiky_loss",
         "dataloader_inter_document_masking",
-        "experimental_attention_variant",
         "fim_data",
         "heterogeneous_layers_config_path",
         "hybrid_layer_pattern",
@@ -357,6 +378,7 @@ PLANNER = Exclusion(
     (),
     [
         *_fields(
+            "experimental_attention_variant",
             "mtp_num_layers",
             "lora_target_modules",
             "use_legacy_models",

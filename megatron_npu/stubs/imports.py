@@ -26,6 +26,8 @@ from megatron_npu.stubs.python import backport
 _REPLACED = {"transformer_engine", "transformer_engine_torch", "apex", "amp_C"}
 # Megatron's kernels for these are written for CUDA.
 _CUDA_ONLY = {"triton", "flash_attn", "flash_attn_3", "fused_weight_gradient_mlp_cuda"}
+# Megatron's Muon is in this package of NVIDIA's, which needs Python 3.12 and triton only to import.
+_MUON = "emerging_optimizers"
 
 
 class _HiddenError(ModuleNotFoundError, MegatronNpuError):
@@ -50,6 +52,17 @@ class NoTriton:
             "This Megatron feature launches a Triton kernel, which needs the cuda backend with "
             "triton installed. Turn the feature off."
         )
+
+
+def _is_gated(module: str) -> bool:
+    return is_megatron(module) or module.partition(".")[0] == _MUON
+
+
+def _as_installed(module: str) -> str:
+    """Megatron 0.21 imports SOAP beside Muon, by a name that no published release has yet."""
+    if module == f"{_MUON}.legacy_soap" and importlib.util.find_spec(module) is None:
+        return f"{_MUON}.soap"
+    return module
 
 
 def _is_unguarded(importer: FrameType) -> bool:
@@ -90,7 +103,8 @@ class _Gate:
         level: int = 0,
     ) -> Any:
         importer = (globals or {}).get("__name__", "")
-        if level == 0 and is_megatron(importer):
+        if level == 0 and _is_gated(importer):
+            name = _as_installed(name)
             package = name.partition(".")[0]
             if package in self._hidden:
                 if package == "triton" and _is_unguarded(sys._getframe(1)):
@@ -114,7 +128,7 @@ def import_megatron(patcher: Patcher) -> None:
     patcher.apply(
         "megatron.core",
         "wrap",
-        lambda: patcher.install(ImportHook(is_megatron, _Gate(hidden).closed)),
+        lambda: patcher.install(ImportHook(_is_gated, _Gate(hidden).closed)),
         why="Import without apex, Transformer Engine or triton, and on Python 3.10 and 3.11",
     )
     # Megatron announces fallbacks that our patches are about to replace.

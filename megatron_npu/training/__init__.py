@@ -11,6 +11,7 @@ from megatron_npu.training.initialize import patch_initialize
 from megatron_npu.training.kernel_warmup import patch_kernel_warmup
 from megatron_npu.training.log_handler import patch_logging
 from megatron_npu.training.models.dist_utils import patch_model_building
+from megatron_npu.training.models.gpt import patch_gpt_builder
 from megatron_npu.training.training import patch_training_loop
 from megatron_npu.training.utils import patch_utils
 from megatron_npu.training.yaml_arguments import patch_yaml_arguments
@@ -21,6 +22,7 @@ __all__ = [
     "patch_checkpointing",
     "patch_data_loaders",
     "patch_global_vars",
+    "patch_gpt_builder",
     "patch_initialize",
     "patch_kernel_warmup",
     "patch_logging",

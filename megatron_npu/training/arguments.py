@@ -99,8 +99,9 @@ def _hiding_what_we_add(args: Namespace) -> dict[str, Any]:
     # These would need a newer Transformer Engine than we report, or one at all.
     if get(args, "delay_wgrad_compute") and args.transformer_impl == "transformer_engine":
         shown["delay_wgrad_compute"] = False
-    if get(args, "fine_grained_activation_offloading"):
-        shown["fine_grained_activation_offloading"] = False
+    for name in ("fine_grained_activation_offloading", "log_max_attention_logit", "qk_clip"):
+        if get(args, name):
+            shown[name] = False
     if get(args, "position_embedding_type") == "yarn":  # for which Megatron turns it off
         shown["apply_rope_fusion"] = args.apply_rope_fusion
     if is_sharded(args):  # we keep a tied embedding in the root's unit

@@ -58,6 +58,14 @@ SETTINGS |= {
     | {"rope_scaling": YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}},
     "deepseek_v3": MLA | {"rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
     "deepseek_v3:plain RoPE": MLA | {"first_k_dense_replace": 0, "n_group": 1, "topk_group": 1},
+    "deepseek_v32": MLA
+    | {"index_topk": 8, "index_n_heads": 32, "index_head_dim": 16}
+    | {"rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+    "qwen3_next": ROTARY
+    | QWEN_MOE
+    | {"head_dim": 32, "shared_expert_intermediate_size": 48, "full_attention_interval": 2}
+    | {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_conv_kernel_dim": 3}
+    | {"linear_key_head_dim": 16, "linear_value_head_dim": 8},
     "kimi_k2": MLA | {"rope_scaling": YARN | {"mscale": 1.5, "mscale_all_dim": 0.5}},
     "glm": ROTARY | {"head_dim": 32},
     "glm4": ROTARY | {"head_dim": 32},
@@ -83,6 +91,7 @@ SETTINGS |= {
 # The first release that builds each, where 0.12 does not.
 SINCE = dict.fromkeys(("gpt_oss", "gemma3_text", "qwen2:long", "qwen3:long"), "0.15")
 SINCE |= {"kimi_k2": "0.14", "qwen2_moe": "0.16", "gemma2": "0.20"}
+SINCE |= {"deepseek_v32": "0.19", "qwen3_next": "0.19"}
 FIRST = ("llama", "qwen2", "qwen3", "qwen3_moe", "mixtral", "gemma", "bloom", "gpt2")
 
 
@@ -141,7 +150,9 @@ def publish(family, settings, folder):
     biases = [(name, x) for name, x in model.named_buffers() if "correction_bias" in name]
     for name, parameter in (*model.named_parameters(), *biases):
         is_gain = parameter.dim() == 1 and "bias" not in name and "gemma" not in family
-        parameter.data.normal_(float(is_gain), 0.15)
+        is_gain &= family != "qwen3_next" or name.endswith("linear_attn.norm.weight")
+        # The delta net's state then lasts over several chunks.
+        parameter.data.normal_(-4 if name.endswith("A_log") else float(is_gain), 0.15)
     model.save_pretrained(folder)
     corpus.tokenizer().save_pretrained(folder)
     edit_config(folder, model_type=family)

@@ -25,6 +25,8 @@ from tests.checkpoints.families import (
 )
 from tests.harness import workload
 from tests.harness.job import Job
+from tests.harness.ranks import RankError
+from tests.skips import release_in
 from tests.support import write_files
 
 
@@ -32,6 +34,10 @@ from tests.support import write_files
 def test_the_logits_are_transformers_on_one_and_two_tensor_ranks(ranks, family):
     expected = reference(published(family))
     assert_logits(our_logits(converted(family)), expected)
+    if family == "deepseek_v32" or (family == "qwen3_next" and release_in(before="0.21")):
+        with pytest.raises(RankError, match="needs sequence_parallel"):  # as training has it
+            ranks(2).call(our_logits, converted(family), 2)
+        return
     assert_logits(ranks(2).call(our_logits, converted(family), 2), expected)
     assert_logits(ranks(2).call(our_logits, published(family), 2), expected)
 

@@ -73,6 +73,8 @@ def printed_and_weights(flags, die_in_save=None, small=SMALL, script=None):
 def forget_the_model():
     """Megatron keeps logs of each layer, and the order of its offloads, for the whole process."""
     MTPLossLoggingHelper.tracker.clear()
+    if dsa := sys.modules.get("megatron.core.transformer.experimental_attention_variant.dsa"):
+        dsa.DSAIndexerLossLoggingHelper.tracker.clear()
     if moe_logging := sys.modules.get("megatron.core.transformer.moe.moe_logging"):
         moe_logging.destroy_moe_metrics_tracker()
     elif release_in(since="0.13"):

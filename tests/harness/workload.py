@@ -101,7 +101,11 @@ def make_model(job, config=None, chunk=None):
         if "vp_stage" in inspect.signature(GPTModel.__init__).parameters:
             stage = {"vp_stage": chunk}
     use_te = job.impl == "transformer_engine"
-    if config.num_moe_experts or config.multi_latent_attention:
+    if getattr(config, "experimental_attention_variant", None):
+        from megatron.core.models.gpt import experimental_attention_variant_module_specs as specs
+
+        spec = specs.get_transformer_block_with_experimental_attention_variant_spec(config, **stage)
+    elif config.num_moe_experts or config.multi_latent_attention:
         spec = gpt_layer_specs.get_gpt_decoder_block_spec(config, use_te, **stage)
     elif job.impl == "local":
         spec = gpt_layer_specs.get_gpt_layer_local_spec(qk_layernorm=config.qk_layernorm)

@@ -108,6 +108,8 @@ def test_its_adapters_load_in_peft(pretrainers, data, tmp_path, family):
     if "kv_lora_rank" in SETTINGS[family]:
         queries = "q_down_proj linear_q_up_proj" if SETTINGS[family]["q_lora_rank"] else "q_proj"
         targets = targets.replace("qkv", f"kv_down_proj linear_kv_up_proj linear_{queries}")
+    if family == "deepseek_v32":  # which absorbs this weight
+        targets = targets.replace("linear_kv_up_proj", "")
     flags = f"{data[0]} --load {published(family)} {targets} --lora-r 4 {flags_of(family, 'TP')}"
     flags += f" --train-iters 2 --save {tmp_path}/run --save-interval 2 {GROUPED}"
     assert not observe(pretrainers, flags).error

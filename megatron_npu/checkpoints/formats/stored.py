@@ -58,7 +58,7 @@ class StoredWeights(ABC):
         """Hash every kind of weight, in a way that no parallel layout changes."""
         parts = {}
         for key, shape in self.shapes.items():
-            stacked = shape[:-2]  # the layers and the experts
+            stacked = () if ".conv1d." in key else shape[:-2]  # the layers and the experts
             for index in itertools.product(*map(range, stacked)):
                 size = math.prod(shape[-2:]) * self.dtype(key).itemsize
                 read = functools.partial(self._without_padding, key, index)

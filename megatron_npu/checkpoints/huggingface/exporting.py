@@ -154,11 +154,12 @@ def _tensors(stored: StoredModel, links: list[Link]) -> Iterator[tuple[str, Tens
         tensor = stored.base.read(link.ours, link.index)[: link.shape[0]]
         parts = link.split(merged(stored, link, tensor))
         for name, shape, part in zip(link.theirs, link.their_shapes, parts, strict=True):
-            if not link.stacks_experts:
+            if (place := link.place_in_theirs()) is None:
                 yield name, part
                 continue
-            if (expert := link.index[-1]) == 0:
+            if name not in stacks:
                 stacks[name] = part.new_empty(shape)
-            stacks[name][expert] = part
-            if expert == shape[0] - 1:
+            index, is_last = place
+            stacks[name][index] = part
+            if is_last:
                 yield name, stacks.pop(name)

@@ -60,6 +60,8 @@ class Family(ABC):
     required_values: ClassVar[Mapping[str, object]] = {}
     # Fields that the family need not read, since they change nothing or repeat another.
     known_fields: ClassVar[tuple[str, ...]] = ()
+    # The start of the names of weights that Transformers ignores, and that we leave out too.
+    unused_prefix: ClassVar[str | None] = None
     # The `model_type` whose config class Transformers has, if it is another.
     parsed_as: ClassVar[str | None] = None
     # The `model_type` of a multimodal model that holds one of this family's. For each start that

@@ -47,6 +47,8 @@ class Link:
     their_groups: int = 1
     # Whether Hugging Face's tensors have a first axis for the experts, which come last in `index`.
     stacks_experts: bool = False
+    # What Megatron's numbers have more than Hugging Face's: -1 for a gain that only it centres.
+    shift: float = 0.0
 
     @property
     def shape(self) -> Shape:
@@ -56,12 +58,15 @@ class Link:
     @property
     def their_shapes(self) -> list[Shape]:
         """The shape of each tensor in `theirs`."""
-        if len(self.theirs) == 1:
-            shapes = [self.shape]
-        else:
-            shapes = [(rows, *self.columns) for rows in self.rows]
+        shapes = [(rows, *self.columns) for rows in self._their_sizes()]
         experts = self.counts[-1:] if self.stacks_experts else ()
         return [(*experts, *(shape[::-1] if self.transposed else shape)) for shape in shapes]
+
+    def place_in_theirs(self) -> tuple[Any, bool] | None:
+        """If several links share their tensors, return this one's index and if it is the last."""
+        if not self.stacks_experts:
+            return None
+        return self.index[-1], self.index[-1] == self.counts[-1] - 1
 
     def read(
         self,
@@ -71,7 +76,7 @@ class Link:
     ) -> Tensor:
         """Return some rows and columns of Megatron's tensor, and ask `read` only for those."""
         wanted = self._their_rows()[rows]
-        sizes = self.rows if len(self.theirs) > 1 else self.shape[:1]
+        sizes = self._their_sizes()
         starts, result = itertools.accumulate(sizes, initial=0), None
         for name, start, size in zip(self.theirs, starts, sizes, strict=False):
             (here,) = ((start <= wanted) & (wanted < start + size)).nonzero(as_tuple=True)
@@ -94,7 +99,11 @@ class Link:
         expert = self.index[-1:] if self.stacks_experts else ()
         block = read(name, (*expert, *(region[::-1] if self.transposed else region)))
         block = block.t() if self.transposed else block
+        block = block + self.shift if self.shift else block
         return block if torch.equal(rows, torch.arange(first, end)) else block[rows - first]
+
+    def _their_sizes(self) -> Shape:
+        return self.rows if len(self.theirs) > 1 else self.shape[:1]
 
     def _their_rows(self) -> Tensor:
         """For each of Megatron's rows, its place among all the rows of Hugging Face's tensors."""
@@ -103,10 +112,46 @@ class Link:
 
     def split(self, tensor: Tensor) -> list[Tensor]:
         """Take Megatron's tensor apart into those that `theirs` names, or an expert's of those."""
-        parts = _parts(tensor, self.rows, self.groups)
-        if len(parts) > len(self.theirs):
-            parts = [_joined(parts, self.their_groups)]
+        order = self._their_rows().argsort()
+        is_in_order = torch.equal(order, torch.arange(len(order)))
+        whole = tensor if is_in_order else tensor[order]
+        whole = whole - self.shift if self.shift else whole
+        parts = whole.split(self.rows) if len(self.theirs) > 1 else [whole]
         return [(part.t() if self.transposed else part).contiguous() for part in parts]
+
+
+@dataclass(frozen=True)
+class GatedQkvLink(Link):
+    """Q with an output gate, K and V. The first part has each head's query and then its gate.
+
+    Megatron has all queries of a group, and then their gates.
+    """
+
+    head_size: int = 1
+
+    def _their_rows(self) -> Tensor:
+        first, *others = torch.arange(sum(self.rows)).split(self.rows)
+        by_kind = first.view(self.groups, -1, 2, self.head_size).transpose(1, 2).flatten()
+        return _joined([by_kind, *others], self.groups)
+
+
+@dataclass(frozen=True)
+class PartLink(Link):
+    """One of several tensors of Megatron's, which Hugging Face has fused into one."""
+
+    # The number of rows of each of those, and which one this is.
+    all_rows: Shape = ()
+    part: int = 0
+
+    def place_in_theirs(self) -> tuple[Any, bool]:
+        return self._their_rows(), self.part == len(self.all_rows) - 1
+
+    def _their_sizes(self) -> Shape:
+        return (sum(self.all_rows),)
+
+    def _their_rows(self) -> Tensor:
+        whole = torch.arange(sum(self.all_rows))
+        return _parts(whole, self.all_rows, self.their_groups)[self.part]
 
 
 def _parts(whole: Tensor, rows: Shape, groups: int) -> list[Tensor]:

@@ -56,7 +56,8 @@ def _fill(reader: HuggingFaceReader, links: dict[Place, Link], shard: ShardedTen
             f"{has}. Pass --use-checkpoint-args, or the flags that match."
         )
     spans = zip(shard.global_offset[depth:], shard.data.shape, strict=True)
-    part = reader.read_link(found[0], *(slice(start, start + size) for start, size in spans))
+    region = [slice(start, start + size) for start, size in spans]
+    part = reader.read_link(found[0], *region[:2])  # no further axis is ever split
     data = shard.data.detach()
     data[: len(part)].copy_(part)
     data[len(part) :].zero_()

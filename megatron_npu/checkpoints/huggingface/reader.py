@@ -70,6 +70,9 @@ class HuggingFaceReader(StoredWeights):
         if method := self._tensors.method:
             notice(f"The {method} weights of {name} are dequantized to bf16.")
         self._stored_names = self._names_of_the_text_model(family.text_prefixes)
+        if unused := [x for x in self._stored_names if x.startswith(family.unused_prefix or " ")]:
+            notice(f"The {len(unused)} tensors {family.unused_prefix}* of {name} are left out.")
+            self._stored_names = {k: v for k, v in self._stored_names.items() if k not in unused}
         if layers := arguments.get("mtp_num_layers"):
             first = family.layer_prefix.format(arguments["num_layers"])
             if not any(each.startswith(first) for each in self._stored_names):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from megatron_npu.diagnostics.doctor.accuracy import compare, error_of, in_each_dtype
 from megatron_npu.diagnostics.doctor.attention import attention_errors, decoding_errors
+from megatron_npu.diagnostics.doctor.sparse_attention import sparse_attention_errors
 from megatron_npu.ops import main_grad, usage
 from megatron_npu.ops.adamw import adamw_
 from megatron_npu.ops.gelu import exact_gelu, geglu
@@ -207,6 +208,7 @@ def _adamw(dtype: torch.dtype) -> Iterator[float]:
 # By the operator's name in the registry. Those that need several ranks are in `collectives`.
 CHECKS: dict[str, Callable[[], str]] = {
     "attention": partial(in_each_dtype, attention_errors),
+    "sparse_attention": partial(in_each_dtype, sparse_attention_errors, [torch.bfloat16]),
     "decoding": partial(in_each_dtype, decoding_errors, [torch.float16, torch.bfloat16]),
     "rms_norm": partial(in_each_dtype, _rms_norm),
     "layer_norm": partial(in_each_dtype, _layer_norm),

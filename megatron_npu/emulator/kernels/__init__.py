@@ -18,6 +18,7 @@ from megatron_npu.emulator.kernels import (  # noqa: F401  importing one registe
     ring,
     rotary,
     softmax,
+    sparse_attention,
 )
 
 

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from megatron_npu.checkpoints.weights import innermost
 from megatron_npu.errors import OptionError, UnsupportedError
 from megatron_npu.features.decoding.stages import through_stages
+from megatron_npu.log import notice
+from megatron_npu.settings import variants
 
 if TYPE_CHECKING:
     from megatron.core.models.gpt import GPTModel
@@ -35,10 +37,16 @@ class Decoder:
                 f"{model.max_sequence_length}. Lower max_new_tokens, or shorten the prompt."
             )
         self._model, self._context = model, StaticInferenceContext(rows, length)
+        self._all_tokens = None  # which a model without a cache reads again for each new one
+        if variants.of(config):
+            notice("Sparse and linear attention have no cache, so generation is slow.")
+            self._all_tokens = torch.empty(rows, 0, dtype=torch.long)
         self.vocabulary = config.valid_vocab_size or model.vocab_size
 
     def reorder(self, rows: Tensor) -> None:
         """Rearrange the cache, so that row i continues what was row `rows[i]`."""
+        if self._all_tokens is not None:
+            self._all_tokens = self._all_tokens[rows.cpu()]
         cache, index = self._context.key_value_memory_dict, rows.cuda()
         for layer, tensors in cache.items():
             cache[layer] = tuple(tensor.index_select(1, index) for tensor in tensors)
@@ -46,6 +54,8 @@ class Decoder:
     @torch.no_grad()
     def __call__(self, tokens: Tensor) -> Tensor:
         """Take more tokens [rows, n], and return the next token's logits on every rank's host."""
+        if self._all_tokens is not None:
+            tokens = self._all_tokens = torch.cat([self._all_tokens, tokens.cpu()], 1)
 
         def forward() -> Tensor:
             output = self._forward(tokens)
@@ -64,15 +74,16 @@ class Decoder:
                 tokens.cuda(),
                 positions.cuda(),
                 None,
-                inference_context=context,
+                inference_context=context if self._all_tokens is None else None,
                 runtime_gather_output=True,
             )
         finally:
             model.train(was_training)
             if hook:
                 hook.remove()
-        context.sequence_len_offset += tokens.shape[1]
-        context.enable_decode_mode()
+        if self._all_tokens is None:
+            context.sequence_len_offset += tokens.shape[1]
+            context.enable_decode_mode()
         return output
 
 

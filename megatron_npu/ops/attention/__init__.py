@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from megatron_npu.ops.attention import blockwise, decoding, npu, sdpa, sinks
+from megatron_npu.ops.attention import blockwise, decoding, npu, sdpa, sinks, watched
 from megatron_npu.ops.attention.spec import CAUSAL, FULL, Attended, Spec
 
 __all__ = ["CAUSAL", "FULL", "Attended", "Spec", "attention", "backward", "forward"]
@@ -26,6 +26,9 @@ def attention(query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> Tensor:
         if form is npu and npu.takes_sinks(query.device):
             return npu.attention(query, key, value, spec)
         return sinks.attention(form, query, key, value, spec)
+    if spec.watch is not None:
+        form = npu if npu.applies(query, key, value, spec) else blockwise
+        return watched.attention(form, query, key, value, spec)
     if decoding.applies(query, key, value, spec):
         return decoding.attention(query, key, value, spec)
     if npu.applies(query, key, value, spec):
@@ -38,7 +41,7 @@ def attention(query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> Tensor:
 def forward(query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> Attended:
     """Run attention outside autograd, for callers that put it together from parts. No sinks."""
     form = npu if npu.applies(query, key, value, spec) else blockwise
-    return form.forward(query, key, value, spec)
+    return watched.forward(form, query, key, value, spec)
 
 
 def backward(

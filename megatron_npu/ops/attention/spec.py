@@ -1,7 +1,7 @@
 """What one call of attention computes, apart from its operands."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -45,6 +45,8 @@ class Spec:
     fused: bool = True
     # The keys come from a cache, so a kernel for inference may serve.
     decoding: bool = False
+    # Is given the largest score of each head, for all keys or for some. It excludes sinks.
+    watch: Callable[[Tensor], None] | None = None
 
     def packed(self, query_lengths: tuple[int, ...], key_lengths: tuple[int, ...]) -> "Spec":
         """Return the spec for packed sequences of these lengths.

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_npu.ops.attention import Spec
@@ -35,6 +36,9 @@ def ulysses_attention(
             x[:, :, :, None].expand(-1, -1, -1, copies, -1).flatten(2, 3) for x in (key, value)
         )
     spec = replace(spec, slopes=spec.slopes[group.rank() * heads :][:heads])
+    if (watch := spec.watch) is not None:
+        others = group.rank() * heads, (ranks - 1 - group.rank()) * heads
+        spec = replace(spec, watch=lambda own: watch(F.pad(own, others, value=-math.inf)))
     query, key, value = _Trade.apply(_for_heads, _for_positions, packing, group, query, key, value)
     output = attend(query, key, value, spec)
     return _Trade.apply(_for_positions, _for_heads, packing, group, output)[0]

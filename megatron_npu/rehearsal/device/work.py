@@ -68,7 +68,24 @@ def _arithmetic(name: str, given: dict[str, Any]) -> tuple[str, float, torch.dty
         return MATMUL, 2.0 * gemms * x.numel() * len(given["weight"]), x.dtype
     if name.startswith("npu_fusion_attention"):
         return ATTENTION, _attention_flops(given, "_grad" in name), given["query"].dtype
+    if name.startswith(("npu_lightning_indexer", "npu_sparse_")):
+        return ATTENTION, _sparse_attention_flops(name, given), given["query"].dtype
     return OTHER, 0.0, torch.float32
+
+
+def _sparse_attention_flops(name: str, given: dict[str, Any]) -> float:
+    """The lengths are on the device, so this counts as if a call had one sequence."""
+    query, keys = given["query"], len(given["key"])
+    seen = keys - (len(query) - 1) / 2
+    if name == "npu_lightning_indexer":
+        return 2.0 * query.numel() * seen
+    values, scores = query.numel(), query.numel() + given["query_rope"].numel()
+    widths = {
+        "npu_sparse_flash_attention": scores + values,
+        "npu_sparse_flash_attention_grad": 3 * scores + 2 * values,
+    }
+    width = widths.get(name) or scores + 3 * given["query_index"].numel()
+    return 2.0 * width * min(seen, given["sparse_indices"].shape[-1])
 
 
 def _attention_flops(given: dict[str, Any], is_backward: bool) -> float:

@@ -20,7 +20,7 @@ _HALVES = ("bf16", "bfloat16", "fp16", "float16")
 # Keys of MindSpeed-MM's that we have only in their off position.
 _ONLY_OFF = {
     "bridge_patch": "loads Hugging Face weights at start-up. Run `megatron-npu convert` instead",
-    "muon_optimizer": "trains with Muon. Use Adam",
+    "muon_optimizer": "chooses Muon. Pass --optimizer muon in its place",
 }
 
 

@@ -64,6 +64,8 @@ class LatentAttention(_llama_like.LlamaLike):
 
         def norm(of: str, width: int) -> list[Link]:
             ours = f"self_attention.linear_{of}_up_proj.layer_norm_"
+            if model["experimental_attention_variant"]:  # whose indexer reads the norm's output
+                ours = f"self_attention.{of}_layernorm."
             return modules.norm(model, ours, f"self_attn.{of}_a_layernorm", width)
 
         if query_rank:

@@ -24,7 +24,7 @@ class Qwen(LlamaLike):
 
     def write_config(self, arguments: Architecture, config: Config) -> None:
         super().write_config(arguments, config)
-        config["use_sliding_window"] = config["sliding_window"] is not None
+        config["use_sliding_window"] = config.get("sliding_window") is not None
 
 
 class QwenMoe(Qwen):

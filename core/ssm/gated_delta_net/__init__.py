@@ -1,0 +1,1 @@
+"""Mirrors megatron.core.ssm.gated_delta_net."""

@@ -1,0 +1,1 @@
+"""Mirrors megatron.core.transformer.experimental_attention_variant."""

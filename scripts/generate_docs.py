@@ -4,6 +4,7 @@ Run it on the newest supported Megatron, since that decides which features combi
 """
 
 import configparser
+import itertools
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -44,10 +45,12 @@ def options() -> str:
 
 def mindspeed() -> str:
     exec_adaptation()
-    from megatron_npu.settings.mindspeed.declarations import FLAGS, IMPLEMENTED, REFUSED_VALUES
+    from megatron_npu.settings.mindspeed.declarations import FLAGS, IMPLEMENTED
+    from megatron_npu.settings.mindspeed.refused import REFUSED_VALUES
 
     rows = [(f"`{OPTIONS[name].flag}`", "Implemented", OPTIONS[name].help) for name in IMPLEMENTED]
-    rows += [(f"`{flag.spelling}`", flag.status, f"{flag.meaning} {flag.here}") for flag in FLAGS]
+    for row, flags in itertools.groupby(FLAGS, lambda x: (x.status, f"{x.meaning} {x.here}")):
+        rows.append((_code([flag.spelling for flag in flags]), *row))
     for spelling, values in REFUSED_VALUES.items():
         rows += [(f"`{spelling} {value}`", "Refused", advice) for value, advice in values.items()]
     return _table(("Flag", "Status here", "Meaning"), rows)

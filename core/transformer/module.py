@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 from megatron_npu.backends.determinism import request_deterministic_algorithms
 from megatron_npu.features import fp32_autoencoder, mc2
+from megatron_npu.layers.norms import OF_A_NORM
 from megatron_npu.patching import Patcher
+from megatron_npu.settings import options
 from megatron_npu.settings.config import check_config
 from megatron_npu.settings.fusions import choose_fusions
 
@@ -44,12 +46,16 @@ def module_init(
 def float16_init(
     original: Callable[..., None], self: Float16Module, config: TransformerConfig, module: nn.Module
 ) -> None:
-    """Cast a model to 16 bits, except for routers' biases and an `ae_float32` autoencoder."""
+    """Cast a model to 16 bits, except for routers' biases and what our options keep in fp32."""
     with fp32_autoencoder.left_out(self, config, module):
         original(self, config, module)
     for router in module.modules():  # before 0.14 its bias would be loaded in 16 bits
         if isinstance(bias := getattr(router, "expert_bias", None), Tensor):
             bias.data = bias.data.float()
+    if options.value(config, "init_norm_weight_in_fp32"):
+        for parameter in module.parameters():
+            if getattr(parameter, OF_A_NORM, False):
+                parameter.data = parameter.data.float()
 
 
 def patch(patcher: Patcher) -> None:

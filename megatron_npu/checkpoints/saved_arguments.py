@@ -16,7 +16,8 @@ from megatron_npu.data.tokenizer import load_tokenizer
 from megatron_npu.errors import CheckpointError, OptionError
 from megatron_npu.files import atomic_folder, files_in
 from megatron_npu.log import is_first_rank, notice
-from megatron_npu.settings import architecture, parser
+from megatron_npu.settings import architecture
+from megatron_npu.settings.defaults import defaults
 from megatron_npu.settings.options import get
 from megatron_npu.settings.resolve import pad_vocabulary
 
@@ -33,11 +34,15 @@ def read(folder: Path | None) -> dict[str, Any]:
         return {}
 
 
+def latest_in(folder: str | None) -> dict[str, Any]:
+    """Return the arguments of a run's newest checkpoint, if the folder has one."""
+    is_a_run = folder and Path(folder, TRACKER).is_file()
+    return read(tracked(Path(str(folder)))) if is_a_run else {}
+
+
 def is_from_hugging_face(folder: str | None) -> bool:
     """Whether a folder holds a Hugging Face model, or a checkpoint that descends from one."""
-    if not (folder and Path(folder, TRACKER).is_file()):
-        return holds_model(folder)
-    return bool(read(tracked(Path(folder))).get(origin.ARGUMENT))
+    return holds_model(folder) or bool(latest_in(folder).get(origin.ARGUMENT))
 
 
 def restore(args: Namespace, given: Mapping[str, Any], saved_args: Namespace, folder: Path) -> None:
@@ -57,7 +62,7 @@ def restore(args: Namespace, given: Mapping[str, Any], saved_args: Namespace, fo
         field = architecture.FIELD_NAMES.get(name, name)
         field = field if field in given else name
         _restore_unless_given(args, field, value)
-        is_given = field in given and given[field] != parser.defaults.get(field)
+        is_given = field in given and given[field] != defaults.get(field)
         if is_given and given[field] != getattr(args, field):
             notice(
                 f"--use-checkpoint-args sets {name} to {value}, in the place of the {given[field]} "
@@ -102,7 +107,7 @@ def _restore_unless_given(args: Namespace, name: str, value: Any) -> None:
         default = (architecture.COMMON | architecture.EXPERTS).get(name, value)
         if value != default:
             notice(f"the checkpoint has {name}={value}, which this Megatron lacks.")
-    elif getattr(args, name) == parser.defaults.get(name):
+    elif getattr(args, name) == defaults.get(name):
         setattr(args, name, value)
 
 

@@ -58,15 +58,16 @@ class InstructionDataset(MegatronDataset):
         refuse_an_empty_part(self, "conversations", len(self.dataset.ids))
         flags, usable = options.parsed_arguments(), self._with_a_target()
         random = numpy.random.RandomState(self.config.random_seed)
+        shuffled = numpy.asarray if options.value(flags, "no_shuffle") else random.permutation
         self._packs = None
         if options.value(flags, "pack") and len(usable):
-            self._packs = self._packed(random.permutation(usable), gap_after_each(flags))
+            self._packs = self._packed(shuffled(usable), gap_after_each(flags))
             usable = numpy.arange(len(self._packs))
         size = len(usable)
         if options.value(flags, "padded_samples") and self.index_split.name == "train":
             size += -size % flags.global_batch_size
         epochs = math.ceil((self.num_samples or 1) / size) if size else 1
-        orders = [numpy.resize(random.permutation(usable), size) for _ in range(epochs)]
+        orders = [numpy.resize(shuffled(usable), size) for _ in range(epochs)]
         self._order = numpy.concatenate(orders)
 
     @staticmethod

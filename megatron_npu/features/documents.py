@@ -62,6 +62,10 @@ def replace_the_dense_mask(config: GPTDatasetConfig) -> None:
     if _model_takes_lengths and is_the_runs and keeps_the_ends:
         config.create_attention_mask = args.create_attention_mask_in_dataloader = False
         _eod = config.tokenizer.eod
+    elif is_the_runs and get(args, "fix_sub_seq_length") and not is_packed(args):
+        raise UnsupportedError(
+            "--fix-sub-seq-length needs Megatron's GPTModel with its own attention. Leave it out."
+        )
 
 
 def are_in_use() -> bool:
@@ -76,6 +80,8 @@ def lengths_in(batch: Mapping[str, Tensor]) -> Tensor | None:
         return None
     if _eod is None or is_packed(parsed_arguments()):
         is_first = batch["position_ids"] == 0
+    elif period := get(parsed_arguments(), "fix_sub_seq_length"):
+        is_first = (torch.arange(batch["tokens"].shape[1]) % period == 0).expand_as(batch["tokens"])
     else:
         is_first = (batch["tokens"] == _eod).roll(1, dims=1)
         is_first[:, 0] = True

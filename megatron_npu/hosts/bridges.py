@@ -34,7 +34,7 @@ def _add_adapter(
     original(self, name, *args, **kwargs)
     for factor in (self.lora_A[name], self.lora_B[name]):
         if hasattr(factor, "explicit_expert_comm") and getattr(base, "explicit_expert_comm", False):
-            factor.explicit_expert_comm = True
+            factor.explicit_expert_comm = factor.skip_bias_add = True  # the one needs the other
 
 
 def _report_tes_version(utils: Any) -> None:
@@ -48,6 +48,11 @@ def _report_tes_version(utils: Any) -> None:
         utils.version = wrapped(utils.version, version)
 
 
+def _accept_mindspeeds_switch(providers: Any) -> None:
+    """verl's scripts for NPUs set `use_flash_attn` in the config. Our attention is fused anyway."""
+    providers.ModelProviderMixin.use_flash_attn = True
+
+
 def _skip_mindspeeds_lengths(util: Any) -> None:
     """verl hands MindSpeed each batch's lengths, or warns. We read them from `PackedSeqParams`."""
     util.preprocess_for_mindspeed = lambda *args, **kwargs: None
@@ -55,6 +60,7 @@ def _skip_mindspeeds_lengths(util: Any) -> None:
 
 _AFTER_IMPORT = {
     "mcore_bridge.tuners.lora": _treat_our_layers_as_tes,
+    "megatron.bridge.models.model_provider": _accept_mindspeeds_switch,
     "megatron.bridge.peft.utils": _report_tes_version,
     "verl.models.mcore.util": _skip_mindspeeds_lengths,
 }

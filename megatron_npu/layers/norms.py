@@ -17,6 +17,8 @@ from megatron_npu.settings import options
 if TYPE_CHECKING:
     from megatron.core.transformer import TransformerConfig
 
+OF_A_NORM = "belongs_to_a_norm"
+
 
 def parameter_device(config: TransformerConfig) -> str | int:
     """Return the device on which a module creates its parameters."""
@@ -41,7 +43,8 @@ def norm_parameters(
         device, dtype = parameter_device(config), config.params_dtype
         result = nn.Parameter(torch.full((size,), fill, device=device, dtype=dtype))
         # Under sequence parallelism a rank sees some positions, so Megatron sums the gradients.
-        for name, tag in {"sequence_parallel": config.sequence_parallel, **tags}.items():
+        tags |= {"sequence_parallel": config.sequence_parallel, OF_A_NORM: True}
+        for name, tag in tags.items():
             setattr(result, name, tag)
         return result
 
@@ -75,7 +78,7 @@ def _normalized(
         bias = None if bias is None else bias.float()
     if bias is None:
         return rms_norm(x, weight, eps, fused=fused).to(dtype)
-    return layer_norm(x, weight, bias, eps, fused=fused).to(dtype)
+    return layer_norm(x.to(weight.dtype), weight, bias, eps, fused=fused).to(dtype)
 
 
 class _Configured(nn.Module):

@@ -155,6 +155,16 @@ FOR_MODELS = (
         "Turn one of them off.",
     ),
     Exclusion(
+        _flags("fix_router"),
+        _flags("moe_expert_capacity_factor", "use_legacy_models"),
+        "--fix-router does not combine with {}. Leave one of them out.",
+    ),
+    Exclusion(
+        _flags("init_norm_weight_in_fp32"),
+        [*_FSDP, *_flags("fp32_residual_connection", "use_legacy_models", "use_megatron_fsdp")],
+        "--init-norm-weight-in-fp32 does not combine with {}. Leave one of them out.",
+    ),
+    Exclusion(
         _flags("qk_clip"),
         [
             *_FSDP,

@@ -4,7 +4,8 @@ import argparse
 from typing import Any
 
 from megatron_npu.settings import options, tokenizer
-from megatron_npu.settings.mindspeed import add_mindspeed_flags
+from megatron_npu.settings.defaults import defaults
+from megatron_npu.settings.mindspeed.parsing import add_mindspeed_flags
 from megatron_npu.settings.options.files import read_options
 
 GROUP = "megatron_npu"
@@ -17,13 +18,11 @@ DERIVED: dict[str, Any] = {
     "megatron_npu_stage": None,  # "validated", and then "prepared"
     "megatron_npu_raw_corpus": None,  # how --handler-name tokenizes, until it has
 }
-# The default of each argument of the last parser, to tell what the user has given.
-defaults: dict[str, Any] = {}
 
 _FURTHER_CHOICES = {
     "--distributed-backend": ("hccl", "npu:hccl,cpu:gloo"),
     "--position-embedding-type": ("alibi", "yarn"),
-    "--moe-router-load-balancing-type": ("softmax_topk",),
+    "--moe-router-load-balancing-type": ("softmax_topk", "pai_megatron_aux_loss"),
     "--moe-token-dispatcher-type": ("alltoall_seq",),  # which Megatron has had, and MindSpeed has
 }
 # Flags that newer releases have, and that we give to the older ones.

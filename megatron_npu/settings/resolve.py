@@ -9,7 +9,6 @@ import re
 from argparse import Namespace
 from typing import TypedDict
 
-from megatron_npu import compat
 from megatron_npu.log import notice
 from megatron_npu.settings import moe, options, tokenizer
 from megatron_npu.settings.check import profiles_with_the_backend
@@ -50,7 +49,6 @@ class Decisions(TypedDict, total=False):
 
 
 def resolve(args: Namespace) -> Decisions:
-    _warn_of_sequential_experts(args)
     _warn_of_idle_settings(args)
     decisions: Decisions = {}
     for resolver in RESOLVERS:
@@ -89,16 +87,6 @@ def _router(args: Namespace) -> Decisions:
     return {}
 
 
-def _warn_of_sequential_experts(args: Namespace) -> None:
-    is_local = get(args, "transformer_impl") == "local"
-    asks_for_groups = get(args, "num_experts") and get(args, "moe_grouped_gemm")
-    if is_local and asks_for_groups and not compat.LOCAL_LAYERS_GROUP_EXPERTS:
-        notice(
-            "From Megatron 0.17 --transformer-impl local runs the experts one by one, despite "
-            "--moe-grouped-gemm. Leave it out for grouped experts."
-        )
-
-
 def _warn_of_idle_settings(args: Namespace) -> None:
     for name in ("hetero_parallel", "hetero_parallel_cp", "module_layouts"):
         if get(args, name):
@@ -117,6 +105,13 @@ def _warn_of_idle_settings(args: Namespace) -> None:
         )
     if get(args, "pack") and not get(args, "is_instruction_dataset"):
         notice("--pack is for --is-instruction-dataset. Plain text always fills its sequences.")
+    is_chat = get(args, "is_instruction_dataset")
+    if get(args, "no_shuffle") and not is_chat:
+        notice("As in MindSpeed, --no-shuffle is for conversations. Plain text is shuffled.")
+    if get(args, "fix_sub_seq_length") and (is_chat or not get(args, "reset_attention_mask")):
+        notice("As in MindSpeed, --fix-sub-seq-length is for --reset-attention-mask on plain text.")
+    if get(args, "fix_router"):
+        notice("Under --fix-router the model does not learn to route. It is for measuring only.")
     is_raw = corpus.has_raw(args)
     for name in ("chat_template", "map_keys", "enable_thinking", "skip_bad_records"):
         if get(args, name) is not options.default(name) and not is_raw:

@@ -5,9 +5,12 @@ from argparse import Namespace
 from megatron_npu import compat
 from megatron_npu.errors import MegatronNpuError, UnsupportedError
 from megatron_npu.log import notice
-from megatron_npu.settings.mindspeed import rope, take_given
-from megatron_npu.settings.mindspeed.declarations import FLAGS, NATIVE_VALUES, REFUSED_VALUES
-from megatron_npu.settings.mindspeed.spellings import Refusal
+from megatron_npu.settings.mindspeed import rope, specs
+from megatron_npu.settings.mindspeed.declarations import FLAGS
+from megatron_npu.settings.mindspeed.parsing import take_given
+from megatron_npu.settings.mindspeed.refused import NATIVE_VALUES, REFUSED_VALUES
+from megatron_npu.settings.mindspeed.spellings import Refusal, pai_router
+from megatron_npu.settings.moe import balancing
 from megatron_npu.settings.options import get
 from megatron_npu.settings.unsupported import turn_off_idle
 
@@ -19,9 +22,12 @@ def translate(args: Namespace) -> list[MegatronNpuError]:
     _respell_values(args)
     turn_off_idle(args)
     rope.warn_of_an_idle_factor(args, given)
-    for flag in FLAGS:
-        if flag.name not in given:
-            continue
+    try:
+        specs.translate(args, given)
+    except Refusal as refusal:
+        problems.append(f"--spec {args.spec[0]}: {refusal}")
+    refused: dict[str, list[str]] = {}  # the flags of one feature share a line
+    for flag in (flag for flag in FLAGS if flag.name in given):
         try:
             if flag.translate:
                 flag.translate(args, given)
@@ -30,7 +36,8 @@ def translate(args: Namespace) -> list[MegatronNpuError]:
             else:
                 notice(f"{flag.spelling} has no effect here. {flag.here}")
         except Refusal as refusal:
-            problems.append(f"{flag.spelling}: {flag.meaning} {refusal}")
+            refused.setdefault(f"{flag.meaning} {refusal}", []).append(flag.spelling)
+    problems += [f"{', '.join(flags)}: {why}" for why, flags in refused.items()]
     if not problems:
         return []
     listing = "".join(f"\n  {problem}" for problem in problems)
@@ -43,7 +50,7 @@ def _refused_values(args: Namespace) -> list[str]:
     for spelling, values in REFUSED_VALUES.items():
         given = get(args, spelling[2:].replace("-", "_"))
         for word in given if isinstance(given, list) else [given]:
-            advice = values.get(str(word).partition(".")[0])
+            advice = values.get(str(word))
             if advice and not NATIVE_VALUES.get(word):
                 problems.append(f"{spelling} {word}: {advice}")
     return problems
@@ -51,6 +58,8 @@ def _refused_values(args: Namespace) -> list[str]:
 
 def _respell_values(args: Namespace) -> None:
     """Values that MindSpeed gives to Megatron's own flags, and that Megatron spells otherwise."""
+    if "pai_megatron_aux_loss" in balancing(args):
+        pai_router(args)
     if get(args, "moe_layer_freq") == -1:
         args.moe_layer_freq = 1
     if get(args, "moe_token_dispatcher_type") == "alltoall_seq" and not compat.HAS_ALLTOALL_SEQ:

@@ -18,6 +18,7 @@ MLA = (
     "--qk-pos-emb-head-dim 16 --position-embedding-type rope --max-position-embeddings 2560"
 )
 TP = "--tensor-model-parallel-size 2 --sequence-parallel"
+SPEC = "--spec mindspeed_llm.tasks.models.spec."
 YARN = "--rope-scaling-type yarn --rope-scaling-original-max-position-embeddings 64"
 
 
@@ -43,6 +44,18 @@ def plain(config):
         ("--use-ascend-mc2 --moe-fb-overlap --moe-alltoall-overlap-comm", ""),
         ("--moe-zero-memory level0", "--recompute-granularity selective --recompute-modules moe"),
         ("--router-gating-in-fp32", "--moe-router-dtype fp32"),
+        ("--topk-softmax-in-fp32", "--moe-router-dtype fp32"),
+        ("--npu-deterministic --partial-rotary-factor 0", "--use-deter-comp"),
+        (f"{SPEC}qwen3_spec layer_spec --attention-mask-type general --sparse-mode 2", ""),
+        (f"{MLA} {SPEC}deepseek_spec layer_spec --mla-mm-split", MLA),
+        (
+            f"{MLA} --recompute-mla-up-proj",
+            f"{MLA} --recompute-granularity selective --recompute-modules mla_up_proj",
+        ),
+        (
+            "--moe-router-load-balancing-type pai_megatron_aux_loss",
+            "--moe-router-load-balancing-type aux_loss --moe-router-pre-softmax",
+        ),
         (
             "--noop-layers 3 --first-k-dense-replace 1 --pipeline-model-parallel-size 2",
             "--num-layers 3 --num-layer-list 2,1 --moe-layer-freq [0,1,1] "
@@ -104,9 +117,41 @@ def test_a_value_is_refused_only_where_megatron_lacks_it(parse):  # noqa: F811
             parse(flags)
 
 
-def test_local_layers_say_when_they_lose_grouped_experts(parse, notices):  # noqa: F811
-    parse(f"{MOE} --bf16 --moe-grouped-gemm --transformer-impl local")
-    assert any("one by one" in notice for notice in notices()) == release_in(since="0.17")
+@pytest.mark.releases(since="0.19", reason="has these layers")
+@pytest.mark.parametrize(
+    ("theirs", "megatrons"),
+    [
+        (
+            f"{MLA} --enable-dsa-indexer --index-topk 512 --transformer-impl local "
+            "--apply-rope-no-in-complex --use-sparse-flash-attn",
+            f"{MLA} --experimental-attention-variant dsa --dsa-indexer-topk 512 "
+            "--dsa-indexer-n-heads 64 --dsa-indexer-head-dim 128 --dsa-indexer-loss-coeff 1 "
+            "--dsa-indexer-use-sparse-loss --dsa-indexer-k-norm-epsilon 1e-6 "
+            "--dsa-indexer-skip-topk-offset 2 --dsa-indexer-rope-interleaved",
+        ),
+        (
+            f"{SPEC}qwen3_next_spec layer_spec --full-attention-interval 4 --mamba-d-conv 3 "
+            "--n-shared-experts 1 --shared-expert-gate",
+            "--experimental-attention-variant gated_delta_net --linear-attention-freq 4 "
+            "--linear-conv-kernel-dim 3 --attention-output-gate --moe-shared-expert-gate "
+            "--moe-shared-expert-intermediate-size 32",
+        ),
+    ],
+    ids=["sparse", "linear"],
+)
+def test_so_do_the_flags_of_the_attention_variants(parse, theirs, megatrons):  # noqa: F811
+    ours, expected = (config_of(parse(f"{MOE} {flags}")) for flags in (theirs, megatrons))
+    assert plain(ours) == plain(expected)
+
+
+def test_the_flags_of_the_optimizer_and_the_groups(parse):  # noqa: F811
+    args = parse(
+        "--bf16 --use-distributed-optimizer --o2-optimizer --o2-gradient --disable-gloo-group"
+    )
+    assert args.use_precision_aware_optimizer
+    assert (args.exp_avg_dtype, args.exp_avg_sq_dtype) == (torch.bfloat16, torch.bfloat16)
+    assert not args.accumulate_allreduce_grads_in_fp32
+    assert [value for name, value in vars(args).items() if "gloo_process" in name] == [False]
 
 
 @pytest.mark.parametrize("flag", ["--load", "--pretrained-checkpoint"])
@@ -127,9 +172,11 @@ def test_flags_for_speed_change_nothing_and_say_so(parse, notices):  # noqa: F81
 
 def test_all_refusals_of_a_command_line_come_in_one_message(parse):  # noqa: F811
     refused = [
-        "--enable-dsa-indexer",
+        "--schedules-method dualpipev",
+        "--compress-ratios 0 4 128",
+        "--context-parallel-algo mamba_cp_algo",
         "--rope-scaling-type longrope",
-        "--spec mindspeed_llm.tasks.models.spec.qwen3_spec layer_spec",
+        "--spec mindspeed_llm.tasks.models.spec.minimax_spec layer_spec",
         "--moe-router-load-balancing-type sparsemixer_topk",
         f"--handler-name GeneralPretrainHandler --data-path {__file__}",
         "--fp8-param-gather",
@@ -143,9 +190,9 @@ def test_all_refusals_of_a_command_line_come_in_one_message(parse):  # noqa: F81
 
 def test_an_unknown_flag_hides_no_refusal(parse, capsys):  # noqa: F811
     with pytest.raises(SystemExit, match="2"):
-        parse("--index-n-heads 4 --enable-dsa-indexer --fp8-format hybrid --hiden-size 8")
+        parse("--heads-of-my-own 4 --tp-2d --fp8-format hybrid --hiden-size 8")
     message = capsys.readouterr().err.replace("_", "-")
-    for words in ("--index-n-heads 4", "mean --hidden-size", "dense MLA", "fp8"):
+    for words in ("--heads-of-my-own 4", "mean --hidden-size", "2D tensor", "fp8"):
         assert words in message
     assert len(message.splitlines()) < 15
 

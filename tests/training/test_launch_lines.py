@@ -47,7 +47,8 @@ LINES = {
         --moe-permutation-async-comm --moe-token-dispatcher-type alltoall_seq --moe-layer-freq -1
         --first-k-dense-replace -1 --moe-aux-loss-coeff 0.001 --gemm-gradient-accumulation-fusion
         --recompute-method uniform --recompute-granularity full --recompute-num-layers 1
-        --norm-topk-prob --no-shared-storage --manual-gc --manual-gc-interval 15""",
+        --norm-topk-prob --no-shared-storage --manual-gc --manual-gc-interval 15
+        --spec mindspeed_llm.tasks.models.spec.qwen3_spec layer_spec --disable-gloo-group""",
 }
 
 
@@ -58,7 +59,11 @@ def assert_learns(pool, flags):
 
 
 def all_but_one_exhaustive(names, quick):
-    return [n if n == quick else pytest.param(n, marks=pytest.mark.exhaustive) for n in names]
+    def marks(name):
+        yield pytest.mark.exhaustive
+        yield pytest.mark.releases(since=families.SINCE.get(name, "0.12"), reason="builds it")
+
+    return [name if name == quick else pytest.param(name, marks=[*marks(name)]) for name in names]
 
 
 @pytest.mark.parametrize("family", LINES)
@@ -110,7 +115,13 @@ RECIPES = {
     "deepseek_mla": f"{SPARSE} --moe-ffn-hidden-size 32 --q-lora-rank 32 --kv-lora-rank 32",
     "deepseek_v3": f"{SPARSE} --moe-ffn-hidden-size 32 --q-lora-rank 32 --kv-lora-rank 32 "
     "--num-layer-list 2 --first-k-dense-replace 1",
+    "qwen3_next": f"{SPARSE} --moe-ffn-hidden-size 32 --moe-shared-expert-intermediate-size 32 "
+    "--linear-attention-freq 2 --linear-key-head-dim 8 --linear-value-head-dim 8 --kv-channels 32",
 }
+RECIPES["deepseek_v32"] = (
+    f"{RECIPES['deepseek_v3']} --tensor-model-parallel-size 2 --dsa-indexer-topk 8"
+)
+LARGEST = ("deepseek_v3", "deepseek_v32", "qwen3_next")
 
 
 def recipe(name, folder, **environment):
@@ -152,7 +163,7 @@ def test_a_run_keeps_the_layout_with_which_it_began(tmp_path):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", [name for name in RECIPES if name != "deepseek_v3"])
+@pytest.mark.parametrize("name", [name for name in RECIPES if name not in LARGEST])
 def test_a_tuned_layout_trains(four_pretrainers, tmp_path, name):
     inputs = {"DATA": data_flags().split()[1], "TOKENIZER": families.published("llama")}
     line = run(ROOT / f"examples/{name}.sh", TORCHRUN="echo", RUN=tmp_path, **inputs).stdout

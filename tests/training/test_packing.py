@@ -66,14 +66,18 @@ def step_of_transformers(folder, samples):
     return loss.item(), norm_of_the_gradients(model)
 
 
-@functools.cache
-def expected(family):
+def samples_of(conversations):
     tokenizer, samples = corpus.tokenizer(), []
-    for chat in CHATS:
+    for chat in conversations:
         texts = f"<s><user>{chat['instruction']}</s>\n<assistant>", f"{chat['output']}</s>\n"
         prompt, answer = tokenizer(texts, add_special_tokens=False).input_ids
         samples.append(((prompt + answer)[:-1], [-100] * (len(prompt) - 1) + answer))
-    return step_of_transformers(published(family), samples)
+    return samples
+
+
+@functools.cache
+def expected(family):
+    return step_of_transformers(published(family), samples_of(CHATS))
 
 
 @pytest.fixture(scope="module")

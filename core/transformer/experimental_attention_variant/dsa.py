@@ -171,5 +171,5 @@ def patch(patcher: Patcher) -> None:
         f"{_MODULE}.DSAIndexer._project_indexer_weights",
         project_weights,
         why="It would round to bf16 in any model, or call Transformer Engine's GEMM",
-        releases=Releases(since="0.21"),
+        releases=Releases(since="0.20"),
     )

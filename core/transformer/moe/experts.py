@@ -49,7 +49,6 @@ def grouped_init(
 
 
 def apply_bias(
-    self: TEGroupedMLP,
     output: Tensor,
     biases: list[Tensor] | None,
     tokens_per_expert: Groups | Tensor | list[int],
@@ -88,7 +87,7 @@ def patch(patcher: Patcher) -> None:
     )
     patcher.rebind(
         f"{module}.TEGroupedMLP._apply_bias",
-        apply_bias,  # as a method, although Megatron's is static before 0.20
+        staticmethod(apply_bias),
         why="Add the experts' biases without a loop over them",
         releases=Releases(since="0.15"),
     )

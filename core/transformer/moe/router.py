@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from megatron_npu.features import balancing, expert_groups
+from megatron_npu.features import balancing, expert_groups, fixed_routing
 from megatron_npu.patching import Patcher
 from megatron_npu.settings import options
 
@@ -34,7 +34,10 @@ def routing(
     if padding_mask is not None:
         kwargs["padding_mask"] = padding_mask
     with expert_groups.scored_as_in(self.config):
-        return balancing.route(original, self, logits, **kwargs)
+        probs, routing_map = balancing.route(original, self, logits, **kwargs)
+    if options.value(self.config, "fix_router"):
+        return fixed_routing.in_turn(probs, self.topk)
+    return probs, routing_map
 
 
 def patch(patcher: Patcher) -> None:

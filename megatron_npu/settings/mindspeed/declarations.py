@@ -1,38 +1,46 @@
-"""The flags that MindSpeed-LLM's launch scripts use and Megatron lacks; order matters."""
+"""The flags of MindSpeed-LLM's launch scripts that we translate. Their order matters."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
-from megatron_npu import compat
-from megatron_npu.settings.mindspeed import corpus, memory, overlap, rope, spellings
+from megatron_npu.settings.mindspeed import (
+    attention,
+    corpus,
+    layout,
+    memory,
+    overlap,
+    rope,
+    spellings,
+)
+from megatron_npu.settings.mindspeed.flag import Flag
+from megatron_npu.settings.mindspeed.idle import IDLE
+from megatron_npu.settings.mindspeed.refused import REFUSED
 from megatron_npu.settings.options.option import flag_of
 
 
-@dataclass(frozen=True)
-class Flag:
-    name: str
-    meaning: str
-    here: str  # what becomes of it, or the nearest alternative
-    type: Callable[[str], Any] | None = None  # None for a switch
-    translate: Callable[[Any, dict[str, Any]], None] | None = None
-    is_refused: bool = False
-
-    @property
-    def spelling(self) -> str:
-        return flag_of(self.name)
-
-    @property
-    def status(self) -> str:
-        return "Translated" if self.translate else "Refused" if self.is_refused else "No effect"
-
-    @property
-    def help(self) -> str:
-        return f"{self.meaning} {self.status} here. {self.here}"
+def _alias(name: str, meaning: str, target: str, type: Any = None) -> Flag:
+    return Flag(
+        name, meaning, f"It becomes {flag_of(target)}.", type, spellings.alias(name, target)
+    )
 
 
-def _refused(name: str, meaning: str, here: str, type: Any = None) -> Flag:
-    return Flag(name, meaning, here, type, is_refused=True)
+def _in_fp32(name: str, meaning: str) -> Flag:
+    here = "It becomes --moe-router-dtype fp32."
+    return Flag(name, meaning, here, translate=spellings.router_in_fp32)
+
+
+def _of_indexer(name: str, meaning: str, target: str, type: Any = None) -> Flag:
+    needs = attention.needs("enable_dsa_indexer", "It needs --enable-dsa-indexer.")
+    return Flag(name, meaning, f"It sets the config's `dsa_indexer_{target}`.", type, needs)
+
+
+def _of_delta_net(name: str, meaning: str, here: str) -> Flag:
+    return Flag(name, meaning, here, int, attention.has_a_delta_net)
+
+
+def _of_masks(name: str) -> Flag:
+    meaning = "Says whether context parallelism may take each document for causal."
+    here = "Attention is causal within each document for either type, and no document is padded."
+    return Flag(name, meaning, here, str, attention.mask_type(name))
 
 
 def _of_yarn(name: str, meaning: str, field: str, type: Any = float) -> Flag:
@@ -49,11 +57,96 @@ def _of_overlap(name: str, meaning: str) -> Flag:
     return Flag(name, meaning, here, translate=overlap.tensor_parallel)
 
 
-_SAME = "Results are the same without it."
-_LOADS_DIRECTLY = "--load reads a Hugging Face folder as it is, and writes no converted copy."
-_NO_DSA = "megatron_npu has no sparse attention. Leave its flags out to train with dense MLA."
-
-FLAGS = (
+_TRANSLATED = (
+    _alias("moe_intermediate_size", "Sets an expert's width.", "moe_ffn_hidden_size", int),
+    _alias("shared_expert_gate", "Gates the shared experts' output.", "moe_shared_expert_gate"),
+    _alias("partial_rotary_factor", "Turns a part of each head.", "rotary_percent", float),
+    _alias("use_glm_rope", "Pairs neighbouring channels in RoPE.", "rotary_interleaved"),
+    _alias("npu_deterministic", "Makes runs repeat bit for bit.", "use_deter_comp"),
+    _alias("swiglu_limit", "Clamps SwiGLU's inputs.", "activation_func_clamp_value", float),
+    _alias("o2_gradient", "Accumulates gradients in bf16.", "grad_reduce_in_bf16"),
+    Flag(
+        "o2_optimizer",
+        "Keeps Adam's moments in bf16.",
+        "It becomes --use-precision-aware-optimizer with bf16 moments.",
+        translate=memory.moments_in_bf16,
+    ),
+    Flag(
+        "query_pre_attn_scalar",
+        "Divides attention's scores by the square root of this number.",
+        "It sets the config's `softmax_scale`.",
+        float,
+        spellings.softmax_scale,
+    ),
+    Flag(
+        "interleave_sliding_window",
+        "Gives every other layer a window of this many keys.",
+        "From Megatron 0.15 it becomes --sliding-window and --window-attn-skip-freq 2.",
+        int,
+        attention.every_other_window,
+    ),
+    Flag(
+        "enable_dsa_indexer",
+        "Adds the indexer of DeepSeek's sparse attention.",
+        "From Megatron 0.19 it becomes --experimental-attention-variant dsa with the sparse loss, "
+        "and with MindSpeed's defaults for the indexer's flags.",
+        translate=attention.sparse,
+    ),
+    _of_indexer("index_topk", "Sets how many keys a query keeps.", "topk", int),
+    _of_indexer("index_n_heads", "Sets the number of the indexer's heads.", "n_heads", int),
+    _of_indexer("index_head_dim", "Sets their size.", "head_dim", int),
+    _of_indexer("indexer_loss_coeff", "Weights the indexer's loss.", "loss_coeff", float),
+    _of_indexer("index_topk_freq", "Has this many layers share their keys.", "topk_freq", int),
+    _of_indexer("index_skip_topk_offset", "Says where that starts.", "skip_topk_offset", int),
+    _of_indexer("apply_rope_no_in_complex", "Gives the indexer MLA's RoPE.", "rope_interleaved"),
+    _of_indexer("no_use_sparse_c8_indexer", "Skips the Hadamard rotation.", "rotate_activation"),
+    Flag(
+        "index_share_for_mtp_iteration",
+        "Has all MTP layers attend to the keys that the first has chosen.",
+        "It is refused for more than one such layer.",
+        translate=attention.share_among_predictions,
+    ),
+    _of_delta_net(
+        "full_attention_interval",
+        "Gives all but every Nth layer a gated delta net.",
+        "With qwen3_next_spec it becomes --linear-attention-freq.",
+    ),
+    _of_delta_net(
+        "mamba_d_conv",
+        "Sets the width of that net's convolution.",
+        "It becomes --linear-conv-kernel-dim.",
+    ),
+    _of_delta_net("mamba_expand", "Widens a Mamba layer.", "A gated delta net takes only 1."),
+    _of_masks("attention_mask_type"),
+    _of_masks("cp_attention_mask_type"),
+    Flag(
+        "sparse_mode",
+        "Tells the attention kernel the form of its mask.",
+        "Attention chooses the mode that gives the same mask. Those above 4 are refused.",
+        int,
+        attention.sparse_mode,
+    ),
+    Flag(
+        "moe_tp_extend_ep",
+        "Gives the tensor-parallel ranks experts of their own.",
+        "It multiplies --expert-model-parallel-size by their number, and sets "
+        "--expert-tensor-parallel-size 1.",
+        translate=layout.experts_over_tensor_ranks,
+    ),
+    Flag(
+        "ulysses_degree_in_cp",
+        "Sets how many ranks of hybrid_cp_algo trade heads.",
+        "It becomes --hierarchical-context-parallel-sizes.",
+        int,
+        layout.ulysses_degree,
+    ),
+    Flag(
+        "disable_gloo_group",
+        "Makes no process groups over Gloo.",
+        "It becomes --disable-gloo-process-groups, unless the distributed optimizer saves in the "
+        "torch format.",
+        translate=layout.without_gloo,
+    ),
     Flag(
         "first_k_dense_replace",
         "Makes this many first layers of an MoE model dense, or none for -1.",
@@ -88,12 +181,9 @@ FLAGS = (
         "It becomes --moe-router-load-balancing-type seq_aux_loss.",
         translate=spellings.loss_per_sequence,
     ),
-    Flag(
-        "router_gating_in_fp32",
-        "Computes the router's logits in fp32.",
-        "It becomes --moe-router-dtype fp32.",
-        translate=lambda args, given: setattr(args, "moe_router_dtype", "fp32"),
-    ),
+    _in_fp32("router_gating_in_fp32", "Computes the router's logits in fp32."),
+    _in_fp32("topk_softmax_in_fp32", "Computes the router's softmax and top k in fp32."),
+    _in_fp32("moe_revert_type_after_topk", "Keeps the router's scores in fp32 for the top k."),
     Flag(
         "rope_scaling_type",
         "Chooses the kind of RoPE scaling to which --rope-scaling-factor applies.",
@@ -109,6 +199,8 @@ FLAGS = (
         "original_max_position_embeddings",
         int,
     ),
+    Flag("low_freq_factor", "Shapes Llama 3's scaling.", "It must be 1.", float, rope.llama3_shape),
+    Flag("high_freq_factor", "Shapes it too.", "It must be 4.", float, rope.llama3_shape),
     _of_yarn("beta_fast", "Bounds YaRN's ramp at high frequencies.", "beta_fast"),
     _of_yarn("beta_slow", "Bounds YaRN's ramp at low frequencies.", "beta_slow"),
     _of_yarn("rope_scaling_mscale", "Sets YaRN's correction of RoPE's magnitude.", "mscale"),
@@ -136,29 +228,12 @@ FLAGS = (
     _of_corpus("json_keys", "Names the one field of a raw corpus that is tokenized.", str),
     _of_corpus("append_eod", "Ends each document of a raw corpus with the EOS token."),
     Flag(
-        "output_prefix",
-        "Says where a raw corpus's tokens go.",
-        "They go beside the corpus, or under --data-cache-path.",
-        str,
-    ),
-    Flag(
-        "overwrite_cache",
-        "Tokenizes a raw corpus anew.",
-        "That happens whenever the corpus, the tokenizer or a flag has changed.",
-    ),
-    Flag(
         "prompt_type",
         "Names one of MindSpeed's chat templates.",
         "The tokenizer's own template takes its place, or that of --chat-template. Raw "
         "conversations are refused if there is neither.",
         str,
         corpus.prompt_type,
-    ),
-    _refused(
-        "prompt_type_path",
-        "Names a file of MindSpeed's chat templates.",
-        "Give --chat-template a Jinja template.",
-        str,
     ),
     Flag(
         "neat_pack",
@@ -171,18 +246,6 @@ FLAGS = (
         "Pads a micro-batch only to its longest conversation.",
         "It becomes --variable-seq-lengths, except beside virtual stages on an NPU.",
         translate=corpus.variable_lengths,
-    ),
-    Flag(
-        "full_shuffle_instruction_dataset",
-        "Shuffles the conversations anew in each epoch.",
-        "That always happens.",
-    ),
-    _refused("is_pairwise_dataset", "Says that the data has pairs of answers.", corpus.HOSTS),
-    _refused("dpo_loss_type", "Chooses DPO's loss.", corpus.HOSTS, str),
-    Flag(
-        "gemm_gradient_accumulation_fusion",
-        "Adds the experts' weight gradients straight to the gradient buffer.",
-        "That always happens, unless --no-gradient-accumulation-fusion turns it off.",
     ),
     Flag(
         "swap_attention",
@@ -200,21 +263,17 @@ FLAGS = (
         memory.zero_memory,
     ),
     Flag(
-        "moe_zero_memory_num_layers",
-        "Limits level1 of --moe-zero-memory to some layers.",
-        "All MoE layers are recomputed.",
-        int,
+        "recompute_mla_up_proj",
+        "Recomputes MLA's up-projections.",
+        "It adds mla_up_proj to --recompute-modules, unless whole layers are recomputed.",
+        translate=memory.recomputed_up_projections,
     ),
     Flag(
-        "recompute_in_advance",
-        "Recomputes layers while a stage waits for its gradient.",
-        "Results are the same without it, and it saves no memory.",
-    ),
-    Flag(
-        "swap_optimizer_times",
-        "Sets the number of slices in which --swap-optimizer brings its state to the device.",
-        "The slices have a small, fixed size.",
-        int,
+        "mla_swap_core_attn_out",
+        "Keeps the output of MLA's attention in host memory.",
+        "From Megatron 0.16 it becomes --fine-grained-activation-offloading of core_attn and "
+        "attn_proj.",
+        translate=memory.swapped_attention_output,
     ),
     Flag(
         "moe_fb_overlap",
@@ -232,62 +291,9 @@ FLAGS = (
     ),
     _of_overlap("use_ascend_mc2", "Fuses tensor-parallel GEMMs with their collectives."),
     _of_overlap("use_ascend_coc", "Overlaps tensor-parallel GEMMs with their collectives."),
-    Flag(
-        "coc_fused_kernel",
-        "Has --use-ascend-coc run a GEMM and its collective as one kernel.",
-        "MC2 always does.",
-    ),
-    Flag(
-        "mla_fa_without_pad",
-        "Passes MLA's values to the attention kernel without padding them to the keys' width.",
-        _SAME,
-    ),
-    Flag("enable_hf2mg_convert", "Converts Hugging Face weights at start-up.", _LOADS_DIRECTLY),
-    Flag(
-        "mg_save_dir",
-        "Names the folder for the weights converted at start-up.",
-        _LOADS_DIRECTLY,
-        str,
-    ),
-    Flag(
-        "model_type_hf",
-        "Names the family of the Hugging Face weights to convert.",
-        "It is read from their config.json.",
-        str,
-    ),
-    Flag(
-        "only_convert_last_checkpoint",
-        "Has --enable-mg2hf-convert export only at the end.",
-        "It always does, and `megatron-npu convert` exports any other checkpoint.",
-    ),
-    _refused("enable_dsa_indexer", "Adds the indexer of DeepSeek's sparse attention.", _NO_DSA),
-    _refused("index_topk", "Sets how many keys sparse attention keeps for a query.", _NO_DSA, int),
-    _refused(
-        "indexer_loss_coeff", "Weights the loss of sparse attention's indexer.", _NO_DSA, float
-    ),
-    _refused("use_sparse_flash_attn", "Runs sparse attention on its fused kernel.", _NO_DSA),
 )
 
-# Values of Megatron's own flags. A module's name counts by its package.
-REFUSED_VALUES = {
-    "--spec": {
-        "mindspeed_llm": "Names one of MindSpeed's layer specs. Leave it out: flags such as "
-        "--qk-layernorm and --multi-latent-attention define the layer."
-    },
-    "--moe-router-load-balancing-type": {
-        "pai_megatron_aux_loss": "Routes by a softmax over all experts, with a balancing loss. The "
-        "nearest is aux_loss with --moe-router-pre-softmax.",
-        "sparsemixer_topk": "Chooses Phi-MoE's router. The nearest is aux_loss.",
-    },
-    "--moe-router-score-function": {
-        "sqrtsoftplus": "Needs Megatron 0.18 or later. Before that, the nearest is sigmoid."
-    },
-    "--position-embedding-type": {"deepseek4": "Chooses DeepSeek-V4's RoPE. The nearest is rope."},
-    "--tokenizer-type": {
-        "MagistralTokenizer": "Chooses Mistral's own tokenizer. Use PretrainedFromHF."
-    },
-}
-NATIVE_VALUES = {"sqrtsoftplus": compat.HAS_SQRTSOFTPLUS}
+FLAGS = (*_TRANSLATED, *IDLE, *REFUSED)
 
 # Those that are options of ours under the same name.
 IMPLEMENTED = (
@@ -296,11 +302,15 @@ IMPLEMENTED = (
     "enable_mg2hf_convert",
     "enable_thinking",
     "enable_recompute_layers_per_pp_rank",
+    "fix_router",
+    "fix_sub_seq_length",
     "hf_save_dir",
+    "init_norm_weight_in_fp32",
     "map_keys",
     "moe_permutation_async_comm",
     "mtp_mem_efficient_logits",
     "no_shared_storage",
+    "no_shuffle",
     "output_logit_softcapping",
     "pack",
     "pad_to_multiple_of",

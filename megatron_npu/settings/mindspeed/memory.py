@@ -1,6 +1,7 @@
 """MindSpeed's ways to keep fewer activations, as features that need no more memory."""
 
 from argparse import Namespace
+from collections.abc import Sequence
 
 from megatron_npu import compat
 from megatron_npu.log import notice
@@ -14,15 +15,24 @@ def swapped_attention(args: Namespace, given: Given) -> None:
     if (args.recompute_granularity, args.recompute_method) == ("full", "uniform"):
         notice("--swap-attention has nothing to offload, since every layer is recomputed.")
         return
-    if not compat.OFFLOADS_ACTIVATIONS:
-        raise Refusal("It needs Megatron 0.16. Upgrade, or recompute the layers in its place.")
+    _offload(args, _ATTENTION)
     if args.recompute_granularity != "full":
         is_uniform = args.recompute_method == "uniform"
         count = args.num_layers if is_uniform else args.recompute_num_layers
         args.recompute_mlp_num_layers = count or args.recompute_mlp_num_layers
         args.recompute_method = args.recompute_num_layers = None
+
+
+def swapped_attention_output(args: Namespace, given: Given) -> None:
+    if (args.recompute_granularity, args.recompute_method) != ("full", "uniform"):
+        _offload(args, _ATTENTION[1:])
+
+
+def _offload(args: Namespace, modules: Sequence[str]) -> None:
+    if not compat.OFFLOADS_ACTIVATIONS:
+        raise Refusal("It needs Megatron 0.16. Upgrade, or recompute the layers in its place.")
     args.fine_grained_activation_offloading = True
-    args.offload_modules = list(dict.fromkeys([*(args.offload_modules or ()), *_ATTENTION]))
+    args.offload_modules = list(dict.fromkeys([*(args.offload_modules or ()), *modules]))
 
 
 def zero_memory(args: Namespace, given: Given) -> None:
@@ -34,7 +44,25 @@ def zero_memory(args: Namespace, given: Given) -> None:
     if args.recompute_granularity == "full":  # which Megatron does not combine with selective
         args.recompute_mlp_num_layers = args.num_layers
     else:
-        is_selective = args.recompute_granularity == "selective" or args.recompute_activations
-        others = (args.recompute_modules or ["core_attn"]) if is_selective else []
-        args.recompute_granularity = "selective"
-        args.recompute_modules = list(dict.fromkeys([*others, "moe"]))
+        _recompute(args, "moe")
+
+
+def recomputed_up_projections(args: Namespace, given: Given) -> None:
+    if args.recompute_granularity != "full":
+        _recompute(args, "mla_up_proj")
+    elif args.recompute_method != "uniform":
+        raise Refusal("Megatron has it only without full recomputation. Recompute more layers.")
+
+
+def _recompute(args: Namespace, module: str) -> None:
+    is_selective = args.recompute_granularity == "selective" or args.recompute_activations
+    others = (args.recompute_modules or ["core_attn"]) if is_selective else []
+    args.recompute_granularity = "selective"
+    args.recompute_modules = list(dict.fromkeys([*others, module]))
+
+
+def moments_in_bf16(args: Namespace, given: Given) -> None:
+    if not args.use_distributed_optimizer:
+        raise Refusal("It needs --use-distributed-optimizer.")
+    args.use_precision_aware_optimizer = True
+    args.exp_avg_dtype = args.exp_avg_sq_dtype = "bf16"

@@ -38,6 +38,11 @@ def needs_a_type(args: Namespace, given: Given) -> None:
         raise Refusal("It needs --rope-scaling-type yarn.")
 
 
+def llama3_shape(args: Namespace, given: Given) -> None:
+    if (given.get("low_freq_factor", 1), given.get("high_freq_factor", 4)) != (1, 4):
+        raise Refusal("Megatron's Llama 3 scaling has the published factors, 1 and 4.")
+
+
 def scaling(args: Namespace, given: Given) -> None:
     kind = given["rope_scaling_type"]
     if kind == "llama3" and not args.multi_latent_attention:

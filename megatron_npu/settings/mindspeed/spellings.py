@@ -1,16 +1,55 @@
 """Set Megatron's arguments to what MindSpeed's mean. `given` holds all of MindSpeed's, by name."""
 
 from argparse import Namespace
+from collections.abc import Callable
 from typing import Any
 
 from megatron_npu import compat
+from megatron_npu.log import notice
+from megatron_npu.settings.defaults import defaults
 from megatron_npu.settings.moe import balancing, set_balancing
+from megatron_npu.settings.options import get
+from megatron_npu.settings.options.option import flag_of
 
 Given = dict[str, Any]
 
 
 class Refusal(Exception):
     """Says what to do instead."""
+
+
+def assign(args: Namespace, name: str, value: Any) -> None:
+    """Set one of Megatron's arguments, unless the user has given it another value."""
+    if not hasattr(args, name):
+        raise Refusal(f"It needs a Megatron that has {flag_of(name)}. Upgrade it.")
+    if getattr(args, name) not in (value, defaults.get(name)):
+        raise Refusal(f"It contradicts {flag_of(name)}. Leave one out.")
+    setattr(args, name, value)
+
+
+def alias(theirs: str, ours: str) -> Callable[[Namespace, Given], None]:
+    """The translation of a flag that has another name here. In MindSpeed 0 means "not set"."""
+    return lambda args, given: assign(args, ours, given[theirs]) if given[theirs] else None
+
+
+def router_in_fp32(args: Namespace, given: Given) -> None:
+    args.moe_router_dtype = "fp32"
+
+
+def softmax_scale(args: Namespace, given: Given) -> None:
+    if given["query_pre_attn_scalar"] <= 0 or args.multi_latent_attention:
+        raise Refusal("It must be positive, and MLA has a scale of its own.")
+    args.softmax_scale = given["query_pre_attn_scalar"] ** -0.5
+
+
+def pai_router(args: Namespace) -> None:
+    """`pai_megatron_aux_loss` is a softmax over all experts, their top k, and the usual loss."""
+    if args.moe_router_group_topk or args.moe_router_topk_scaling_factor not in (None, 1):
+        notice("As in MindSpeed, pai_megatron_aux_loss uses no groups and no scaling factor.")
+    set_balancing(args, "aux_loss")
+    args.moe_router_pre_softmax, args.moe_router_score_function = True, "softmax"
+    args.moe_router_num_groups = args.moe_router_group_topk = None
+    args.moe_router_topk_scaling_factor = None
 
 
 def indices(text: str) -> set[int]:
@@ -45,10 +84,13 @@ def without_empty_layers(args: Namespace, given: Given) -> None:
     real = sorted({*range(layers)} - given["noop_layers"])
     counts = [sum(i * stages // layers == stage for i in real) for stage in range(stages)]
     is_even = layers % stages == stages % ranks == 0
-    if not (is_even and all(counts)) or len(real) + len(given["noop_layers"]) != layers:
+    is_filled = all(counts) or stages > ranks  # a layout may have an empty virtual stage
+    if not (is_even and is_filled) or len(real) + len(given["noop_layers"]) != layers:
         raise Refusal("They must count from 0 in equal stages, and leave each stage a layer.")
     if args.num_experts:
         args.moe_layer_freq = [_moe_layers(args)[i] for i in real]
+    if get(args, "linear_attention_freq") or get(args, "window_attn_skip_freq"):
+        raise Refusal("It would shift the pattern of the layers. Use --num-layer-list.")
     args.num_layers = len(real)
     args.num_layers_per_virtual_pipeline_stage = args.num_virtual_stages_per_pipeline_rank = None
     if stages > ranks:

@@ -21,6 +21,7 @@ from megatron_npu.settings.options.parsers import (
     record_keys,
     true_false_or_none,
     whole_number,
+    whole_number_or_off,
 )
 from megatron_npu.settings.options.sections import one_of
 
@@ -187,6 +188,14 @@ OPTIONS = {
             bool,
             default=False,
             help="Overlap an MoE layer's all-gathers with the sorting of its tokens.",
+        ),
+        _config_switch(
+            "fix_router",
+            "Send the tokens to the experts in turn, with the router's largest weights. That is "
+            "for measuring speed and memory, since such a model does not learn to route.",
+        ),
+        _config_switch(
+            "init_norm_weight_in_fp32", "In a 16-bit model, keep the norms' parameters in fp32."
         ),
         Option(
             "input_jitter",
@@ -524,6 +533,16 @@ OPTIONS = {
         ),
         _run_switch(
             "pack", "Fill each sequence with whole conversations, which do not see each other."
+        ),
+        _run_switch("no_shuffle", "Read the conversations in the order of their file."),
+        Option(
+            "fix_sub_seq_length",
+            int,
+            default=None,
+            parse=whole_number_or_off,
+            in_config=False,
+            help="With --reset-attention-mask on plain text, cut attention after every so many "
+            "tokens, and not at the ends of documents. That is for measuring speed.",
         ),
         _run_switch(
             "padded_samples",

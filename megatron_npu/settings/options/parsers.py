@@ -66,6 +66,11 @@ CONTEXT_PARALLEL_ALGOS = {
 }
 
 
+def whole_number_or_off(value: object) -> int | None:
+    """MindSpeed turns such a setting off with -1."""
+    return None if str(value) in ("-1", "0") else positive_whole_number(value)
+
+
 def context_parallel_algo(value: object) -> str:
     if _text(value) not in CONTEXT_PARALLEL_ALGOS:
         raise ValueError(f"one of {', '.join(CONTEXT_PARALLEL_ALGOS)}")

@@ -1,7 +1,5 @@
 """Megatron's helpers for Transformer Engine's version, packed batches and gradient norms."""
 
-from types import SimpleNamespace
-
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
@@ -31,12 +29,9 @@ def patch_utils(patcher: Patcher) -> None:
         transformer_engine.get_te_version,
         why=f"Report TE {transformer_engine.TE_VERSION} to Megatron",
     )
-    tex = SimpleNamespace(
-        thd_get_partitioned_indices=transformer_engine.thd_get_partitioned_indices
-    )
     patcher.supply(
         module,
-        {"tex": tex},
+        {"tex": transformer_engine.TEX},
         why="Split a packed batch among context-parallel ranks",
         releases=Releases(since="0.16"),
     )

@@ -16,7 +16,9 @@ from megatron_npu.core.models.gpt import (
     moe_module_specs,
 )
 from megatron_npu.core.models.gpt.heterogeneous import heterogeneous_layer_specs
+from megatron_npu.core.models.multimodal import llava_model
 from megatron_npu.core.models.T5 import t5_model, t5_spec
+from megatron_npu.core.models.vision import clip_vit_model
 from megatron_npu.patching import Patcher
 
 
@@ -38,6 +40,8 @@ def patch_models(patcher: Patcher) -> None:
     fine_grained_callables.patch(patcher)
     bert_model.patch(patcher)
     t5_model.patch(patcher)
+    clip_vit_model.patch(patcher)
+    llava_model.patch(patcher)
     language_model_embedding.patch(patcher)
     rope_utils.patch(patcher)
     yarn_rotary_pos_embedding.patch(patcher)

@@ -5,9 +5,9 @@ That form also keeps packed documents apart, which `conv1d` cannot.
 
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from megatron_npu.ops.dispatch import accumulation_type
+from megatron_npu.ops.recomputed import recomputed
 
 
 def causal_conv_silu(
@@ -17,8 +17,7 @@ def causal_conv_silu(
 
     `documents` has the number of each position's document. Backward keeps only the inputs.
     """
-    operands = x, weight, bias, documents
-    return checkpoint(_convolve, *operands, use_reentrant=False, preserve_rng_state=False)
+    return recomputed(_convolve, x, weight, bias, documents)
 
 
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, documents: Tensor | None) -> Tensor:

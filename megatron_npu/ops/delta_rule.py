@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.utils.checkpoint import checkpoint
 
 from megatron_npu.ops.dispatch import accumulation_type
+from megatron_npu.ops.recomputed import recomputed
 
 CHUNK = 64
 # Backward computes the chunks again, for this many positions at a time.
@@ -43,9 +43,7 @@ def gated_delta_rule(
     operands = query, key, value, g, beta, documents, before
     outputs = []
     for span in zip(*(x.split(SPAN, 1) for x in operands), strict=True):
-        output, state = checkpoint(
-            _span, state, scale, *span, use_reentrant=False, preserve_rng_state=False
-        )
+        output, state = recomputed(functools.partial(_span, scale), state, *span)
         outputs.append(output)
     return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
 
@@ -56,7 +54,7 @@ def _in_chunks(x: Tensor) -> Tensor:
     return padded.unflatten(1, (-1, CHUNK)).permute(1, 0, 3, 2, 4).contiguous()
 
 
-def _span(state: Tensor, scale: float, *operands: Tensor) -> tuple[Tensor, Tensor]:
+def _span(scale: float, state: Tensor, *operands: Tensor) -> tuple[Tensor, Tensor]:
     """Return the output of some chunks, and the state after them."""
     query, key, value, g, beta, documents, before = operands
     q, k, v = (_in_chunks(x).to(state.dtype) for x in (query, key, value))

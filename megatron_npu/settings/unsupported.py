@@ -21,6 +21,8 @@ MUST_BE_OFF = {
         "use_kitchen",
         "quant_recipe",
     ),
+    "Mamba exists only as CUDA kernels; the nearest is experimental_attention_variant="
+    "gated_delta_net": ("hybrid_layer_pattern", "hybrid_override_pattern", "is_hybrid_model"),
     "CUDA graphs are not supported": (
         "enable_cuda_graph",
         "external_cuda_graph",

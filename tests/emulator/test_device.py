@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.skips import needs_emulator
+from tests.support import check_against_fp64
 
 pytestmark = [pytest.mark.npu, needs_emulator]
 
@@ -41,3 +42,10 @@ def test_random_numbers_follow_the_devices_generator_only():
     assert draws[0] == draws[1]
     assert all(a != b for a, b in zip(draws[0], draws[2], strict=True))
     assert torch.equal(torch.get_rng_state(), host_state)
+
+
+def test_a_convolution_has_its_gradients():
+    def causal(x, weight, bias):
+        return torch.nn.functional.conv1d(x, weight, bias, padding=3, groups=6)
+
+    check_against_fp64(causal, causal, torch.randn(2, 6, 9), torch.randn(6, 1, 4), torch.randn(6))

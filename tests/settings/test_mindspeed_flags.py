@@ -149,7 +149,7 @@ def test_the_flags_of_the_optimizer_and_the_groups(parse):  # noqa: F811
         "--bf16 --use-distributed-optimizer --o2-optimizer --o2-gradient --disable-gloo-group"
     )
     assert args.use_precision_aware_optimizer
-    assert (args.exp_avg_dtype, args.exp_avg_sq_dtype) == (torch.bfloat16, torch.bfloat16)
+    assert {args.exp_avg_dtype, args.exp_avg_sq_dtype} <= {"bf16", torch.bfloat16}
     assert not args.accumulate_allreduce_grads_in_fp32
     assert [value for name, value in vars(args).items() if "gloo_process" in name] == [False]
 

@@ -18,7 +18,7 @@ from megatron_npu.settings.check import check
 from megatron_npu.settings.translate import translate
 from tests.harness.parsing import cache_help_texts
 from tests.patching.test_release_changes import REVIEWED
-from tests.skips import needs_training, release_in
+from tests.skips import needs_training
 from tests.training.scripts import SMALL
 
 pytestmark = [pytest.mark.host, needs_training]
@@ -131,7 +131,7 @@ def test_every_name_in_the_tables_is_megatrons_or_ours(parse):
     }
     names |= {name for group in unsupported.MUST_BE_OFF.values() for name in group}
     names |= unsupported.MUST_BE_AMONG.keys() | unsupported.IDLE.keys()
-    assert names - known == GONE
+    assert names - known == GONE | {"cp_partition_mode"}  # which is ms-swift's
     assert set(REVIEWED.read_text().splitlines()) >= GONE - {"logits_load_dir"}  # a flag only
 
 
@@ -140,12 +140,10 @@ def test_every_name_in_the_tables_is_megatrons_or_ours(parse):
     [
         ("--apply-residual-connection-post-layernorm", "core layers ignore", True),
         ("--hetero-parallel-cp", "A GPT has none", True),
-        ("--transformer-impl local --moe-grouped-gemm", "one by one", False),
-        (
-            "--transformer-impl local --moe-grouped-gemm --num-experts 2",
-            "one by one",
-            release_in(since="0.17"),
-        ),
+        ("--no-shuffle", "is for conversations", True),
+        ("--no-shuffle --is-instruction-dataset", "is for conversations", False),
+        ("--fix-sub-seq-length 8", "is for --reset-attention-mask", True),
+        ("--fix-sub-seq-length 8 --reset-attention-mask", "is for --reset", False),
     ],
 )
 def test_a_setting_without_effect_is_told_where_it_has_none(parse, notices, flags, words, is_told):

@@ -29,7 +29,8 @@ SHAPE = (
     "--num-layers 2 --hidden-size 64 --ffn-hidden-size 96 --num-attention-heads 4 --kv-channels 32 "
     "--group-query-attention --num-query-groups 2 --max-position-embeddings 128 --rotary-base 300 "
     "--norm-epsilon 0.03 --normalization RMSNorm --position-embedding-type rope --add-qkv-bias "
-    "--disable-bias-linear --attention-dropout 0 --hidden-dropout 0 --tokenizer-type PretrainedFromHF"
+    "--disable-bias-linear --attention-dropout 0 --hidden-dropout 0 "
+    "--tokenizer-type PretrainedFromHF"
 )
 DESCRIPTIONS = {
     "glm": "--swiglu --untie-embeddings-and-output-weights --use-glm-rope --rotary-percent 0.5",

@@ -66,6 +66,10 @@ def thd_get_partitioned_indices(cu_seqlens: Tensor, tokens: int, ranks: int, ran
     return held_rows(packing, ranks, rank).index(cu_seqlens.device).clone()
 
 
+# What Megatron calls of TE's compiled module.
+TEX = SimpleNamespace(thd_get_partitioned_indices=thd_get_partitioned_indices)
+
+
 def set_save_original_input(module: Any) -> None:
     """TE's layers may save a quantized copy of their input. Ours always save the original."""
 

@@ -122,8 +122,22 @@ def _check_adam_state(step: Tensor, param: Tensor, grad: Tensor, m: Tensor, v: T
     )
 
 
+def _on_the_host(op: OpOverload, x: Tensor, *args: Any) -> Any:
+    results = op(host(x), *tree_map_only(Tensor, host, args))
+    return tree_map_only(Tensor, lambda result: result.to(x.device), results)
+
+
+def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, *settings: Any) -> Any:
+    op = torch.ops.aten.convolution_backward.default
+    return _on_the_host(op, grad, x, weight, [grad.shape[1]], *settings)
+
+
 def install() -> None:
     """Put each override in front of its operator's kernel for the device."""
+    # PyTorch's own convolution hands an unknown device's tensors to these two.
+    convolution = functools.partial(_on_the_host, torch.ops.aten.convolution.default)
+    _library.impl("convolution_overrideable", convolution, "PrivateUse1")
+    _library.impl("convolution_backward_overrideable", _convolution_backward, "PrivateUse1")
     for name, function in _overrides.items():
         packet = getattr(torch.ops.aten, name)
         for op in (getattr(packet, overload) for overload in packet.overloads()):

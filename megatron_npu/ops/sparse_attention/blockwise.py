@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from megatron_npu.ops.dispatch import accumulation_type
+from megatron_npu.ops.recomputed import recomputed
 from megatron_npu.ops.sparse_attention.spec import Indexer, Spec
 
 NUMBERS_PER_BLOCK = 2**24
@@ -87,10 +87,9 @@ def attention(query: Tensor, key: Tensor, indices: Tensor, spec: Spec) -> Tensor
 
     blocks = list(_blocks(spec, spec.topk * max(query.shape[1:])))
     queries = query.split([block.queries.stop - block.queries.start for block in blocks])
-    settings = {"use_reentrant": False, "preserve_rng_state": False}
     return torch.cat(
         [
-            checkpoint(attend, own, key[block.keys], _in_use(indices, block), **settings)  # type: ignore[arg-type]
+            recomputed(attend, own, key[block.keys], _in_use(indices, block))
             for own, block in zip(queries, blocks, strict=True)
         ]
     )

@@ -38,6 +38,7 @@ def patch_models(patcher: Patcher) -> None:
     language_module.patch(patcher)
     gpt_model.patch(patcher)
     fine_grained_callables.patch(patcher)
+    bert_layer_specs.patch_local_spec(patcher)
     bert_model.patch(patcher)
     t5_model.patch(patcher)
     clip_vit_model.patch(patcher)

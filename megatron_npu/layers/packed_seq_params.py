@@ -23,6 +23,8 @@ def is_packed(params: PackedSeqParams | None) -> bool:
     """Whether the input is packed. Parameters that describe a packing only in part are refused."""
     if params is None or (params.qkv_format != "thd" and params.cu_seqlens_q is None):
         return False
+    if params.qkv_format == "sbhd" and len(set(_lengths(params.cu_seqlens_q))) == 1:
+        return False  # one sequence to a row, as LLaVA says under sequence parallelism
     if params.qkv_format != "thd" or params.cu_seqlens_q is None or params.cu_seqlens_kv is None:
         raise UnsupportedError(
             "PackedSeqParams needs qkv_format='thd', cu_seqlens_q and cu_seqlens_kv. For a padded "

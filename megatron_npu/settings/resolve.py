@@ -4,11 +4,13 @@ Each resolver reads only what the user gave and returns its decisions, so their 
 matter. The caller stores them in `args`, where Megatron reads them.
 """
 
+import importlib.util
 import math
 import re
 from argparse import Namespace
 from typing import TypedDict
 
+from megatron_npu import compat
 from megatron_npu.log import notice
 from megatron_npu.settings import moe, options, tokenizer
 from megatron_npu.settings.check import profiles_with_the_backend
@@ -20,6 +22,8 @@ from megatron_npu.settings.options.option import flag_of
 class Decisions(TypedDict, total=False):
     """Every argument that we may set for the user, but for those of `checkpoints.source`."""
 
+    async_save: bool
+    async_strategy: str
     backend_profile: bool
     barrier_with_L1_time: bool
     ckpt_format: str
@@ -217,6 +221,18 @@ def _fsdp(args: Namespace) -> Decisions:
     }
 
 
+def _async_save(args: Namespace) -> Decisions:
+    """From 0.17 on Megatron saves in the background through a package of NVIDIA's."""
+    asks_for_the_package = get(args, "async_save") and get(args, "async_strategy") == "nvrx"
+    if not asks_for_the_package or importlib.util.find_spec("nvidia_resiliency_ext"):
+        return {}
+    if compat.HAS_OWN_ASYNC_SAVE:
+        notice("--async-save uses Megatron's own writer, as --async-strategy mcore does.")
+        return {"async_strategy": "mcore"}
+    notice("--async-save is off, so training waits for each save. It works up to Megatron 0.19.")
+    return {"async_save": False}
+
+
 def _lora(args: Namespace) -> Decisions:
     """A word of the flag may hold several names, separated by commas."""
     option = options.OPTIONS["lora_target_modules"]
@@ -234,5 +250,6 @@ RESOLVERS = (
     pad_vocabulary,
     _high_availability,
     _fsdp,
+    _async_save,
     _lora,
 )

@@ -43,12 +43,9 @@ def test_a_resumed_run_ends_with_the_same_bits(pretrainers, tmp_path, case):
     assert [weights for _, weights in resumed] == [weights for _, weights in whole]
 
 
-@pytest.mark.releases(before="0.20", reason="needs nvidia-resiliency-ext from 0.20")
 def test_async_save_resumes_with_the_same_bits(pretrainers, tmp_path):
     flags = f"{DISTRIBUTED} --hidden-dropout 0.1"
     saving = f"--save {tmp_path} --save-interval 2 --async-save --use-persistent-ckpt-worker"
-    if release_in(since="0.17"):
-        saving += " --async-strategy mcore"
     # In processes of their own, whose checkpoint workers must come up adapted.
     whole = logged(pretrain(f"{flags} {saving}", ranks=2))
     rewind(tmp_path, 2)

@@ -7,12 +7,14 @@ import numpy
 import pytest
 import torch
 from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+from megatron.core.models.bert.bert_layer_specs import bert_layer_local_spec
 from megatron.core.models.vision.clip_vit_model import CLIPViTModel
 from megatron.core.models.vision.vit_layer_specs import (
     get_vit_layer_with_transformer_engine_spec,
 )
 from torch.nn import functional
 
+from megatron_npu.layers.norms import Norm
 from tests.harness import workload
 from tests.harness.job import Job
 from tests.skips import CHECKOUT, needs_checkout
@@ -49,7 +51,7 @@ def losses_of(name, flags, ranks):
 
 
 @needs_checkout
-@pytest.mark.parametrize("layout", ["", TP, "--pipeline-model-parallel-size 2"])
+@pytest.mark.parametrize("layout", ["", TP, "--pipeline-model-parallel-size 2", "--spec local"])
 def test_bert_learns(sentences, layout):
     losses = losses_of("pretrain_bert", f"{sentences} --num-layers 2 --seq-length 32 {layout}", 2)
     assert losses[-1] < losses[0] - 0.3
@@ -72,6 +74,12 @@ def test_the_vision_language_model_trains(layout):
     flags += " --vocab-size 8191 --train-iters 2 --global-batch-size 4 --ckpt-format torch"
     losses = losses_of("pretrain_vlm", f"{flags} {layout}", 2)
     assert losses == pytest.approx([numpy.log(8192)] * 2, rel=0.05)
+
+
+def test_berts_local_spec_builds_our_norms_and_attention():
+    layer = bert_layer_local_spec.submodules
+    assert layer.input_layernorm is layer.pre_mlp_layernorm is Norm
+    assert layer.self_attention.submodules.core_attention.__module__.startswith("megatron_npu")
 
 
 def test_clips_first_norm_is_a_layer_norm_with_the_configs_epsilon(model_parallel):

@@ -30,7 +30,7 @@ def add_uneven_gathers() -> None:
         if len({each.numel() for each in tensor_list}) == 1:
             return native(tensor_list, tensor, group, async_op)
         tensor_list[dist.get_rank(group)].detach().copy_(tensor)
-        owners = dist.get_process_group_ranks(group or dist.group.WORLD)  # type: ignore[arg-type]
+        owners = dist.get_process_group_ranks(group or dist.group.WORLD)
         for owner, part in zip(owners, tensor_list, strict=True):
             work = dist.broadcast(part, owner, group, async_op=True)
             work.wait()

@@ -59,9 +59,11 @@ def foreign_home(function: object) -> str | None:
     """
     while isinstance(function, functools.partial):
         function = function.func
-    if not (inspect.isfunction(function) or inspect.ismethod(function)):
+    if inspect.ismethod(function):
+        function = function.__func__
+    if not inspect.isfunction(function):
         return None
-    home = getattr(function, "__func__", function).__globals__.get("__name__", "")
+    home = function.__globals__.get("__name__", "")
     return None if home.startswith(("megatron.core.", "megatron_npu.", "torch.")) else home
 
 

@@ -20,8 +20,8 @@ def _index_scores(query: Tensor, key: Tensor, weights: Tensor) -> Tensor:
 def sparse_attention_errors(dtype: torch.dtype) -> Iterator[float]:
     """Yield the errors of the choice of keys, of attention over them, and of the indexer's loss."""
     shapes = (LENGTH, HEADS, 576), (LENGTH, 576), (LENGTH, INDEX_HEADS, 128), (LENGTH, 128)
-    query, key, *others = (torch.randn(shape).to(dtype) for shape in shapes)
-    indexer = Indexer(*others, (torch.rand(LENGTH, INDEX_HEADS) / 32).to(dtype))
+    query, key, index_query, index_key = (torch.randn(shape).to(dtype) for shape in shapes)
+    indexer = Indexer(index_query, index_key, (torch.rand(LENGTH, INDEX_HEADS) / 32).to(dtype))
     scores = _index_scores(*(x.double() for x in indexer))
     indices = select(Indexer(*(x.cuda() for x in indexer)), SPEC)
     best = indices.cpu()[FEW:, :FEW].long()

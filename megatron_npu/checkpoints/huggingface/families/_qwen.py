@@ -19,8 +19,8 @@ MOE_FIELDS = {
 class Qwen(LlamaLike):
     """Transformers derives the window and the layers that have it from two more fields."""
 
-    windows: ClassVar = "by layer"
-    known_fields: ClassVar = ("use_sliding_window", "max_window_layers")
+    windows: ClassVar[str | None] = "by layer"
+    known_fields: ClassVar[tuple[str, ...]] = ("use_sliding_window", "max_window_layers")
 
     def write_config(self, arguments: Architecture, config: Config) -> None:
         super().write_config(arguments, config)

@@ -1,6 +1,6 @@
 """Qwen3-Next."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from megatron_npu.checkpoints.huggingface import modules
 from megatron_npu.checkpoints.huggingface.families._llama_like import FIELDS, FIXED_ARGUMENTS
@@ -59,7 +59,8 @@ class Qwen3Next(Qwen2Moe):
     def attention_links(self, model: Architecture) -> list[Link]:
         def with_gate(link: Link) -> Link:
             rows = 2 * link.rows[0], *link.rows[1:]
-            return GatedQkvLink(**vars(link) | {"rows": rows}, head_size=model["kv_channels"])
+            fields: dict[str, Any] = vars(link) | {"rows": rows}
+            return GatedQkvLink(**fields, head_size=model["kv_channels"])
 
         links = super().attention_links(model)
         return [with_gate(x) if x.ours.endswith("linear_qkv.weight") else x for x in links]

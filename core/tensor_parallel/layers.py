@@ -69,6 +69,8 @@ def column_forward(
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Run a column-parallel layer, with its all-gather fused into the GEMM under MC2."""
+    if self.sequence_parallel:  # MLA without norms passes a slice, which HCCL cannot gather
+        input_ = input_.contiguous()
     # A caller that passes more, as for the output layer, wants more than the GEMM.
     if mc2.applies_to_column(self) and all(extra is None for extra in (*args, *kwargs.values())):
         return mc2.column_forward(self, input_)

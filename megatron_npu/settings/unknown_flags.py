@@ -8,6 +8,9 @@ from typing import Any
 
 from megatron_npu.errors import MegatronNpuError
 
+# NVIDIA's scripts declare these flags only where ModelOpt is installed.
+_OF_MODELOPT = ("--export-", "--modelopt-", "--qad-", "--flextron")
+
 
 class UnknownFlags:
     """Collects the words that one parser does not know."""
@@ -35,6 +38,8 @@ class UnknownFlags:
             close = difflib.get_close_matches(flag, self._parser._option_string_actions, 1, 0.85)
             lines += [f"  For {flag}, did you mean {known}?" for known in close]
         lines.append("Neither this Megatron nor megatron_npu has them; --help lists their flags.")
+        if any(word.startswith(_OF_MODELOPT) for word in self._words):
+            lines.append("Distillation, quantization and Flextron need ModelOpt, which we lack.")
         with suppress(Exception):  # a check may need the value of a misspelt flag
             try:
                 check_the_rest()

@@ -263,6 +263,7 @@ BAD_INPUT = {
     "launcher": ("--devices 1", f"torchrun pretrain_gpt.py {TINY}", "without torchrun"),
     "no flags": ("--devices 1", "", "Give the job's flags"),
     "unknown flag": ("--devices 1", f"{TINY} --num-layerz 2", "did you mean --num-layers?"),
+    "ModelOpt": ("--devices 1", f"{TINY} --export-kd-cfg a", "need ModelOpt, which we lack"),
     "layout": ("--devices 3", f"{TINY} --tensor-model-parallel-size 2", "not divisible"),
     "config": ("--devices 1", f"{TINY} --recompute-granularity full", "Megatron refuses these"),
     "batch": ("--devices 3", TINY, "must be divisible by"),

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor, nn
 
+from megatron_npu import compat
 from megatron_npu.errors import OptionError
 from megatron_npu.features.lora.layers import NAMES, Linear, add_adapter, is_adaptable
 from megatron_npu.settings import options
@@ -27,6 +28,7 @@ _LEGACY_NAMES = {
     "dense_4h_to_h": "linear_fc2",
 }
 _EXPERT = re.compile(r"local_experts\.(\d+)\.")
+_names_by_virtual_stage: dict[int, set[str]] = {}
 
 
 def is_adapter(key: str) -> bool:
@@ -43,19 +45,21 @@ def add_adapters(model: MegatronModule, embedding: nn.Module | None) -> None:
     if not (targets := config.lora_target_modules):
         return
     model.requires_grad_(False)
-    matched, names = set(), set()
+    names = set()
     for number, name, layer in _linear_layers(model):
         plain = _EXPERT.sub("", name)
         names.add(plain)
-        hits = {target for target in targets if f".{plain}".endswith(f".{_in_core_names(target)}")}
-        if hits:
-            matched |= hits
+        if any(_matches(target, plain) for target in targets):
             is_gated = config.gated_linear_unit and name.endswith("linear_fc1")
             add_adapter(layer, _seeds(number, name, layer), is_gated)
-    _refuse_idle_targets(config, matched, names)
+    _refuse_idle_targets(model, names)
     if embedding is not None:
         embedding.register_forward_hook(functools.partial(_require_grad, config))
     model.register_load_state_dict_post_hook(_allow_adapters_alone)
+
+
+def _matches(target: str, name: str) -> bool:
+    return f".{name}".endswith(f".{_in_core_names(target)}")
 
 
 def _in_core_names(path: str) -> str:
@@ -83,14 +87,26 @@ def _seeds(number: int, name: str, layer: Linear) -> list[int]:
     return [zlib.crc32(f"{seed} {number} {_EXPERT.sub('', name)} {i}".encode()) for i in experts]
 
 
-def _refuse_idle_targets(config: TransformerConfig, matched: set[str], names: set[str]) -> None:
-    """Refuse a target that matches no layer of any pipeline stage, since it is a mistake."""
-    if config.pipeline_model_parallel_size > 1:  # another stage may hold that kind of layer
+def _refuse_idle_targets(model: MegatronModule, names: set[str]) -> None:
+    """Refuse a target that matches no layer of any pipeline stage, since it is a mistake.
+
+    The ranks compare after their last virtual stage. Before that, the first rank may be waiting
+    for the last one's copy of the embedding.
+    """
+    config = model.config
+    if chunks := config.virtual_pipeline_model_parallel_size:
+        chunk = compat.virtual_stage(getattr(model, "vp_stage", None)) or 0
+        _names_by_virtual_stage[chunk] = names
+        if chunk < chunks - 1:
+            return
+        names = set().union(*_names_by_virtual_stage.values())
+        _names_by_virtual_stage.clear()
+    if config.pipeline_model_parallel_size > 1:
         stages: list[Any] = [None] * config.pipeline_model_parallel_size
-        group = parallel_state.get_pipeline_model_parallel_group()
-        dist.all_gather_object(stages, (matched, names), group)
-        matched, names = (set().union(*each) for each in zip(*stages, strict=True))
-    if idle := [target for target in config.lora_target_modules if target not in matched]:
+        dist.all_gather_object(stages, names, parallel_state.get_pipeline_model_parallel_group())
+        names = set().union(*stages)
+    targets = config.lora_target_modules
+    if idle := [target for target in targets if not any(_matches(target, x) for x in names)]:
         raise OptionError(
             f"The LoRA target {idle[0]} matches no layer. A target is the end of one of "
             f"{', '.join(sorted(names))}."

@@ -131,9 +131,12 @@ def alone(tmp_path_factory):
 
     @functools.cache
     def run(kind, impl="transformer_engine"):
-        config = {"mla": MLA | YARN, "fused mla": MLA | {"mla_down_proj_fusion": True}, "mtp": MTP}[
-            kind
-        ]
+        config = {
+            "mla": MLA | YARN,
+            "fused mla": MLA | {"mla_down_proj_fusion": True},
+            "mla without norms": MLA | {"qk_layernorm": False},
+            "mtp": MTP,
+        }[kind]
         job = Job(impl=impl, layers=1, steps=2, config=config, documents=(8, 24))
         folder = str(tmp_path_factory.mktemp(kind))
         workload.train(job.but(steps=0, save=folder))
@@ -160,6 +163,13 @@ def test_mla_trains_as_on_one_rank(ranks, alone, layout, config):
         assert "from Megatron 0.14" in ranks(2).call(refusal, job)
     else:
         assert_trains_like(ranks(2).call(workload.train, job), expected)
+
+
+def test_mla_without_norms_gathers_its_slices(ranks, alone):
+    job, expected = alone("mla without norms")
+    assert_trains_like(
+        ranks(2).call(workload.train, job.but(tp=2, config=job.config | SP)), expected
+    )
 
 
 def train_after_a_loose_load(job):

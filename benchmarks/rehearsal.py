@@ -19,17 +19,6 @@ from megatron_npu.rehearsal.clock.step import timelines
 from megatron_npu.rehearsal.request import Request
 
 CHIP = CHIPS[ALIASES["A2"]]
-# MindSpeed's flags that we lack, each with our flags for the same thing if there are any.
-REPLACED = {
-    "--disable-gloo-group": "",
-    "--kv-head-repeat-before-uly-alltoall": "",
-    "--mla-mm-split": "",
-    "--noop-layers 2,3": "--pipeline-model-parallel-layout Ett|mL",
-    "--num-layers 4 --hidden-size 7168": "--num-layers 2 --hidden-size 7168",
-    "--ulysses-degree-in-cp 2": "--hierarchical-context-parallel-sizes 2 2",
-    "--use-cp-send-recv-overlap": "",
-    "--use-glm-rope": "",
-}
 # The host's time for a launch is not fitted, because only one of the runs is bound by it.
 FIRST_GUESS = {"matmul": 0.8, "attention": 0.55, "memory": 0.65, "link": 0.7, "collective": 1e-4}
 SHARES = ("matmul", "attention", "memory", "link")  # which cannot exceed 1
@@ -38,16 +27,6 @@ SHARES = ("matmul", "attention", "memory", "link")  # which cannot exceed 1
 PULL = 0.1
 CLOSE = 0.1
 ROUNDS = 5
-
-
-def without_what_we_lack(flags):
-    """Return the flags that we take, and those that were left out or replaced."""
-    flags, changed = f" {flags} ", []
-    for theirs, ours in REPLACED.items():
-        if f" {theirs} " in flags:
-            flags = flags.replace(f" {theirs} ", f" {ours} ")
-            changed.append(f"{theirs} -> {ours}" if ours else theirs)
-    return tuple(flags.split()), changed
 
 
 def constants_of(logarithms):
@@ -81,9 +60,9 @@ def fit(runs):
     return point
 
 
-def print_memory(run, rehearsal, left_out):
+def print_memory(run, rehearsal):
     stages = {played.stage.rank: played.stage for played in rehearsal.stages}
-    print(f"{run['name']}, left out or replaced: {', '.join(left_out) or 'nothing'}")
+    print(run["name"])
     for recorded in run["memory_mib"]:
         # The stages have consecutive ranks, and each of a stage's holds what its first does.
         stage = stages[max(rank for rank in stages if rank <= recorded["rank"])]
@@ -119,10 +98,9 @@ def main(path):
 
     runs = []
     for run in map(json.loads, Path(path).read_text().splitlines()):
-        flags, left_out = without_what_we_lack(run["flags"])
-        request = Request(flags, run["devices"], CHIP)
+        request = Request(tuple(run["flags"].split()), run["devices"], CHIP)
         runs.append((run, play_stages(request, validate(request)[0])))
-        print_memory(*runs[-1], left_out)
+        print_memory(*runs[-1])
     print_times(runs)
 
 

@@ -67,8 +67,7 @@ def forward_fused_softmax(
     return scaled_masked_softmax(input, mask, 1.0 if self.scale is None else self.scale)
 
 
-def patch(patcher: Patcher) -> None:
-    module = "megatron.core.fusions.fused_softmax"
+def patch(patcher: Patcher, module: str = "megatron.core.fusions.fused_softmax") -> None:
     for function in (ScaledUpperTriangMaskedSoftmax, ScaledMaskedSoftmax, ScaledSoftmax):
         patcher.replace(
             f"{module}.{function.__name__}", function, why="Upstream calls a CUDA kernel"

@@ -63,6 +63,7 @@ class MicroBatch:
 
 
 _current: ContextVar[MicroBatch | None] = ContextVar("micro_batch", default=None)
+_notes: ContextVar[dict[Any, Any] | None] = ContextVar("micro_batch_notes", default=None)
 # The arguments of the run whose datasets were built on every rank, if any were.
 _read_by_all_in: object = None
 
@@ -70,6 +71,11 @@ _read_by_all_in: object = None
 def current() -> MicroBatch | None:
     """Return the micro-batch in this forward pass, if the run is one in which all ranks read it."""
     return _current.get()
+
+
+def notes() -> dict[Any, Any] | None:
+    """Return where the layers of this micro-batch leave things for each other, under a schedule."""
+    return _notes.get()
 
 
 def own_positions(x: Tensor) -> Tensor:
@@ -106,23 +112,24 @@ def is_read_by_all_ranks() -> bool:
 def reading(batches: Iterator[Any] | None) -> Iterator[Iterator[Any] | None]:
     """Make the next batch the current one, and yield an iterator that still starts with it."""
     if batches is None or not is_read_by_all_ranks():
-        yield batches
+        with _as_current(None, {}):
+            yield batches
         return
     batch = dict(next(batches))
     masks = batch["loss_mask"], batch.get("attention_mask"), documents.lengths_in(batch)
     known = MicroBatch(batch.pop(IS_PADDING, None), *masks)
-    with _as_current(known):
+    with _as_current(known, {}):
         yield itertools.chain([batch], iter(batches.__next__, None))
 
 
 def remembering(function: Callable[..., Any]) -> Callable[..., Any]:
     """Bind a function to the current micro-batch, since it is recomputed after others have run."""
-    known = current()
-    if known is None:
+    known, its_notes = current(), notes()
+    if its_notes is None:
         return function
 
     def in_its_micro_batch(*args: Any, **kwargs: Any) -> Any:
-        with _as_current(known):
+        with _as_current(known, its_notes):
             return function(*args, **kwargs)
 
     return in_its_micro_batch
@@ -149,9 +156,10 @@ def with_attention_mask(
 
 
 @contextmanager
-def _as_current(known: MicroBatch) -> Iterator[None]:
-    token = _current.set(known)
+def _as_current(known: MicroBatch | None, its_notes: dict[Any, Any]) -> Iterator[None]:
+    token, notes_token = _current.set(known), _notes.set(its_notes)
     try:
         yield
     finally:
         _current.reset(token)
+        _notes.reset(notes_token)

@@ -38,6 +38,12 @@ def _muon(args: Namespace) -> Problems:
         yield UnsupportedError(
             f"--optimizer {name} needs Megatron 0.18. Upgrade from {compat.release()}."
         )
+    elif get(args, "fp16"):
+        yield UnsupportedError(f"--optimizer {name} does not scale the loss. Train in bf16.")
+    elif get(args, "use_precision_aware_optimizer"):
+        yield UnsupportedError(
+            f"--use-precision-aware-optimizer and --o2-optimizer are for Adam, and not for {name}."
+        )
     elif not all(map(importlib.util.find_spec, ("emerging_optimizers", "absl"))):
         yield SetupError(
             f"Megatron takes --optimizer {name} from a package of NVIDIA's, which runs here on "

@@ -25,6 +25,11 @@ _OFF_IN_SPARSE = (
     "sliding_window",
     "window_size",
 )
+_FIXED_IN_SPARSE = {
+    "dsa_indexer_kpool": 1,
+    "dsa_indexer_mode": "standard",
+    "softmax_type": "vanilla",
+}
 
 
 def of(settings: object) -> str | None:
@@ -62,6 +67,8 @@ def _unmet_needs(settings: object, variant: str) -> Iterator[str]:
         yield f"no LoRA on {layer}, {why}"
     if variant == SPARSE:
         yield from _needs_of_sparse_attention(settings)
+    elif get(settings, "swiglu") is False:
+        yield "swiglu, since its convolution takes the MLP's activation"
 
 
 def _needs_of_sparse_attention(settings: object) -> Iterator[str]:
@@ -73,7 +80,9 @@ def _needs_of_sparse_attention(settings: object) -> Iterator[str]:
     width = get(settings, "dsa_indexer_head_dim") or 1
     if get(settings, "dsa_indexer_rotate_activation") and width.bit_count() > 1:
         yield "a dsa_indexer_head_dim that is a power of two, for the Hadamard rotation"
-    for name, usual in (("dsa_indexer_kpool", 1), ("dsa_indexer_mode", "standard")):
+    if get(settings, "qk_layernorm") and not get(settings, "q_lora_rank"):
+        yield "a q_lora_rank beside qk_layernorm"
+    for name, usual in _FIXED_IN_SPARSE.items():
         if get(settings, name) not in (None, usual):
             yield f"{name}={usual}"
     for name in _OFF_IN_SPARSE:

@@ -18,6 +18,7 @@ MLA = (
     "--qk-pos-emb-head-dim 16 --position-embedding-type rope --max-position-embeddings 2560"
 )
 TP = "--tensor-model-parallel-size 2 --sequence-parallel"
+MTP = "--mtp-num-layers 1 --position-embedding-type rope"
 SPEC = "--spec mindspeed_llm.tasks.models.spec."
 YARN = "--rope-scaling-type yarn --rope-scaling-original-max-position-embeddings 64"
 
@@ -43,6 +44,8 @@ def plain(config):
         (f"{TP} --use-ascend-mc2", f"{TP} --tp-comm-overlap"),
         ("--use-ascend-mc2 --moe-fb-overlap --moe-alltoall-overlap-comm", ""),
         ("--moe-zero-memory level0", "--recompute-granularity selective --recompute-modules moe"),
+        ("--gemm-gradient-accumulation-fusion --no-gradient-accumulation-fusion", ""),
+        (f"{MTP} --loss-chunk-size 8", f"{MTP} --mtp-mem-efficient-logits"),
         ("--router-gating-in-fp32", "--moe-router-dtype fp32"),
         ("--topk-softmax-in-fp32", "--moe-router-dtype fp32"),
         ("--npu-deterministic --partial-rotary-factor 0", "--use-deter-comp"),
@@ -131,10 +134,10 @@ def test_a_value_is_refused_only_where_megatron_lacks_it(parse):  # noqa: F811
         ),
         (
             f"{SPEC}qwen3_next_spec layer_spec --full-attention-interval 4 --mamba-d-conv 3 "
-            "--n-shared-experts 1 --shared-expert-gate",
+            "--n-shared-experts 1 --shared-expert-gate --swiglu",
             "--experimental-attention-variant gated_delta_net --linear-attention-freq 4 "
             "--linear-conv-kernel-dim 3 --attention-output-gate --moe-shared-expert-gate "
-            "--moe-shared-expert-intermediate-size 32",
+            "--moe-shared-expert-intermediate-size 32 --swiglu",
         ),
     ],
     ids=["sparse", "linear"],
@@ -142,6 +145,12 @@ def test_a_value_is_refused_only_where_megatron_lacks_it(parse):  # noqa: F811
 def test_so_do_the_flags_of_the_attention_variants(parse, theirs, megatrons):  # noqa: F811
     ours, expected = (config_of(parse(f"{MOE} {flags}")) for flags in (theirs, megatrons))
     assert plain(ours) == plain(expected)
+
+
+@pytest.mark.releases(since="0.19", reason="has these layers")
+def test_an_indexer_that_was_given_no_loss_keeps_none(parse):  # noqa: F811
+    args = parse(f"{MOE} {MLA} --enable-dsa-indexer --dsa-indexer-loss-coeff 0")
+    assert args.dsa_indexer_loss_coeff == 0
 
 
 def test_the_flags_of_the_optimizer_and_the_groups(parse):  # noqa: F811

@@ -14,6 +14,7 @@ from megatron_npu.generation.loading import load_model
 from megatron_npu.ops.packing import Packing
 from tests.checkpoints.families import converted, published, reference
 from tests.checkpoints.test_families import norm_of_the_gradients
+from tests.features.offload.test_activations import OFFLOADS, SWAP
 from tests.harness import workload
 from tests.harness.batches import packed_params
 from tests.harness.job import Job
@@ -189,6 +190,29 @@ def test_layers_share_the_chosen_keys(pretrainers):
     assert run.steps[4][0] < run.steps[1][0]
 
 
+@pytest.mark.parametrize(
+    "kind",
+    ["selective", "full --recompute-method uniform --recompute-num-layers 1"],
+    ids=["selective", "full"],
+)
+@pytest.mark.exhaustive
+def test_a_recomputed_layer_shares_the_keys_of_its_own_micro_batch(pretrainers, kind):
+    flags = f"{SPARSE} --num-layers 4 --dsa-indexer-topk-freq 2 --dsa-indexer-skip-topk-offset 1"
+    flags += " --pipeline-model-parallel-size 2 --global-batch-size 8 --train-iters 2"
+    recomputed = train(pretrainers, f"{flags} --recompute-granularity {kind}")
+    recomputed.assert_ends_as(train(pretrainers, flags), 1e-6)
+
+
+@pytest.mark.npu
+@pytest.mark.parametrize("model", [SPARSE, LINEAR], ids=["sparse", "linear"])
+@pytest.mark.variations("linear")
+def test_offloading_reaches_these_layers(pretrainers, model):
+    flags = f"{model} --num-layers 3 --linear-attention-freq 9 --train-iters 2 --eval-iters 0"
+    swapped = train(pretrainers, f"{flags} {SWAP}", OFFLOADS)
+    assert swapped.calls["offloads"]
+    swapped.assert_ends_as(train(pretrainers, flags))
+
+
 @pytest.mark.npu
 def test_at_the_published_widths_the_kernels_run():
     config = {"multi_latent_attention": True, "qk_layernorm": True, "q_lora_rank": 32}
@@ -222,8 +246,11 @@ def test_a_call_has_no_more_queries_or_sequences_than_the_kernels_take():
         (f"{SPARSE} --dsa-indexer-head-dim 24 --sliding-window 4", "of two.*sliding_window off"),
         (f"{LINEAR} --tokenizer-padding-side left", "padding on the right"),
         (f"{LINEAR} --lora-target-modules in_proj", "no LoRA on in_proj"),
+        (f"{SPARSE} --softmax-type learnable", "softmax_type=vanilla"),
+        (SPARSE.replace("--q-lora-rank 32", ""), "a q_lora_rank"),
+        (LINEAR.replace("--swiglu", ""), "needs swiglu"),
     ],
-    ids=["absorbed LoRA", "two at once", "left padding", "fused LoRA"],
+    ids=["absorbed LoRA", "two at once", "left padding", "fused LoRA", "sinks", "rank", "GELU"],
 )
 def test_what_they_cannot_do_is_refused(pretrainers, flags, message):
     assert re.search(message, observe(pretrainers, f"{data_flags()} {flags}", SMALL).error)

@@ -144,8 +144,10 @@ def test_a_run_resumes_exactly(pretrainers, tmp_path, layout, script):
         ("--optimizer soap", "compiled for CUDA"),
         ("--qk-clip --qk-layernorm", "would undo"),
         ("--qk-clip --swap-optimizer", "does not combine with --swap-optimizer"),
+        ("--optimizer muon --fp16", "Train in bf16"),
+        ("--optimizer muon --bf16 --use-distributed-optimizer --o2-optimizer", "are for Adam"),
     ],
-    ids=["SOAP", "norm", "swapping"],
+    ids=["SOAP", "norm", "swapping", "fp16", "bf16 moments"],
 )
 def test_what_cannot_work_is_refused(pretrainers, flags, message):
     assert message in observe(pretrainers, f"{data_flags()} {flags}", SMALL).error

@@ -10,6 +10,7 @@ from torch import Tensor
 from megatron_npu import compat
 from megatron_npu.core.ssm.gated_delta_net import common
 from megatron_npu.features import param_gather
+from megatron_npu.features.offload import activations
 from megatron_npu.layers.attention_mask import document_lengths
 from megatron_npu.patching import Patcher, shadowing
 
@@ -37,7 +38,9 @@ def forward(
         shadowing(self.config, deterministic_mode=False),
         common.in_documents(document_lengths(attention_mask)),
     ):
-        return original(self, hidden_states, attention_mask, *args, **kwargs)
+        return activations.of_whole_attention(
+            self, lambda x: original(self, x, attention_mask, *args, **kwargs), hidden_states
+        )
 
 
 def patch(patcher: Patcher) -> None:

@@ -62,9 +62,7 @@ def forward(
         sparse_loss=config.dsa_indexer_use_sparse_loss,
         fused=options.fuses(config, "sparse_attention"),
     )
-    shared = {}
-    if self.index_share:
-        shared = self._get_index_share_topk_holder(packed_seq_params, attention_mask)
+    shared = _chosen_keys(self, packed_seq_params, attention_mask) if self.index_share else {}
     students = None
     if not self.skip_topk:
         learns = self.training and torch.is_grad_enabled() and bool(config.dsa_indexer_loss_coeff)
@@ -79,6 +77,13 @@ def forward(
     output = torch.einsum("tnc,ndc->tnd", latent, up_v_weight).flatten(1)
     output = output.unflatten(0, (query.shape[1], -1)).transpose(0, 1).contiguous()
     return _with_loss(self, output, loss, batch.tokens) if students else output
+
+
+def _chosen_keys(layer: DSAttention, params: PackedSeqParams | None, mask: Tensor | None) -> Any:
+    """Return this micro-batch's keys by layer. Megatron's place for them is shared by all."""
+    if (notes := micro_batch.notes()) is None:
+        return layer._get_index_share_topk_holder(params, mask)
+    return notes.setdefault("chosen keys", {})
 
 
 def _by_sample(x: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from megatron_npu.ops.dispatch import accumulation_type
 from megatron_npu.ops.recomputed import recomputed
@@ -110,7 +111,8 @@ def indexer_loss(
         leaves = [
             _wide(x[at]).detach().requires_grad_() for x, at in zip(indexer, places, strict=True)
         ]
-        with torch.enable_grad():
+        # This graph lives for one block, so an offloading layer must not take its tensors.
+        with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, lambda x: x):
             seen, own_key = key[block.keys], leaves[1]
             if spec.sparse_loss:
                 chosen = _in_use(indices, block)

@@ -19,6 +19,8 @@ _INDEXER = {
     "dsa_indexer_skip_topk_offset": ("index_skip_topk_offset", 2),
     "dsa_indexer_rope_interleaved": ("apply_rope_no_in_complex", False),
 }
+# For these a 0 that was given differs from MindSpeed's default.
+WATCHED = ("dsa_indexer_loss_coeff", "dsa_indexer_skip_topk_offset")
 
 
 def _choose(args: Namespace, variant: str) -> None:
@@ -35,7 +37,7 @@ def sparse(args: Namespace, given: Given) -> None:
     for ours, (theirs, default) in _INDEXER.items():
         if theirs in given:
             assign(args, ours, given[theirs])
-        elif not get(args, ours):
+        elif ours not in given and not get(args, ours):
             setattr(args, ours, default)
     args.dsa_indexer_use_sparse_loss = True
     args.dsa_indexer_k_norm_epsilon = args.dsa_indexer_k_norm_epsilon or 1e-6

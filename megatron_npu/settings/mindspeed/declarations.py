@@ -28,6 +28,11 @@ def _in_fp32(name: str, meaning: str) -> Flag:
     return Flag(name, meaning, here, translate=spellings.router_in_fp32)
 
 
+def _of_chunks(name: str, meaning: str, type: Any) -> Flag:
+    here = "The fused loss works in chunks. Beside MTP it becomes --mtp-mem-efficient-logits."
+    return Flag(name, meaning, here, type, memory.chunked_loss)
+
+
 def _of_indexer(name: str, meaning: str, target: str, type: Any = None) -> Flag:
     needs = attention.needs("enable_dsa_indexer", "It needs --enable-dsa-indexer.")
     return Flag(name, meaning, f"It sets the config's `dsa_indexer_{target}`.", type, needs)
@@ -65,6 +70,15 @@ _TRANSLATED = (
     _alias("npu_deterministic", "Makes runs repeat bit for bit.", "use_deter_comp"),
     _alias("swiglu_limit", "Clamps SwiGLU's inputs.", "activation_func_clamp_value", float),
     _alias("o2_gradient", "Accumulates gradients in bf16.", "grad_reduce_in_bf16"),
+    _of_chunks("loss_compute_mode", "Computes the loss whole or in chunks.", str),
+    _of_chunks("loss_chunk_size", "Sets the size of those chunks.", int),
+    _of_chunks("output_layer_slice_num", "Runs the output layer in slices.", int),
+    Flag(
+        "gemm_gradient_accumulation_fusion",
+        "Adds the experts' weight gradients straight to the gradient buffer.",
+        "It turns gradient accumulation fusion on, for all layers.",
+        translate=memory.accumulated_in_place,
+    ),
     Flag(
         "o2_optimizer",
         "Keeps Adam's moments in bf16.",

@@ -5,7 +5,6 @@ from megatron_npu.settings.mindspeed.flag import Flag
 _SAME = "Results are the same without it."
 _KERNEL = "The kernel runs whenever the input is within its limits."
 _LOADS_DIRECTLY = "--load reads a Hugging Face folder as it is, and writes no converted copy."
-_FUSED_LOSS = "The fused loss never holds the logits whole."
 _ALWAYS = "That always happens."
 
 IDLE = (
@@ -50,11 +49,6 @@ IDLE = (
     Flag("lora_fusion", "Merges LoRA's GEMMs, and overlaps their collectives.", _SAME),
     # Memory.
     Flag(
-        "gemm_gradient_accumulation_fusion",
-        "Adds the experts' weight gradients straight to the gradient buffer.",
-        "That always happens, unless --no-gradient-accumulation-fusion turns it off.",
-    ),
-    Flag(
         "moe_zero_memory_num_layers",
         "Limits level1 of --moe-zero-memory to some layers.",
         "All MoE layers are recomputed.",
@@ -76,9 +70,6 @@ IDLE = (
         "The slices have a small, fixed size.",
         int,
     ),
-    Flag("loss_compute_mode", "Computes the loss whole or in chunks.", _FUSED_LOSS, str),
-    Flag("loss_chunk_size", "Sets the size of those chunks.", _FUSED_LOSS, int),
-    Flag("output_layer_slice_num", "Runs the output layer in slices.", _FUSED_LOSS, int),
     # Communication.
     Flag(
         "coc_fused_kernel",

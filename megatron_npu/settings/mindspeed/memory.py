@@ -66,3 +66,18 @@ def moments_in_bf16(args: Namespace, given: Given) -> None:
         raise Refusal("It needs --use-distributed-optimizer.")
     args.use_precision_aware_optimizer = True
     args.exp_avg_dtype = args.exp_avg_sq_dtype = "bf16"
+
+
+def accumulated_in_place(args: Namespace, given: Given) -> None:
+    """MindSpeed has a switch for the experts alone, and we have one for all layers."""
+    if args.num_experts and not args.gradient_accumulation_fusion:
+        notice(
+            "--gemm-gradient-accumulation-fusion wins over --no-gradient-accumulation-fusion, for "
+            "all layers. The fusion needs no compiled extension here."
+        )
+        args.gradient_accumulation_fusion = True
+
+
+def chunked_loss(args: Namespace, given: Given) -> None:
+    """The fused loss works in chunks anyway, but beside multi-token prediction only if asked."""
+    args.mtp_mem_efficient_logits |= bool(args.mtp_num_layers)

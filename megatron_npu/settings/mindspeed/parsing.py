@@ -3,12 +3,13 @@
 import argparse
 from typing import Any
 
-from megatron_npu.settings.mindspeed import rope
+from megatron_npu.settings.mindspeed import attention, rope
 from megatron_npu.settings.mindspeed.declarations import FLAGS
 from megatron_npu.settings.mindspeed.refused import REFUSED_VALUES
 from megatron_npu.settings.mindspeed.spellings import Given
 
 _PREFIX = "mindspeed_"
+_WATCHED = (*rope.WATCHED, *attention.WATCHED)
 
 
 class _Watched(argparse._StoreAction):
@@ -23,7 +24,7 @@ def add_mindspeed_flags(parser: argparse.ArgumentParser) -> None:
     """Declare them all, except where a script has a flag of its own with the same name."""
     group, taken = parser.add_argument_group("MindSpeed-LLM"), parser._option_string_actions
     for action in taken.values():
-        if action.dest in rope.WATCHED and type(action) is argparse._StoreAction:
+        if action.dest in _WATCHED and type(action) is argparse._StoreAction:
             action.__class__ = _Watched
     for flag in FLAGS:
         if flag.spelling not in taken:
@@ -38,5 +39,5 @@ def add_mindspeed_flags(parser: argparse.ArgumentParser) -> None:
 
 def take_given(args: argparse.Namespace) -> Given:
     """Remove the flags that were given from `args`, and return their values by name."""
-    names = dict.fromkeys([*(flag.name for flag in FLAGS), *rope.WATCHED])
+    names = dict.fromkeys([*(flag.name for flag in FLAGS), *_WATCHED])
     return {name: vars(args).pop(_PREFIX + name) for name in names if _PREFIX + name in vars(args)}

@@ -118,6 +118,11 @@ def normalized_weights(args: Namespace, given: Given) -> None:
         raise Refusal("Megatron cannot do so after a softmax over groups. Leave it out.")
     if "softmax_topk" in balancing(args):
         set_balancing(args, "none")
+    if "aux_loss" in balancing(args) and args.moe_router_topk_scaling_factor not in (None, 1):
+        notice(
+            "--moe-router-topk-scaling-factor applies after --norm-topk-prob here. Under aux_loss "
+            "MindSpeed cancels it, so leave it out to get MindSpeed's weights."
+        )
     args.moe_router_pre_softmax = False
 
 

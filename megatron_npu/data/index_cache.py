@@ -41,8 +41,8 @@ NUMPY = ModuleOverlay(numpy, save=save)
 
 
 def refuse_an_empty_part(dataset: MegatronDataset, unit: str, total: int) -> None:
-    """Refuse a part of --split from which samples are wanted, and whose share rounds to nothing."""
-    if dataset.num_samples and not len(dataset.indices):
+    """Refuse a part of --split whose share rounds to nothing."""
+    if not len(dataset.indices):
         raise DataError(
             f"--split {dataset.config.split} leaves the part {dataset.index_split.name} none of "
             f"the {total} {unit} of {dataset.dataset_path}. Give it more, as with --split "
@@ -52,7 +52,8 @@ def refuse_an_empty_part(dataset: MegatronDataset, unit: str, total: int) -> Non
 
 def build_gpt_indices(original: Callable[[Any], Indices], self: GPTDataset) -> Indices:
     """Have Megatron's `original` build or load a GPTDataset's indices, and check them."""
-    refuse_an_empty_part(self, "documents", len(self.dataset))
+    if self.num_samples is not None:  # even for 0, Megatron would count its epochs forever
+        refuse_an_empty_part(self, "documents", len(self.dataset))
     folder = self.config.path_to_cache
     if folder is None and not self.config.mock:
         folder = Path(self.dataset.path_prefix, "cache", f"{type(self).__name__}_indices")

@@ -55,7 +55,8 @@ class InstructionDataset(MegatronDataset):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        refuse_an_empty_part(self, "conversations", len(self.dataset.ids))
+        if self.num_samples:
+            refuse_an_empty_part(self, "conversations", len(self.dataset.ids))
         flags, usable = options.parsed_arguments(), self._with_a_target()
         random = numpy.random.RandomState(self.config.random_seed)
         shuffled = numpy.asarray if options.value(flags, "no_shuffle") else random.permutation

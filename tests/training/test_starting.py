@@ -187,7 +187,7 @@ def test_a_split_that_leaves_a_part_empty_is_named(pretrainers, tmp_path):
     )
     corpus.preprocess(tmp_path, corpus.json_lines({"text": x} for x in corpus.sentences(40)))
     common = f"--load {converted('qwen3')} --use-checkpoint-args --split 969,30,1 --eval-iters 1"
-    for data in ("p --is-instruction-dataset", "p_text_document"):
+    for data in ("p --is-instruction-dataset", "p_text_document", "p_text_document --eval-iters 0"):
         words = f"{RUN} {common} --data-path {tmp_path}/out/{data}".split()
         errors = forked("-m", "megatron_npu.pretrain_gpt", *words, check=False).stderr
         assert "--split 969,30,1 leaves the part test none of the 40" in errors

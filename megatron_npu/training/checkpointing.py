@@ -78,7 +78,7 @@ def generate_state_dict(
 
 
 def save_checkpoint(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with explaining_a_full_disk(parsed_arguments().save or "."):
+    with explaining_a_full_disk(get(parsed_arguments(), "save") or "."):
         return original(*args, **kwargs)
 
 
@@ -109,10 +109,11 @@ def load_checkpoint(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    if parsed_arguments().ckpt_format == "torch_dcp":
+    if (flags := parsed_arguments()) is None:  # the caller keeps the arguments somewhere else
+        return original(ddp_model, optimizer, opt_param_scheduler, *args, **kwargs)
+    if flags.ckpt_format == "torch_dcp":
         optimizer = optimizer or torch_dcp.ABSENT
         opt_param_scheduler = opt_param_scheduler or torch_dcp.ABSENT
-    flags = parsed_arguments()
     step = (
         None if get(flags, "non_persistent_ckpt_type") else kwargs.get("ckpt_step", flags.ckpt_step)
     )

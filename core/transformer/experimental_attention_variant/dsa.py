@@ -17,6 +17,7 @@ from megatron_npu.features import micro_batch
 from megatron_npu.features.sparse_attention import Batch, Share
 from megatron_npu.layers.attention_mask import Scores, document_lengths, read_mask
 from megatron_npu.layers.packed_seq_params import is_packed, read_params, read_unpacked
+from megatron_npu.log import notice
 from megatron_npu.ops.hadamard import hadamard
 from megatron_npu.ops.packing import Packing, padding_rows
 from megatron_npu.ops.sparse_attention import Indexer, Spec
@@ -32,6 +33,7 @@ _MODULE = "megatron.core.transformer.experimental_attention_variant.dsa"
 
 
 def forward(
+    original: Callable[..., Tensor],
     self: DSAttention,
     query: Tensor,
     key: Tensor,
@@ -47,7 +49,9 @@ def forward(
 ) -> Tensor:
     """Attend over the keys that the indexer chooses, and attach the indexer's loss."""
     if value is not None or up_v_weight is None:
-        raise UnsupportedError("Sparse attention needs MLA in its absorbed form.")
+        notice("Sparse attention that is not absorbed runs as in Megatron, and holds all scores.")
+        rest = position_ids, attn_mask_type, attention_bias, packed_seq_params, up_v_weight
+        return original(self, query, key, value, attention_mask, x, qr, *rest)
     config, groups = self.config, self.pg_collection
     query, key = (each.unsqueeze(1) if each.dim() == 3 else each for each in (query, key))
     batch = _read_batch(self, query, attention_mask, packed_seq_params)
@@ -154,7 +158,7 @@ def project_weights(self: DSAIndexer, x: Tensor) -> Tensor:
 
 
 def patch(patcher: Patcher) -> None:
-    patcher.replace(
+    patcher.wrap(
         f"{_MODULE}.DSAttention.forward",
         forward,
         why="Sparse attention on Ascend's kernels, and with memory linear in the length",

@@ -49,16 +49,17 @@ def grouped_init(
 
 
 def apply_bias(
-    output: Tensor,
-    biases: list[Tensor] | None,
+    intermediate_parallel: Tensor,
+    bias_parallel: list[Tensor] | None,
     tokens_per_expert: Groups | Tensor | list[int],
-    probs: Tensor,
+    permuted_probs: Tensor,
 ) -> Tensor:
     """Add to each row its expert's bias, times the row's probability."""
-    if biases is None:
-        return output
-    bias = bias_of_rows(biases, Groups.of(tokens_per_expert, output.device), len(output))
-    return (output + bias * probs).to(output.dtype)
+    rows = intermediate_parallel
+    if bias_parallel is None:
+        return rows
+    bias = bias_of_rows(bias_parallel, Groups.of(tokens_per_expert, rows.device), len(rows))
+    return (rows + bias * permuted_probs.reshape(-1, 1)).to(rows.dtype)
 
 
 def local_init(original: Callable[..., None], self: GroupedMLP, *args: Any, **kwargs: Any) -> None:

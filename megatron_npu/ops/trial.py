@@ -58,6 +58,7 @@ class Trial:
         with (
             _disable_current_modes(),
             torch.no_grad(),
+            torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x),  # no offloading
             torch.autocast("npu", enabled=False),
             npu.surviving_refusals(),
         ):

@@ -8,6 +8,7 @@ import builtins
 import importlib
 import importlib.util
 import linecache
+import logging
 import sys
 import threading
 import warnings
@@ -73,6 +74,16 @@ def _is_unguarded(importer: FrameType) -> bool:
     return not linecache.getline(importer.f_code.co_filename, importer.f_lineno).startswith(" ")
 
 
+@contextmanager
+def _keeping_the_root_logger() -> Iterator[None]:
+    """Muon's package logs through absl as it is imported, which gives the root logger a handler."""
+    handlers = list(logging.root.handlers)
+    try:
+        yield
+    finally:
+        logging.root.handlers[:] = handlers
+
+
 class _Gate:
     def __init__(self, hidden: set[str]) -> None:
         self._hidden = hidden
@@ -115,6 +126,9 @@ class _Gate:
                 )
             if (newer := backport(importer, name, fromlist or ())) is not None:
                 return newer
+        if _MUON in name.split("."):  # the package, or Megatron's module of the same name
+            with _keeping_the_root_logger():
+                return self._real_import(name, globals, locals, fromlist, level)
         return self._real_import(name, globals, locals, fromlist, level)
 
 

@@ -87,7 +87,7 @@ def test_a_bad_record_is_named_and_leaves_no_dataset(start, raw, capfd):
         ("--stage dpo", UnsupportedError, "ms-swift"),
         ("--is-instruction-dataset", UnsupportedError, "preprocess"),
         ("--workers 0", UnsupportedError, "at least 1"),
-        ("--enable-dsa-indexer", UnsupportedError, "dense MLA"),
+        ("--tp-2d", UnsupportedError, "2D tensor parallelism"),
         ("--data-cache-path {raw}", DataError, "writable folder"),
         ("--data-path {raw.parent}/empty", DataError, "empty folder"),
     ],

@@ -315,6 +315,8 @@ RECIPES = {
     "qwen3_30b_a3b": 2,
     "mixtral_8x7b": 4,
     "deepseek_v3": 128,
+    "deepseek_v32": 128,
+    "qwen3_next": 8,
 }
 
 

@@ -10,6 +10,7 @@ import torch
 
 from tests.harness.pretraining import run_pretrain
 from tests.harness.ranks import RankDiedError
+from tests.harness.watching import train
 from tests.skips import needs_training, release_in
 from tests.training.scripts import STYLES, data_flags, logged, pretrain
 
@@ -43,6 +44,7 @@ def test_a_resumed_run_ends_with_the_same_bits(pretrainers, tmp_path, case):
     assert [weights for _, weights in resumed] == [weights for _, weights in whole]
 
 
+@pytest.mark.releases(before="0.20", reason="needs nvidia-resiliency-ext from 0.20")
 def test_async_save_resumes_with_the_same_bits(pretrainers, tmp_path):
     flags = f"{DISTRIBUTED} --hidden-dropout 0.1"
     saving = f"--save {tmp_path} --save-interval 2 --async-save --use-persistent-ckpt-worker"
@@ -51,6 +53,14 @@ def test_async_save_resumes_with_the_same_bits(pretrainers, tmp_path):
     rewind(tmp_path, 2)
     resumed, _ = pretrainers.call_all(run_pretrain, f"{data_flags()} {flags} --load {tmp_path}")[-1]
     assert (list(resumed), resumed[3]) == ([3, 4], whole[3])
+
+
+@pytest.mark.host
+@pytest.mark.releases(since="0.20", reason="earlier releases have a writer of their own")
+def test_without_nvidias_package_an_async_save_is_a_plain_one(pretrainers, tmp_path):
+    saving = f"--save {tmp_path} --save-interval 4 --async-save --use-persistent-ckpt-worker"
+    assert "so it is off" in train(pretrainers, saving).notices
+    assert (tmp_path / "iter_0000004/.metadata").exists()
 
 
 def test_torch_format_files_load_only_under_the_layers_that_saved_them(pretrainers, tmp_path):

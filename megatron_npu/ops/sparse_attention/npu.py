@@ -161,7 +161,8 @@ def _check_selecting(draw: Draw) -> Iterator[tuple[Tensor, Tensor]]:
     first_keys = torch.tensor([0] * 8 + [24] * 16, device="cpu")[:, None]
     ours, plain = (form(indexer, spec).cpu().long() for form in (select, blockwise.select))
     yield (ours < 0).float() + 1, (plain < 0).float() + 1
-    chosen = [(scores.gather(1, x.clamp(min=0) + first_keys) * (x >= 0)) for x in (ours, plain)]
+    last = len(key) - 1  # a faulty kernel may return any index
+    chosen = [scores.gather(1, (x + first_keys).clamp(0, last)) * (x >= 0) for x in (ours, plain)]
     yield chosen[0].sum(1), chosen[1].sum(1)
 
 

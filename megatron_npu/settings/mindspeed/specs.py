@@ -6,6 +6,7 @@ from megatron_npu.log import notice
 from megatron_npu.settings import variants
 from megatron_npu.settings.mindspeed import attention
 from megatron_npu.settings.mindspeed.spellings import Given, Refusal
+from megatron_npu.settings.options import get
 
 _PACKAGE = "mindspeed_llm."
 TRANSLATED = ("bailing", "deepseek", "gemma2", "minicpm", "qwen2_moe", "qwen3", "qwen3_next")
@@ -19,7 +20,7 @@ OTHERS = "Our flags cannot express its layer. Without --spec they give the neare
 
 
 def translate(args: Namespace, given: Given) -> None:
-    if not (args.spec and args.spec[0].startswith(_PACKAGE)):
+    if not (get(args, "spec") and args.spec[0].startswith(_PACKAGE)):
         return
     name = args.spec[0].rpartition(".")[2].removesuffix("_spec")
     if name not in TRANSLATED or args.spec[1:] != ["layer_spec"]:

@@ -56,7 +56,7 @@ def test_logits_loss_and_gradients_equal_the_formula(model_parallel, variant):
     logits = formula(tokens, exact, **variant)
     with Calls() as calls:
         actual = model(tokens.cuda(), None, None)
-    assert ("npu_gelu" in calls.npu) == (ON_NPU and not variant)
+    assert ("npu_geglu" in calls.npu) == ON_NPU
     assert_close(actual[..., :201], logits)
     assert not actual.softmax(-1)[..., 201:].any()
     losses = model(tokens.cuda(), None, None, labels=labels.cuda())

@@ -1,5 +1,6 @@
 """Every wait of ours is needed: without any one of them, the detector finds a race."""
 
+import functools
 import re
 import sys
 import traceback
@@ -32,12 +33,16 @@ JOBS = {
     "ops/context_parallel/ring.py": [Job(**ONE_PASS, cp=2, config={"cp_comm_type": "p2p"})],
     "ops/context_parallel/ulysses.py": [Job(**ONE_PASS, cp=2, config={"cp_comm_type": "a2a"})],
 }
+
+
+def lines_of(name):
+    return (Path(megatron_npu.__file__).parent / name).read_text().splitlines()
+
+
 WAITS = [
     (name, number)
     for name in JOBS
-    for number, line in enumerate(
-        (Path(megatron_npu.__file__).parent / name).read_text().splitlines(), 1
-    )
+    for number, line in enumerate(lines_of(name), 1)
     if re.search(r"(?<!self)\.wait\(\)", line)  # `self.wait()` only turns an overlap off
 ]
 
@@ -46,16 +51,18 @@ def train_without(name, number):
     """The collective still finishes, so that the run goes on. Only its stream learns nothing."""
     from megatron_npu.emulator import runtime
 
-    wait = dist.Work.wait
-
-    def unless_from_that_line(work, *args):
+    def unless_from_that_line(wait, work, *args):
         frames = traceback.walk_stack(sys._getframe())
         if any(frame.f_code.co_filename.endswith(name) and n == number for frame, n in frames):
             runtime.forget_errors()
             return True
         return wait(work, *args)
 
-    with mock.patch.object(dist.Work, "wait", unless_from_that_line):
+    def skipping(owner, method):
+        skips = functools.partial(unless_from_that_line, getattr(owner, method))
+        return mock.patch.object(owner, method, lambda *args: skips(*args))
+
+    with skipping(dist.Work, "wait"), skipping(torch.cuda.Event, "synchronize"):
         for job in JOBS[name]:
             workload.train(job)
 
@@ -69,7 +76,9 @@ def test_with_all_of_its_waits_a_file_is_clean(watched, name):
 @pytest.mark.parametrize(("name", "number"), WAITS)
 def test_without_one_wait_there_is_a_race(watched, name, number):
     findings = found(watched(2), train_without, name, number)
-    assert any("HCCL's stream" in finding for finding in findings)
+    is_the_hosts = "_counts.wait()" in lines_of(name)[number - 1]  # which waits for a copy
+    other = "on the host" if is_the_hosts else "HCCL's stream"
+    assert any(other in finding for finding in findings), findings
 
 
 def reduce_gradients(waits_for_main_grad):

@@ -34,6 +34,7 @@ def steps(pretrainers):
     ],
     ids=["ulysses", "documents"],
 )
+@pytest.mark.variations("ulysses")
 def test_context_parallelism_trains_as_data_parallelism(steps, flags):
     flags = f"{STYLES['llama']} {flags}"
     assert steps(f"{flags} --context-parallel-size 2") == pytest.approx(steps(flags), abs=1.1e-3)

@@ -59,7 +59,7 @@ def test_async_save_resumes_with_the_same_bits(pretrainers, tmp_path):
 @pytest.mark.releases(since="0.20", reason="earlier releases have a writer of their own")
 def test_without_nvidias_package_an_async_save_is_a_plain_one(pretrainers, tmp_path):
     saving = f"--save {tmp_path} --save-interval 4 --async-save --use-persistent-ckpt-worker"
-    assert "so it is off" in train(pretrainers, saving).notices
+    assert "--async-save is off" in train(pretrainers, saving).notices
     assert (tmp_path / "iter_0000004/.metadata").exists()
 
 

@@ -67,7 +67,7 @@ def all_but_one_exhaustive(names, quick):
 
 
 @pytest.mark.parametrize("family", LINES)
-@pytest.mark.variations("qwen3")
+@pytest.mark.variations("llama", "qwen3")
 def test_a_mindspeed_launch_line_trains(pretrainers, tmp_path, family):
     # Our tiny Llama has biases, which this line has not.
     start = tmp_path if family == "llama" else families.converted(family)

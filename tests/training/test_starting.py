@@ -210,7 +210,7 @@ MTP = (
 
 
 @pytest.mark.parametrize("flags", ["", "--use-deter-comp", "--optimization-level 0"])
-@pytest.mark.variations("")
+@pytest.mark.variations("", "--optimization-level 0")
 def test_tied_embeddings_with_mtp_train_and_save_on_pipeline_stages(tmp_path, flags):
     def train(more, ranks):
         return logged(pretrain_forked(f"{MTP} {flags} {more}", ranks=ranks))

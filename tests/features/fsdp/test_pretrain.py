@@ -168,6 +168,7 @@ def test_refusals(pretrainers, unsharded, flags, message):
     assert message in pretrainers.call(refusal, flags.format(unsharded[0]))
 
 
+@pytest.mark.exhaustive
 def test_with_tensor_parallelism_it_starts_from_other_weights_resumes_and_converts(
     unsharded, tmp_path
 ):

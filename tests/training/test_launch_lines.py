@@ -105,6 +105,16 @@ def test_empty_layers_beside_virtual_stages(pretrainers, tmp_path):
     assert_same_steps(padded, steps_of(pretrainers, f"{start} --num-layers 6"))
 
 
+@pytest.mark.exhaustive
+@pytest.mark.releases(since="0.16", reason="has a stage with multi-token prediction alone")
+def test_empty_layers_beside_multi_token_prediction(pretrainers, tmp_path):
+    mtp = "--mtp-num-layers 1 --position-embedding-type rope --untie-embeddings-and-output-weights"
+    steps_of(pretrainers, f"{mtp} --save {tmp_path} --save-interval 2")
+    start = f"{mtp} --load {tmp_path} --finetune"
+    stages = "--pipeline-model-parallel-size 2 --num-layers 4 --noop-layers 2,3"
+    assert_same_steps(steps_of(pretrainers, f"{start} {stages}"), steps_of(pretrainers, start))
+
+
 SPARSE = "--pipeline-model-parallel-size 1 --expert-model-parallel-size 2 --num-experts 16"
 RECIPES = {
     "llama3_8b": "--num-query-groups 2",

@@ -84,7 +84,10 @@ def without_empty_layers(args: Namespace, given: Given) -> None:
     real = sorted({*range(layers)} - given["noop_layers"])
     counts = [sum(i * stages // layers == stage for i in real) for stage in range(stages)]
     is_even = layers % stages == stages % ranks == 0
-    is_filled = all(counts) or stages > ranks  # a layout may have an empty virtual stage
+    # A layout may have an empty virtual stage, or a last stage that only predicts further tokens.
+    has_mtp_alone = bool(args.mtp_num_layers) and all(counts[:-1]) and not counts[-1]
+    needs_layout = stages > ranks or (has_mtp_alone and bool(compat.HAS_PIPELINE_LAYOUTS))
+    is_filled = all(counts) or needs_layout
     if not (is_even and is_filled) or len(real) + len(given["noop_layers"]) != layers:
         raise Refusal("They must count from 0 in equal stages, and leave each stage a layer.")
     if args.num_experts:
@@ -93,7 +96,7 @@ def without_empty_layers(args: Namespace, given: Given) -> None:
         raise Refusal("It would shift the pattern of the layers. Use --num-layer-list.")
     args.num_layers = len(real)
     args.num_layers_per_virtual_pipeline_stage = args.num_virtual_stages_per_pipeline_rank = None
-    if stages > ranks:
+    if needs_layout:
         decoder = "|".join("t" * count for count in counts)
         args.pipeline_model_parallel_layout = f"E{decoder}{'m' * (args.mtp_num_layers or 0)}L"
     elif stages > 1:

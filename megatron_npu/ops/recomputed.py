@@ -10,11 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.autograd.graph import saved_tensors_hooks
 
 
 def recomputed(function: Callable[..., Any], *inputs: Tensor | None) -> Any:
     """Return `function(*inputs)`: one tensor or a tuple. It must draw no random numbers."""
     return _Recomputed.apply(function, *inputs)
+
+
+def saving_in_place() -> saved_tensors_hooks:
+    """For a graph that is used at once, whose tensors an offloading layer must not take."""
+    return saved_tensors_hooks(Tensor.detach, lambda x: x)
 
 
 class _Recomputed(torch.autograd.Function):

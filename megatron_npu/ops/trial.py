@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from megatron_npu.backends import npu
 from megatron_npu.ops import usage
+from megatron_npu.ops.recomputed import saving_in_place
 from megatron_npu.ops.registry import OPERATOR_OF_KERNEL
 
 _TOLERANCE = 3e-2  # a few roundings of bf16, relative to the largest expected value
@@ -58,7 +59,7 @@ class Trial:
         with (
             _disable_current_modes(),
             torch.no_grad(),
-            torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x),  # no offloading
+            saving_in_place(),
             torch.autocast("npu", enabled=False),
             npu.surviving_refusals(),
         ):

@@ -6,10 +6,9 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.graph import saved_tensors_hooks
 
 from megatron_npu.ops.dispatch import accumulation_type
-from megatron_npu.ops.recomputed import recomputed
+from megatron_npu.ops.recomputed import recomputed, saving_in_place
 from megatron_npu.ops.sparse_attention.spec import Indexer, Spec
 
 NUMBERS_PER_BLOCK = 2**24
@@ -111,8 +110,7 @@ def indexer_loss(
         leaves = [
             _wide(x[at]).detach().requires_grad_() for x, at in zip(indexer, places, strict=True)
         ]
-        # This graph lives for one block, so an offloading layer must not take its tensors.
-        with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, lambda x: x):
+        with torch.enable_grad(), saving_in_place():
             seen, own_key = key[block.keys], leaves[1]
             if spec.sparse_loss:
                 chosen = _in_use(indices, block)

@@ -179,4 +179,5 @@ def given(schema, positional, keywords):
     named = [argument for argument in schema.arguments if argument.name in keywords]
     arguments = (*schema.arguments[:positional], *named)
     # Sparse attention's value, which we always pass, has become optional.
-    return [(a.name, "Tensor" if a.name == "value" else str(a.type)) for a in arguments]
+    excused = "value" if "npu_sparse_flash_attention" in schema.name else None
+    return [(a.name, "Tensor" if a.name == excused else str(a.type)) for a in arguments]

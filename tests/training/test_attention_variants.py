@@ -195,7 +195,7 @@ def test_layers_share_the_chosen_keys(pretrainers):
     ["selective", "full --recompute-method uniform --recompute-num-layers 1"],
     ids=["selective", "full"],
 )
-@pytest.mark.exhaustive
+@pytest.mark.variations("full")
 def test_a_recomputed_layer_shares_the_keys_of_its_own_micro_batch(pretrainers, kind):
     flags = f"{SPARSE} --num-layers 4 --dsa-indexer-topk-freq 2 --dsa-indexer-skip-topk-offset 1"
     flags += " --pipeline-model-parallel-size 2 --global-batch-size 8 --train-iters 2"

@@ -1,5 +1,6 @@
 """A job as Transformers trains it: its Llama with SDPA, and PyTorch's fused AdamW."""
 
+import math
 import time
 
 
@@ -20,6 +21,9 @@ def train(job):
     )
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config, attn_implementation="sdpa").train()
+    for name, weight in model.named_parameters():
+        if name.endswith(("o_proj.weight", "down_proj.weight")):  # as Megatron initializes them
+            weight.data /= math.sqrt(2 * job.layers)
     optimizer = torch.optim.AdamW(model.parameters(), job.lr, weight_decay=0.1, fused=True)
     history = {"loss": [], "seconds": []}
     for step in range(job.steps):

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from megatron_npu import compat
 from megatron_npu.checkpoints.formats import legacy, origin
 from megatron_npu.checkpoints.formats.detection import format_of
 from megatron_npu.checkpoints.formats.torch_dist import TRACKER, Reader, is_checkpoint, tracked
@@ -17,7 +18,7 @@ from megatron_npu.errors import CheckpointError, OptionError
 from megatron_npu.files import atomic_folder, files_in
 from megatron_npu.log import is_first_rank, notice
 from megatron_npu.settings import architecture
-from megatron_npu.settings.defaults import defaults
+from megatron_npu.settings.defaults import defaults, is_typed
 from megatron_npu.settings.options import get
 from megatron_npu.settings.resolve import pad_vocabulary
 
@@ -43,6 +44,24 @@ def latest_in(folder: str | None) -> dict[str, Any]:
 def is_from_hugging_face(folder: str | None) -> bool:
     """Whether a folder holds a Hugging Face model, or a checkpoint that descends from one."""
     return holds_model(folder) or bool(latest_in(folder).get(origin.ARGUMENT))
+
+
+def choose_layers_that_group_experts(args: Namespace) -> None:
+    """Take Transformer Engine's kind of layers for --moe-grouped-gemm, unless local ones are saved.
+
+    From 0.17 Megatron groups the experts in no others.
+    """
+    is_grouped = get(args, "num_experts") and get(args, "moe_grouped_gemm")
+    is_local = args.transformer_impl == "local" and not get(args, "use_legacy_models")
+    if compat.LOCAL_LAYERS_GROUP_EXPERTS or not (is_grouped and is_local):
+        return
+    folders = (get(args, name) for name in ("lora_load", "load", "pretrained_checkpoint"))
+    saved = next(filter(None, map(latest_in, folders)), {})
+    if saved.get("transformer_impl") == "local":
+        notice("This checkpoint has local layers, whose experts Megatron runs one by one.")
+    else:
+        notice("For grouped experts, --transformer-impl is transformer_engine, and not local.")
+        args.transformer_impl = "transformer_engine"
 
 
 def restore(args: Namespace, given: Mapping[str, Any], saved_args: Namespace, folder: Path) -> None:
@@ -83,7 +102,8 @@ def restore_from_hugging_face(args: Namespace, folder: Path) -> None:
     saved = arguments_in(folder)
     restore(args, dict(vars(args)), Namespace(**saved), folder)
     for name in ("attention_dropout", "hidden_dropout"):
-        _restore_unless_given(args, name, saved.get(name, 0.0))
+        if not is_typed(name):
+            _restore_unless_given(args, name, saved.get(name, 0.0))
 
 
 def adopt_vocabulary(args: Namespace, saved: Mapping[str, Any]) -> None:

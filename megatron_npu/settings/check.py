@@ -139,6 +139,9 @@ def is_interleaved(args: Namespace) -> bool:
 
 
 def _attention(args: Namespace) -> Problems:
+    heads, groups = get(args, "num_attention_heads"), get(args, "num_query_groups")
+    if get(args, "group_query_attention") and heads and groups and heads % groups:
+        yield OptionError(f"--num-query-groups {groups} must divide the {heads} attention heads.")
     if get(args, "use_partial_rope") and get(args, "rotary_percent") not in (None, 0.5, 1):
         yield OptionError("--use-partial-rope means --rotary-percent 0.5. Leave one out.")
     if get(args, "square_alibi_mask") and not get(args, "fill_neg_inf"):

@@ -10,7 +10,6 @@ from typing import Any
 from megatron_npu import backends, compat
 from megatron_npu.checkpoints import saved_arguments
 from megatron_npu.errors import raise_all
-from megatron_npu.log import notice
 from megatron_npu.patching import Patcher, overriding, shadowing
 from megatron_npu.settings import parser as our_parser
 from megatron_npu.settings.check import check
@@ -56,26 +55,11 @@ def add_tokenizer_args(original: Provider, parser: ArgumentParser) -> ArgumentPa
 
 def validate_args(original: Callable[..., Any], args: Namespace, *rest: Any, **kwargs: Any) -> Any:
     """Translate, check and resolve, and then let Megatron validate. No file need exist."""
-    _keep_the_experts_grouped(args)
+    saved_arguments.choose_layers_that_group_experts(args)
     raise_all([*translate(args), *check(args)])
     vars(args).update(resolve(args))
     with megatrons_validation("megatron.training.arguments", args, parallel=args):
         return original(args, *rest, **kwargs)
-
-
-def _keep_the_experts_grouped(args: Namespace) -> None:
-    """From 0.17 Megatron groups the experts only in the layers of Transformer Engine's kind."""
-    is_grouped = get(args, "num_experts") and get(args, "moe_grouped_gemm")
-    is_local = args.transformer_impl == "local" and not get(args, "use_legacy_models")
-    if compat.LOCAL_LAYERS_GROUP_EXPERTS or not (is_grouped and is_local):
-        return
-    folders = (get(args, name) for name in ("lora_load", "load", "pretrained_checkpoint"))
-    saved = next(filter(None, map(saved_arguments.latest_in, folders)), {})
-    if saved.get("transformer_impl") == "local":
-        notice("This checkpoint has local layers, whose experts Megatron runs one by one.")
-    else:
-        notice("For grouped experts, --transformer-impl is transformer_engine, and not local.")
-        args.transformer_impl = "transformer_engine"
 
 
 @contextmanager

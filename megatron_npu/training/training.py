@@ -30,8 +30,13 @@ from megatron_npu.training.models.dist_utils import provide
 
 
 def pretrain(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with availability.watching():
-        result = original(*args, **kwargs)
+    try:
+        with availability.watching():
+            result = original(*args, **kwargs)
+    except SystemExit as stop:
+        if not stop.code:  # as after --exit-interval or --exit-duration-in-mins
+            final_export.run(parsed_arguments())
+        raise
     final_export.run(parsed_arguments())
     return result
 

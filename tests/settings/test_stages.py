@@ -73,12 +73,13 @@ def test_all_problems_come_in_one_message(parse):
 
     args = parse(
         "--use-torch-fsdp2 --fp16 --fp8-param-gather --square-alibi-mask --num-layer-list 1,2 "
-        "--enable-optimizer-state-local-copy"
+        "--enable-optimizer-state-local-copy --group-query-attention --num-query-groups 3"
     )
     with pytest.raises(MegatronNpuError) as caught:
         validate_args(args)
     for words in ("with fp16", "fp8_param_gather", "--fill-neg-inf", "add up to", "local copy"):
         assert words in str(caught.value)
+    assert "--num-query-groups 3 must divide" in str(caught.value)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from megatron_npu.checkpoints import saved_arguments
 from tests.checkpoints import families
 from tests.checkpoints.families import (
     SETTINGS,
@@ -23,8 +24,9 @@ from tests.checkpoints.families import (
 )
 from tests.checkpoints.test_families import norm_of_the_gradients, with_tensors
 from tests.data import corpus
+from tests.harness.pretraining import printed_and_weights
 from tests.skips import needs_training, release_in
-from tests.training.runs import observe, under_each_script
+from tests.training.runs import RUN, observe, under_each_script
 from tests.training.scripts import STYLES
 from tests.training.test_converted_models import LORA, with_peft
 
@@ -117,6 +119,33 @@ def test_its_adapters_load_in_peft(pretrainers, data, tmp_path, family):
     assert abs(logits - our_logits(published(family))).max() > 0.05
     assert_logits(logits, with_peft(published(family), convert(tmp_path / "run", tmp_path / "a")))
     assert_logits(logits, reference(convert(tmp_path / "run", tmp_path / "merged", "--merge")))
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("kind", ["torch", "torch_dist"])
+@pytest.mark.variations("torch_dist")
+def test_an_adapter_resumes_although_a_stage_has_none(pretrainers, data, tmp_path, kind):
+    flags = f"{data[0]} --pretrained-checkpoint {published('deepseek_v3')} {LAYOUTS['PP']} --bf16"
+    flags += " --lora-target-modules shared_experts.linear_fc1 --use-distributed-optimizer"
+    flags += f" --load {tmp_path} --save {tmp_path} --save-interval 1 --ckpt-format {kind}"
+    whole = observe(pretrainers, f"{flags} --train-iters 3").logged()
+    assert observe(pretrainers, f"{flags} --train-iters 3 --ckpt-step 1").logged() == whole[1:]
+
+
+@pytest.mark.host
+def test_a_run_that_ends_early_exports_and_keeps_a_typed_default(pretrainers, data, tmp_path):
+    flags = f"{data[0]} --load {published('mistral')} --lr 0 --hidden-dropout 0.1 --train-iters 2"
+    flags += f" --exit-interval 1 --save {tmp_path} --save-interval 9 --enable-mg2hf-convert"
+    pretrainers.call(exits_well, flags)
+    assert_same_bits(tmp_path / "mg2hf_iteration1", published("mistral"))
+    saved = saved_arguments.latest_in(tmp_path)
+    assert (saved["hidden_dropout"], saved["attention_dropout"]) == (0.1, 0)
+
+
+def exits_well(flags):
+    with pytest.raises(SystemExit) as stop:
+        printed_and_weights(flags, small=RUN)
+    assert not stop.value.code
 
 
 def with_a_prediction_layer(family, folder, has_copies=True):

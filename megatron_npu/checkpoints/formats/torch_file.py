@@ -45,10 +45,10 @@ class Files:
         self.args: dict[str, Any] = vars(first.get("args") or argparse.Namespace())
         if "num_layers" not in self.args:
             raise CheckpointError(f"{folder} lacks the arguments that Megatron's training saves.")
-        if "language_model" in (first.get("model") or first["model0"]):
-            self.args["use_legacy_models"] = True  # before 0.8 there was no such flag
         self.version = first.get("checkpoint_version", 0)
         self.chunks = [key for key in first if re.fullmatch(r"model\d*", key)]
+        if "language_model" in first[self.chunks[0]]:
+            self.args["use_legacy_models"] = True  # before 0.8 there was no such flag
         kinds = ("tensor", "pipeline", "expert")
         self.layout = [self.args.get(f"{kind}_model_parallel_size", 1) for kind in kinds]
 

@@ -16,7 +16,7 @@ from megatron_npu.settings.options.hccl_groups import NEWER_NAMES, ONLY_IN_MINDS
 
 
 def initialize_model_parallel(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Build the groups, and log those that this rank is in."""
+    """Build the groups, also for optimizer instances, and log those that this rank is in."""
     result = original(*args, **kwargs)
     optimizer_instances.create_groups()
     groups = {
@@ -65,7 +65,7 @@ def patch_parallel_state(patcher: Patcher) -> None:
     patcher.wrap(
         f"{module}.initialize_model_parallel",
         initialize_model_parallel,
-        why="Log the groups that a rank is in",
+        why="Log the groups that a rank is in, and on 0.12 add the optimizer instances' groups",
     )
     patcher.wrap(
         f"{module}.destroy_model_parallel",

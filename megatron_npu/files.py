@@ -48,11 +48,12 @@ def atomic_folder(
     """
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = _partial_of(path)
+    is_there = path.is_dir()  # and perhaps a mount point, into which no file can be moved
+    scratch = _partial_of(path / "new" if is_there else path)
     try:
         (new := scratch / "new").mkdir(parents=True)
         yield new
-        if path.exists() and any(path.iterdir()):
+        if path.is_dir():
             _exchange(path, new, scratch / "old", is_replaced, marks)
         else:
             new.replace(path)
@@ -61,9 +62,18 @@ def atomic_folder(
 
 
 def files_in(folder: Path) -> list[Path]:
-    """Return the files in a folder and below it, relative to it. A link counts as a file."""
+    """Return the files in a folder and below it, relative to it, but for those being written.
+
+    A link counts as a file.
+    """
     paths = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
-    return sorted(path.relative_to(folder) for path in paths)
+    names = (path.relative_to(folder) for path in paths)
+    return sorted(name for name in names if not _PARTIAL.fullmatch(name.parts[0]))
+
+
+def is_empty(folder: Path) -> bool:
+    """Whether a folder holds nothing, or only what one of our writers has not finished."""
+    return all(_PARTIAL.fullmatch(path.name) for path in folder.iterdir())
 
 
 def _exchange(

@@ -4,8 +4,10 @@ import functools
 import logging
 import os
 import sys
+from collections.abc import Sequence
 
 logger = logging.getLogger("megatron_npu")
+_SHOWN = 5
 
 
 def is_first_rank() -> bool:
@@ -20,11 +22,22 @@ def from_this_rank(message: str) -> None:
     print(f"megatron_npu: {message}", file=sys.stderr, flush=True)
 
 
-@functools.cache
-def notice(message: str) -> None:
+def warn(message: str) -> None:
     # A warning, because that is the lowest level that shows when logging is not configured.
     if is_first_rank():
         logger.warning("megatron_npu: %s", message)
+
+
+@functools.cache
+def notice(message: str) -> None:
+    """Warn only once in a process."""
+    warn(message)
+
+
+def first_few(names: Sequence[object]) -> str:
+    """List up to five names, and count the rest."""
+    more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
+    return ", ".join(map(str, names[:_SHOWN])) + more
 
 
 def size_text(size: float) -> str:

@@ -28,8 +28,8 @@ from torch.distributed import ProcessGroup
 from megatron_npu import compat
 from megatron_npu.errors import OptionError, UnsupportedError
 from megatron_npu.features.clipping import choose_clipping
-from megatron_npu.layers.global_groups import GlobalGroups
-from megatron_npu.layers.grid import Grid
+from megatron_npu.features.mixed_layout.global_groups import GlobalGroups
+from megatron_npu.features.mixed_layout.grid import Grid
 from megatron_npu.layers.packed_seq_params import read_unpacked
 from megatron_npu.ops.packing import held_rows
 from megatron_npu.settings.options.sections import suggestion

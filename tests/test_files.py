@@ -41,3 +41,16 @@ def test_a_folder_that_cannot_be_exchanged_stays_as_it_was(tmp_path):
     ):
         write_files(new, {"added": "", "same": "", "in the way/file": ""})
     assert {path.name: path.read_text() for path in (tmp_path / "a").iterdir()} == before
+
+
+def test_an_existing_folder_is_filled_from_within(tmp_path):
+    """It may be a mount point, which can be neither replaced nor reached by a rename."""
+    (folder := tmp_path / "b").mkdir()
+    python(KILLED, tmp_path)
+    assert len(list(folder.iterdir())) == 1
+    assert files.is_empty(folder)
+    inode = folder.stat().st_ino
+    with files.atomic_folder(folder) as new:
+        assert new.is_relative_to(folder)
+        write_files(new, {"model": ""})
+    assert (folder.stat().st_ino, list(folder.iterdir())) == (inode, [folder / "model"])

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from megatron_npu import compat
+from megatron_npu.errors import OptionError
 from megatron_npu.features import optimizer_instances, param_gather
 from megatron_npu.ops import delayed, main_grad
 from megatron_npu.patching import Patcher, shadowing
@@ -89,7 +90,7 @@ def start_param_sync(
 ) -> None:
     """Start to all-gather the parameters: all, or only the "dense" or the "moe" ones."""
     if dense_or_moe_group not in (None, "dense", "moe"):
-        raise ValueError(
+        raise OptionError(
             f"dense_or_moe_group is 'dense', 'moe' or None, not {dense_or_moe_group!r}."
         )
     with param_gather.only(dense_or_moe_group):

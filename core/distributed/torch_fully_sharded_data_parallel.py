@@ -25,7 +25,7 @@ from megatron_npu.ops import flat
 from megatron_npu.patching import Patcher, overrides
 from megatron_npu.settings import options
 from megatron_npu.settings.exclusions import FSDP_WRAPPER
-from megatron_npu.stubs.multi_tensor import multi_tensor_l2norm
+from megatron_npu.stubs.multi_tensor import local_norm
 
 if TYPE_CHECKING:
     from megatron.core.distributed import DistributedDataParallelConfig
@@ -90,8 +90,7 @@ class TorchFullyShardedDataParallel(distributed.TorchFullyShardedDataParallel):
 
     def _check_gradients(self) -> None:
         """End the run before a step if a gradient is not finite, as Megatron's DDP does."""
-        grads = [flat.local(param.grad) for param in self.parameters() if param.grad is not None]
-        norm = multi_tensor_l2norm(0, torch.empty(0, device="cuda"), [grads], False)[0]
+        norm = local_norm(param.grad for param in self.parameters() if param.grad is not None)
         for is_bad, what in ((torch.isnan, "NaN"), (torch.isinf, "infinite")):
             validate = get_rerun_state_machine().validate_result
             validate(norm, is_bad, message=f"a gradient under FSDP is {what}", fatal=True)

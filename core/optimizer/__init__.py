@@ -12,13 +12,18 @@ from megatron.core.utils import get_model_config
 from megatron_npu.core.distributed.torch_fully_sharded_data_parallel import (
     TorchFullyShardedDataParallel,
 )
-from megatron_npu.core.optimizer import clip_grads, distrib_optimizer, optimizer, qk_clip
+from megatron_npu.core.optimizer import (
+    clip_grads,
+    distrib_optimizer,
+    optimizer,
+    optimizer_config,
+    qk_clip,
+)
 from megatron_npu.features import clipping, optimizer_instances
 from megatron_npu.features.fsdp import sharded
 from megatron_npu.features.offload.choice import choose_adam
 from megatron_npu.ops import usage
-from megatron_npu.patching import Patcher, overriding, shadowing
-from megatron_npu.releases import Releases
+from megatron_npu.patching import Patcher, overriding
 from megatron_npu.settings import options
 from megatron_npu.stubs.adam import MAIN_COPY, FusedAdam
 
@@ -78,13 +83,6 @@ def _show_shards_as_main_weights(member: DistributedOptimizer) -> None:
         vars(param)["main_param"] = shard
 
 
-def check_config(original: Callable[[Any], None], self: OptimizerConfig) -> None:
-    """Megatron looks for Transformer Engine's Adam, unless the optimizer is on the host."""
-    is_skipped = self.use_precision_aware_optimizer or self.optimizer_cpu_offload
-    with shadowing(self, optimizer_cpu_offload=is_skipped):
-        original(self)
-
-
 def patch_optimizer(patcher: Patcher) -> None:
     """Run Megatron's optimizers on our Adam and our rules for clipping."""
     package = "megatron.core.optimizer"
@@ -94,16 +92,7 @@ def patch_optimizer(patcher: Patcher) -> None:
         if_used={"USING_PYTORCH_OPTIMIZER": False},
         why="Fused AdamW without apex",
     )
-    for method, releases in (
-        ("__post_init__", Releases(before="0.21")),
-        ("validate", Releases(since="0.21")),
-    ):
-        patcher.wrap(
-            f"{package}.optimizer_config.OptimizerConfig.{method}",
-            check_config,
-            why="The precision-aware optimizer runs on our Adam",
-            releases=releases,
-        )
+    optimizer_config.patch(patcher)
     optimizer.patch(patcher)
     distrib_optimizer.patch(patcher)
     clip_grads.patch(patcher)

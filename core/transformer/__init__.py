@@ -3,6 +3,7 @@
 from megatron_npu.core.transformer import (
     attention,
     dot_product_attention,
+    mla_qk_norm_config,
     mlp,
     module,
     multi_latent_attention,
@@ -22,6 +23,7 @@ def patch_transformer(patcher: Patcher) -> None:
     attention.patch(patcher)
     dot_product_attention.patch(patcher)
     multi_latent_attention.patch(patcher)
+    mla_qk_norm_config.patch(patcher)
     absorbed_mla.patch(patcher)
     dsa.patch(patcher)
     multi_token_prediction.patch(patcher)

@@ -62,7 +62,7 @@ def patch(patcher: Patcher) -> None:
     patcher.wrap(
         "megatron.core.transformer.module.Float16Module.__init__",
         float16_init,
-        why="ae_float32 keeps an autoencoder and its inputs in fp32",
+        why="The routers' biases stay in fp32, and on request so do norms and an autoencoder",
     )
     patcher.wrap(
         "megatron.core.transformer.module.MegatronModule.__init__",

@@ -8,14 +8,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
-from megatron.core.transformer.identity_op import IdentityOp
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from megatron_npu import compat
 from megatron_npu.core.extensions import transformer_engine
 from megatron_npu.errors import UnsupportedError
-from megatron_npu.patching import Patcher, shadowing
+from megatron_npu.patching import Patcher
 from megatron_npu.releases import Releases
 
 if TYPE_CHECKING:
@@ -77,16 +76,6 @@ def _add_other_ranks(first_channel: int, group: ProcessGroup, grad: Tensor) -> T
     return grad
 
 
-def resolve_norms(original: Callable[..., dict[str, Any]], self: Any) -> dict[str, Any]:
-    """Choose the classes of MLA's norms, and under `mla_plain_query` give the queries none."""
-    if self.has_q_lora or not self.config.mla_plain_query:
-        return original(self)
-    with shadowing(self, has_q_lora=True):
-        classes = original(self)
-    projection = self.submodules.linear_q_proj or self.linear_impl
-    return classes | {"linear_q_proj": projection, "q_layernorm": IdentityOp}
-
-
 def patch(patcher: Patcher) -> None:
     module = "megatron.core.transformer.multi_latent_attention"
     patcher.supply(
@@ -103,10 +92,4 @@ def patch(patcher: Patcher) -> None:
         f"{module}.MLASelfAttention.get_query_key_value_tensors",
         get_query_key_value_tensors,
         why="The rotary key's gradient sums all ranks' heads, and RoPE heeds a packing's padding",
-    )
-    patcher.wrap(
-        "megatron.core.transformer.mla_qk_norm_config.QKNormConfigResolver.resolve",
-        resolve_norms,
-        why="--mla-plain-query",
-        releases=Releases(since="0.19"),
     )

@@ -8,7 +8,7 @@ from typing import Any
 
 from megatron.core.transformer.transformer_config import TransformerConfig
 
-from megatron_npu.patching import Patcher
+from megatron_npu.patching import Patcher, shadowing
 from megatron_npu.patching.patcher import wrapped
 from megatron_npu.settings import options
 from megatron_npu.settings.config import check_config
@@ -23,9 +23,8 @@ def post_init(original: Callable[[Any], None], self: TransformerConfig) -> None:
     if self.multi_latent_attention and self.apply_rope_fusion:
         self.apply_rope_fusion = None  # ours is fused then, and old releases refuse True
     # Our permutation is fused whether asked or not, and Megatron would look for TE's.
-    asked, self.moe_permute_fusion = self.moe_permute_fusion, False
-    original(self)
-    self.moe_permute_fusion = asked
+    with shadowing(self, moe_permute_fusion=False):
+        original(self)
 
 
 def _option_fields() -> dict[str, dataclasses.Field[Any]]:

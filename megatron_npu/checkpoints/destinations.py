@@ -7,8 +7,8 @@ from pathlib import Path
 
 from megatron_npu.checkpoints.formats.torch_dist import TRACKER, iterations_in
 from megatron_npu.errors import OptionError
-from megatron_npu.files import atomic_folder, files_in
-from megatron_npu.log import notice
+from megatron_npu.files import atomic_folder, files_in, is_empty
+from megatron_npu.log import first_few, notice
 
 _MARKS_OF_A_MODEL = ("config.json", "adapter_config.json", TRACKER)
 _TOKENIZER = (
@@ -27,7 +27,7 @@ _OURS = re.compile(
 
 def check(path: Path, inputs: list[Path], overwrite: bool) -> None:
     """Refuse to write into anything but an empty folder or, with `overwrite`, a converted model."""
-    if not path.exists() or (path.is_dir() and not any(path.iterdir())):
+    if not path.exists() or (path.is_dir() and is_empty(path)):
         return
     if not overwrite:
         raise OptionError(f"{path} exists. Choose another destination, or pass --overwrite.")
@@ -56,14 +56,9 @@ def writing(path: Path) -> Iterator[Path]:
     with atomic_folder(path, _is_ours, _MARKS_OF_A_MODEL) as folder:
         yield folder
     if kept := [name for name in before if not _is_ours(name)]:
-        notice(f"{path} keeps these files of yours: {_listing(kept)}.")
+        notice(f"{path} keeps these files of yours: {first_few(kept)}.")
     if deleted := [name for name in before if not (path / name).exists()]:
-        notice(f"These files of the earlier model in {path} are deleted: {_listing(deleted)}.")
-
-
-def _listing(names: list[Path]) -> str:
-    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
-    return ", ".join(map(str, names[:5])) + more
+        notice(f"These files of the earlier model in {path} are deleted: {first_few(deleted)}.")
 
 
 def _is_ours(name: Path) -> bool:

@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from megatron_npu.checkpoints.formats import legacy, origin
-from megatron_npu.checkpoints.layer_keys import is_moe_layer
 from megatron_npu.errors import CheckpointError
 from megatron_npu.log import notice
 from megatron_npu.settings import architecture
-from megatron_npu.settings.architecture import Architecture
+from megatron_npu.settings.architecture import Architecture, moe_layers
 from megatron_npu.settings.options import get
 
 # If one of these is off or smaller in the run, some of the checkpoint's weights have no place.
@@ -80,7 +79,7 @@ def _model(args: Mapping[str, Any]) -> Architecture:
     if model["valid_vocab_size"] is None:  # until the tokenizer is built
         del model["valid_vocab_size"]
     if model["num_experts"]:
-        model["moe_layer_freq"] = [int(is_moe_layer(model, n)) for n in range(model["num_layers"])]
+        model["moe_layer_freq"] = moe_layers(model)
         if all(model["moe_layer_freq"]):
             del model["ffn_hidden_size"]
     return model

@@ -55,7 +55,7 @@ def explaining_damage(folder: str | Path) -> Iterator[None]:
 
 def _refuse_damaged_files(folder: Path) -> None:
     if format_of(folder) == "torch":
-        for path in folder.glob(f"mp_rank_*/{torch_file.NAME}"):
+        for path in folder.glob(f"mp_rank_*/{torch_file.RANK_FILE}"):
             torch_file.read(path)
     elif any(folder.glob("*.distcp")) and (problems := cut_files(folder)):
         more = f", and {len(problems) - 1} more files are damaged" if len(problems) > 1 else ""

@@ -4,6 +4,7 @@ import collections
 import functools
 import itertools
 import re
+from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -14,10 +15,13 @@ from megatron_npu.checkpoints.formats import legacy
 from megatron_npu.checkpoints.formats.adapter import Adapter
 from megatron_npu.checkpoints.formats.torch_file import Files
 from megatron_npu.errors import CheckpointError
+from megatron_npu.settings import variants
+from megatron_npu.settings.architecture import has_gates
 
 # The tensors that tensor parallelism splits. Every rank has a copy of the others.
 _BY_ROWS = re.compile(
     r"(linear_qkv|linear_fc1)\.(weight|bias)\d*$|(word_embeddings|output_layer)\.weight$"
+    r"|softmax_offset$"
 )
 _BY_COLUMNS = re.compile(r"(linear_proj|linear_fc2)\.weight\d*$")
 # These match the number of the layer, and of the expert, in a tensor's name.
@@ -60,10 +64,6 @@ def joined(
     return tensors, args
 
 
-def has_gates(args: Mapping[str, Any]) -> bool:
-    return any(args.get(name) for name in ("swiglu", "geglu", "quick_geglu"))
-
-
 def joined_adapter(files: Files) -> dict[str, Lazy]:
     """Return an adapter's whole matrices, with each expert's under a sequential expert's name."""
     _refuse_what_cannot_be_joined(files, files.args)
@@ -90,17 +90,29 @@ def _one_per_expert(tensors: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
             yield name, tensor
 
 
-def _refuse_what_cannot_be_joined(files: Files, args: dict[str, Any]) -> None:
+def obstacle_in(args: Mapping[str, Any]) -> str | None:
+    """Name what keeps a run's torch or torch_dcp checkpoints from being joined, if anything."""
     ranks = args.get("tensor_model_parallel_size", 1)
+    if args.get("multi_latent_attention") and ranks > 1:
+        return "MLA under tensor parallelism"
+    own_size = args.get("num_experts") and args.get("expert_tensor_parallel_size")
+    if own_size and own_size != ranks and args.get("ckpt_format") != "torch_dcp":
+        return "experts with a tensor size of their own"
+    if args.get("lora_target_modules"):  # such files hold only the adapters
+        return None
+    if variants.of(Namespace(**args)) == variants.LINEAR:
+        return "gated delta nets"
+    return "MTP layers" if args.get("mtp_num_layers") else None
+
+
+def _refuse_what_cannot_be_joined(files: Files, args: dict[str, Any]) -> None:
+    obstacle = obstacle_in(args)
     if files.version < 2:
         obstacle = "the attention layout of a Megatron from before 2021"
-    elif args.get("multi_latent_attention") and ranks > 1:
-        obstacle = "MLA under tensor parallelism"
-    elif args.get("num_experts") and args.get("expert_tensor_parallel_size") not in (None, ranks):
-        obstacle = "experts with a tensor size of their own"
-    else:
-        return
-    raise CheckpointError(f"{files.folder} has {obstacle}. Load it in Megatron, and save it anew.")
+    if obstacle:
+        raise CheckpointError(
+            f"{files.folder} has {obstacle}. Load it in Megatron, and save it anew as torch_dist."
+        )
 
 
 def _shards(files: Files) -> dict[str, list[Tensor]]:

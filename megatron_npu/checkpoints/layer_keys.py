@@ -30,13 +30,3 @@ def place_of_layer(args: Mapping[str, Any], layer: int) -> LayerPlace:
     if has_dense_layers or args.get("linear_attention_freq") not in (None, 1):
         return LayerPlace(f"decoder.layers.{layer}.", (), ())
     return LayerPlace("decoder.layers.", (layer,), (args["num_layers"],))
-
-
-def is_moe_layer(args: Mapping[str, Any], layer: int) -> bool:
-    """Whether a layer has experts. `moe_layer_freq` is a period, or has a 1 for each MoE layer."""
-    if not args.get("num_experts"):
-        return False
-    frequency = args.get("moe_layer_freq", 1)
-    if isinstance(frequency, int):
-        return layer % frequency == 0
-    return bool(frequency[layer])

@@ -8,8 +8,8 @@ from typing import Any
 
 from megatron_npu.checkpoints.formats.detection import RANK_FILE, format_of
 from megatron_npu.checkpoints.formats.torch_dist import (
-    TRACKER,
     how_to_track,
+    is_tracked,
     iteration_of,
     iterations_in,
     tracked,
@@ -48,7 +48,7 @@ def check(args: Namespace, saved: Mapping[str, Any], has_weights: bool) -> None:
 
 
 def _latest(folder: str | None, step: int | None = None) -> int:
-    if not (folder and Path(folder, TRACKER).is_file()):
+    if not (folder and is_tracked(folder)):
         return 0
     return iteration_of(tracked(Path(folder), step)) or 0
 
@@ -56,7 +56,7 @@ def _latest(folder: str | None, step: int | None = None) -> int:
 def _refuse_a_lost_tracker(folder: Path) -> None:
     """A run that was killed in its first save leaves one incomplete iteration, and no tracker."""
     iterations = iterations_in(folder)
-    if not iterations or (folder / TRACKER).exists():
+    if not iterations or is_tracked(folder):
         return
     if len(iterations) > 1 or _is_complete(folder / f"iter_{iterations[0]:07}"):
         raise CheckpointError(

@@ -15,9 +15,10 @@ from megatron_npu.checkpoints.formats.detection import format_of
 from megatron_npu.checkpoints.formats.stored import MLP_NORM_KEYS, Index
 from megatron_npu.checkpoints.formats.torch_dist import Reader, Writer
 from megatron_npu.checkpoints.formats.torch_file import Files
-from megatron_npu.checkpoints.joining import Lazy, has_gates, join, joined, joined_adapter
+from megatron_npu.checkpoints.joining import Lazy, join, joined, joined_adapter, obstacle_in
 from megatron_npu.checkpoints.layer_keys import place_of_layer
 from megatron_npu.errors import CheckpointError
+from megatron_npu.settings.architecture import has_gates
 
 _LAYER = re.compile(r"decoder\.layers\.(\d+)\.(.*)")
 # An expert's weights, as sequential experts and as grouped experts name them.
@@ -72,10 +73,8 @@ def repack_torch_dcp(source: Reader, destination: Path) -> None:
         parts = [source.read(key) for _, key in sorted(shards[name].items())]
         return parts[0] if len(parts) == 1 else join(name, parts, has_gates(source.args))
 
-    if source.args.get("multi_latent_attention") and any(len(keys) > 1 for keys in shards.values()):
-        raise CheckpointError(
-            f"{source.folder} has MLA under tensor parallelism, which does not convert."
-        )
+    if obstacle := obstacle_in(source.args):
+        raise CheckpointError(f"{source.folder} has {obstacle}, which does not convert.")
     repack({name: functools.partial(whole, name) for name in shards}, source.args, destination)
 
 

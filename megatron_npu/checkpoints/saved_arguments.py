@@ -1,7 +1,5 @@
 """The `args` in a checkpoint: restore those that define the model, or refuse a run that differs."""
 
-import filecmp
-import shutil
 from argparse import Namespace
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,13 +8,11 @@ from typing import Any
 from megatron_npu import compat
 from megatron_npu.checkpoints.formats import legacy, origin
 from megatron_npu.checkpoints.formats.detection import format_of
-from megatron_npu.checkpoints.formats.torch_dist import TRACKER, Reader, is_checkpoint, tracked
+from megatron_npu.checkpoints.formats.torch_dist import Reader, is_tracked, tracked
 from megatron_npu.checkpoints.formats.torch_file import Files
 from megatron_npu.checkpoints.huggingface.reader import arguments_in, has_config, holds_model
-from megatron_npu.data.tokenizer import load_tokenizer
-from megatron_npu.errors import CheckpointError, OptionError
-from megatron_npu.files import atomic_folder, files_in
-from megatron_npu.log import is_first_rank, notice
+from megatron_npu.errors import CheckpointError
+from megatron_npu.log import notice
 from megatron_npu.settings import architecture
 from megatron_npu.settings.defaults import defaults, is_typed
 from megatron_npu.settings.options import get
@@ -37,8 +33,7 @@ def read(folder: Path | None) -> dict[str, Any]:
 
 def latest_in(folder: str | None) -> dict[str, Any]:
     """Return the arguments of a run's newest checkpoint, if the folder has one."""
-    is_a_run = folder and Path(folder, TRACKER).is_file()
-    return read(tracked(Path(str(folder)))) if is_a_run else {}
+    return read(tracked(Path(str(folder)))) if is_tracked(folder) else {}
 
 
 def is_from_hugging_face(folder: str | None) -> bool:
@@ -129,29 +124,6 @@ def _restore_unless_given(args: Namespace, name: str, value: Any) -> None:
             notice(f"the checkpoint has {name}={value}, which this Megatron lacks.")
     elif getattr(args, name) == defaults.get(name):
         setattr(args, name, value)
-
-
-def carry_tokenizer(args: Namespace) -> None:
-    """Copy the tokenizer that a loaded checkpoint holds to --save, so that it travels on."""
-    source = Path(get(args, "tokenizer_name_or_path") or "")
-    destination = Path(args.save or "", origin.TOKENIZER)
-    is_a_models = source.name and holds_model(source)
-    if is_a_models and args.save and is_first_rank() and not destination.exists():
-        with atomic_folder(destination) as copy:
-            load_tokenizer(args).save_pretrained(copy)
-    if not (source.name == origin.TOKENIZER and is_checkpoint(source.parent) and args.save):
-        return
-    names = files_in(source)
-    missing = [name for name in names if not (destination / name).exists()]
-    for name in set(names) - set(missing):
-        if not filecmp.cmp(source / name, destination / name, shallow=False):
-            raise OptionError(
-                f"{destination / name} is not that of this run's tokenizer, {source}, and an "
-                f"export would take it. Move {destination} away, or name another --save."
-            )
-    if missing and is_first_rank():
-        with atomic_folder(destination) as copy:
-            shutil.copytree(source, copy, dirs_exist_ok=True)
 
 
 def refuse_what_upstream_ignored(saved_args: Namespace | None, args: Namespace) -> None:

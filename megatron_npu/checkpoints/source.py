@@ -16,6 +16,7 @@ from megatron_npu.checkpoints.formats.torch_dist import (
     TRACKER,
     how_to_track,
     is_checkpoint,
+    is_tracked,
     iteration_of,
     read_metadata,
     tracked,
@@ -90,19 +91,19 @@ def locate(args: Namespace) -> None:
     random weights. This also refuses a tracker that makes no sense.
     """
     name = (
-        "load" if _is_tracked(args.load) or _is_an_iteration(args.load) else "pretrained_checkpoint"
+        "load" if is_tracked(args.load) or _is_an_iteration(args.load) else "pretrained_checkpoint"
     )
     if not (given := get(args, name)):
         return
     folder = Path(given).absolute()
-    if _is_an_iteration(given) and _is_tracked(str(folder.parent)):
+    if _is_an_iteration(given) and is_tracked(str(folder.parent)):
         latest, step = tracked(folder.parent), iteration_of(folder)
         if args.ckpt_step and args.ckpt_step != step:
             raise OptionError(f"--ckpt-step {args.ckpt_step} contradicts {given}. Leave it out.")
         if folder == latest or (step and latest.name != "release"):
             setattr(args, name, str(folder.parent))
             args.ckpt_step = None if folder == latest else step
-    elif _is_tracked(given) and not (named := tracked(folder, args.ckpt_step)).exists():
+    elif is_tracked(given) and not (named := tracked(folder, args.ckpt_step)).exists():
         may_be_elsewhere = get(args, "non_persistent_ckpt_type") or get(args, "no_shared_storage")
         if not may_be_elsewhere:
             remedy = "Correct --ckpt-step." if args.ckpt_step else how_to_track(folder)
@@ -125,7 +126,7 @@ def _refuse_what_cannot_load(args: Namespace, candidates: Candidates) -> None:
 
 
 def _refuse_a_lone_iteration(folder: str | None) -> None:
-    if _is_an_iteration(folder) and not _is_tracked(folder):
+    if _is_an_iteration(folder) and not is_tracked(folder):
         raise CheckpointError(
             f"{folder} is one iteration's folder, and no tracker beside it leads there. Put it in "
             f"a folder as iter_NNNNNNN, write that number into {TRACKER} next to it, and load that "
@@ -143,7 +144,7 @@ def _refuse_to_save_into_a_model(folder: str | None) -> None:
 
 def _hugging_face_folder(args: Namespace) -> Path | None:
     """Return the folder to start from, if it is one in which Megatron would find no checkpoint."""
-    named = () if _is_tracked(args.load) else (args.load, args.pretrained_checkpoint)
+    named = () if is_tracked(args.load) else (args.load, args.pretrained_checkpoint)
     if folder := next(filter(holds_model, named), None):
         if args.ckpt_step:
             raise OptionError(f"{folder} has no iterations. Leave --ckpt-step out.")
@@ -151,12 +152,8 @@ def _hugging_face_folder(args: Namespace) -> Path | None:
     return None
 
 
-def _is_tracked(folder: str | None) -> bool:
-    return bool(folder) and Path(str(folder), TRACKER).exists()
-
-
 def _megatrons_choice(args: Namespace, candidates: Candidates) -> Source:
-    can_resume = _is_tracked(args.load)
+    can_resume = is_tracked(args.load)
     if not (root := args.load if can_resume else args.pretrained_checkpoint):
         return Source()
     if "://" not in root and not Path(root).exists():
@@ -221,7 +218,7 @@ def _base_and_adapter(args: Namespace, lora: Lora) -> Source:
     args.pretrained_checkpoint = None
     locate(args)
     _refuse_a_lone_iteration(args.load)
-    if lora.folder and not _is_tracked(args.load):
+    if lora.folder and not is_tracked(args.load):
         remedy = how_to_track(Path(lora.folder))
         raise CheckpointError(f"--lora-load {lora.folder} has no tracker. {remedy}")
     if not base and (args.save or given):
@@ -230,7 +227,7 @@ def _base_and_adapter(args: Namespace, lora: Lora) -> Source:
     resumes_its_save = (
         lora.adapter and args.save and Path(args.save).resolve() == Path(args.load).resolve()
     )
-    if _is_tracked(args.save) and not resumes_its_save:
+    if is_tracked(args.save) and not resumes_its_save:
         raise OptionError(
             f"--save {args.save} already holds checkpoints. To resume them, pass --load "
             f"{args.save} --pretrained-checkpoint {base}. Otherwise name a new folder."
@@ -245,7 +242,7 @@ def _base(path: Path, args: Namespace, adapter: Adapter | None) -> Source:
             "`megatron-npu convert --merge`."
         )
     step = None
-    if not _is_tracked(args.load):  # with no adapter to resume, --ckpt-step is for the base
+    if not is_tracked(args.load):  # with no adapter to resume, --ckpt-step is for the base
         step, args.ckpt_step = args.ckpt_step, None
     folder = tracked(path, step)
     is_legacy = get(args, "use_legacy_models") and format_of(folder) == "torch"

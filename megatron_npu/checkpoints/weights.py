@@ -57,7 +57,7 @@ def load_file(
     """From this rank's file of a torch-format checkpoint, saved under the run's own layout."""
     checkpointing = importlib.import_module("megatron.training.checkpointing")
     own = Path(checkpointing.get_checkpoint_name("", 0)).parent.name
-    state = torch_file.read(folder / own / torch_file.NAME)
+    state = torch_file.read(folder / own / torch_file.RANK_FILE)
     refuse_what_upstream_ignored(state.get("args"), options.parsed_arguments())
     saved = legacy.tensors_in(state.get("model" if chunk is None else f"model{chunk}", {}))
     ours = legacy.tensors_in(model.state_dict_for_save_checkpoint())

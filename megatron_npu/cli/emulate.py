@@ -4,7 +4,7 @@ import argparse
 import re
 import sys
 
-from megatron_npu.cli.values import memory_size
+from megatron_npu.cli.values import after_dashes, memory_size
 from megatron_npu.emulator.environment import CANN_VERSIONS, emulator_environment
 from megatron_npu.emulator.launch import replace_process, run_for_races
 from megatron_npu.errors import OptionError
@@ -53,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    command = args.command[1:] if args.command[:1] == ["--"] else args.command
+    command = after_dashes(args.command)
     if not command:
         raise OptionError("Name a command: megatron-npu emulate -- python train.py")
     environment = emulator_environment(args.memory, args.report, args.memory_error, args.cann)

@@ -2,6 +2,7 @@
 
 import argparse
 
+from megatron_npu.cli.values import after_dashes
 from megatron_npu.emulator.launch import replace_process
 from megatron_npu.errors import OptionError
 from megatron_npu.hosts import host_environment
@@ -14,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    command = args.command[1:] if args.command[:1] == ["--"] else args.command
+    command = after_dashes(args.command)
     if not command:
         raise OptionError("Name a command: megatron-npu host -- megatron sft ARGS")
     replace_process(command, host_environment())

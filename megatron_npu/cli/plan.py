@@ -100,7 +100,8 @@ def _add_choices(parser: argparse.ArgumentParser) -> None:
     add(
         "--recompute-method",
         choices=("uniform", "block"),
-        help="recompute all layers (uniform), or the first few of each stage (block)",
+        help="recompute all layers (uniform), or the first few of each stage (block); "
+        "without --recompute-num-layers the search chooses how many, from none to all",
     )
     add(
         "--recompute-num-layers",

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from megatron_npu import exec_adaptation
 from megatron_npu.backends.chips import ALIASES, CHIPS, Chip, chip_of
-from megatron_npu.cli.values import flag_type, memory_size, positive
+from megatron_npu.cli.values import after_dashes, flag_type, memory_size, positive
 from megatron_npu.emulator.environment import emulator_environment, is_plain_emulator
 from megatron_npu.emulator.launch import replace_process
 from megatron_npu.log import size_text
@@ -92,7 +92,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     request = Request(
-        flags=tuple(args.flags[1:] if args.flags[:1] == ["--"] else args.flags),
+        flags=tuple(after_dashes(args.flags)),
         devices=args.devices,
         chip=_chip_of_the_cluster(args),
         routing_skew=args.routing_skew,

@@ -37,3 +37,8 @@ def memory_size(text: str) -> int:
         if 2**22 <= size <= 2**40:
             return int(size)
     raise argparse.ArgumentTypeError(f"give a size from 4MiB to 1TiB, such as 2GiB, not {text!r}")
+
+
+def after_dashes(words: list[str]) -> list[str]:
+    """Return the rest of a command line without the `--` that argparse leaves before it."""
+    return words[1:] if words[:1] == ["--"] else words

@@ -15,6 +15,7 @@ import numpy
 from numpy.lib.format import open_memmap
 from numpy.typing import NDArray
 
+from megatron_npu import compat
 from megatron_npu.data.node_builders import is_builder
 from megatron_npu.errors import DataError
 from megatron_npu.files import atomic_write
@@ -72,7 +73,7 @@ def _checked(
     faults: Callable[..., dict[str, Any]],
 ) -> Indices:
     """Check the cached files, call `build`, and refuse its indices if `faults` finds one."""
-    if getattr(dataset.config, "fast_cache_load", False):  # the user asks for no look at the disk
+    if compat.newer_attribute(dataset.config, "fast_cache_load"):  # asks for no look at the disk
         return build(dataset)
     files = f"{dataset.unique_description_hash}-*"
 

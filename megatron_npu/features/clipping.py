@@ -17,11 +17,11 @@ from torch import Tensor
 
 from megatron_npu import compat
 from megatron_npu.errors import CheckpointError, OptionError, UnsupportedError
-from megatron_npu.log import is_first_rank, logger, notice
+from megatron_npu.log import notice, warn
 from megatron_npu.ops import flat
 from megatron_npu.settings import options
 from megatron_npu.settings.exclusions import OUR_CLIPPING
-from megatron_npu.stubs.multi_tensor import multi_tensor_l2norm
+from megatron_npu.stubs.multi_tensor import local_norm
 
 if TYPE_CHECKING:
     from megatron.core.optimizer import ChainedOptimizer, MegatronOptimizer
@@ -58,7 +58,7 @@ class AdaptiveClipping:
     def __call__(self, optimizer: ChainedOptimizer, norm_on_device: Tensor) -> Clip:
         norm, groups = norm_on_device.item(), optimizer.param_groups
         if not math.isfinite(norm):
-            _warn(f"The gradient norm is {norm}, so this step is skipped.")
+            warn(f"The gradient norm is {norm}, so this step is skipped.")
             return Clip(None, norm)
         saved = groups[0].get(STATISTICS) if groups else None
         if saved is None:
@@ -68,7 +68,7 @@ class AdaptiveClipping:
             threshold = mean + 3 * math.sqrt(variance)
             alarm = mean + 5 * math.sqrt(variance)
             if norm > max(alarm, 5.0):
-                _warn(f"The gradient norm {norm:.4g} is a spike. It is clipped to {threshold:.4g}.")
+                warn(f"The gradient norm {norm:.4g} is a spike. It is clipped to {threshold:.4g}.")
             if norm > threshold:
                 factor = threshold / (norm + 1e-6 * threshold)
                 return Clip(factor, norm * factor)
@@ -85,11 +85,6 @@ def _read(saved: tuple[Any, ...]) -> tuple[Any, ...]:
             "A newer megatron_npu saved the clipping's state. Upgrade, or pass --no-load-optim."
         )
     return saved[1:]
-
-
-def _warn(message: str) -> None:
-    if is_first_rank():
-        logger.warning("megatron_npu: %s", message)
 
 
 def choose_clipping(optimizer: ChainedOptimizer, config: TransformerConfig) -> None:
@@ -124,8 +119,7 @@ def _squared_norm(member: MegatronOptimizer) -> Tensor:
     grads, shards = compat.grads_for_norm(member), None
     for grad in grads:
         shards = utils.get_data_parallel_group_if_dtensor(grad, shards)
-    here = torch.empty(0, device="cuda")
-    square = multi_tensor_l2norm(0, here, [[flat.local(grad) for grad in grads]], False)[0].square()
+    square = local_norm(grads).square()
     if shards is not None:
         dist.all_reduce(square, group=shards)
     dist.all_reduce(square, group=member.get_grad_stats_parallel_group())

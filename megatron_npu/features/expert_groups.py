@@ -4,26 +4,21 @@ Megatron ties that number to how many experts and groups a token chooses. DeepSe
 has 2, whatever those are.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 
 import torch
 from torch import Tensor
 
+from megatron_npu.patching import holding
 from megatron_npu.settings import options
 
 _best_per_group: ContextVar[int | None] = ContextVar("best_per_group", default=None)
 
 
-@contextmanager
-def scored_as_in(config: object) -> Iterator[None]:
+def scored_as_in(config: object) -> AbstractContextManager[None]:
     """Go around a router's choice, whose helper functions do not get its config."""
-    token = _best_per_group.set(options.value(config, "moe_router_group_score_topk"))
-    try:
-        yield
-    finally:
-        _best_per_group.reset(token)
+    return holding(_best_per_group, options.value(config, "moe_router_group_score_topk"))
 
 
 def are_scored_otherwise() -> bool:

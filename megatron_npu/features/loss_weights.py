@@ -18,6 +18,7 @@ from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from torch import Tensor
 
 from megatron_npu import compat
+from megatron_npu.patching import holding
 
 if TYPE_CHECKING:
     from megatron.core.transformer import TransformerConfig
@@ -33,11 +34,8 @@ def corrected(
     if config.calculate_per_token_loss:
         yield forward_step
         return
-    token = _is_a_mean.set(True)
-    try:
+    with holding(_is_a_mean, True):
         yield functools.partial(_with_mean_loss, forward_step)
-    finally:
-        _is_a_mean.reset(token)
     is_unscaled = not compat.SCHEDULE_SCALES_ROUTER_LOSSES_FOR_CP and _context_ranks() > 1
     if is_unscaled and getattr(config, "num_moe_experts", None):
         scale = MoEAuxLossAutoScaler.main_loss_backward_scale

@@ -24,6 +24,7 @@ from megatron_npu.features import documents
 from megatron_npu.layers.packed_seq_params import read_unpacked
 from megatron_npu.ops.packing import held_rows
 from megatron_npu.ops.transfer import to_device
+from megatron_npu.patching import holding
 from megatron_npu.settings.options import get, parsed_arguments
 
 
@@ -157,9 +158,5 @@ def with_attention_mask(
 
 @contextmanager
 def _as_current(known: MicroBatch | None, its_notes: dict[Any, Any]) -> Iterator[None]:
-    token, notes_token = _current.set(known), _notes.set(its_notes)
-    try:
+    with holding(_current, known), holding(_notes, its_notes):
         yield
-    finally:
-        _current.reset(token)
-        _notes.reset(notes_token)

@@ -4,24 +4,21 @@ With expert parallelism there is a distributed optimizer for each of the two kin
 gather all its buckets, so every bucket would be gathered twice in a step.
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 
 from torch import Tensor, nn
+
+from megatron_npu.patching import holding
 
 _MARK = "waits_for_parameters"
 _gathering: ContextVar[str | None] = ContextVar("gathering", default=None)
 
 
-@contextmanager
-def only(kind: str | None) -> Iterator[None]:
+def only(kind: str | None) -> AbstractContextManager[None]:
     """Gather only the parameters of this kind inside the block. None adds no limit."""
-    token = _gathering.set(kind or _gathering.get())
-    try:
-        yield
-    finally:
-        _gathering.reset(token)
+    return holding(_gathering, kind or _gathering.get())
 
 
 def kind_of(params: Iterable[Tensor]) -> str:

@@ -14,6 +14,7 @@ from megatron_npu import backends
 from megatron_npu.backends.profiler import create_profiler
 from megatron_npu.errors import OptionError
 from megatron_npu.log import notice
+from megatron_npu.patching import holding
 from megatron_npu.settings import options
 
 _profiler: ContextVar[Any] = ContextVar("profiler", default=None)
@@ -25,12 +26,10 @@ def recording(args: Namespace) -> Iterator[None]:
     if not (options.get(args, "backend_profile") and _is_profiled(args.profile_ranks)):
         yield
         return
-    with _create(args) as profiler:
-        token = _profiler.set(profiler)
+    with _create(args) as profiler, holding(_profiler, profiler):
         try:
             yield
         finally:
-            _profiler.reset(token)
             if profiler.step_num <= args.profile_step_start + 1:
                 notice("training ended before a step was profiled. Lower --profile-step-start.")
 

@@ -15,6 +15,7 @@ import torch
 from megatron_npu.backends import Backend
 from megatron_npu.log import is_first_rank, logger
 from megatron_npu.ops import usage
+from megatron_npu.ops.registry import OPERATORS
 from megatron_npu.patching import Patcher
 from megatron_npu.settings import options
 
@@ -76,5 +77,5 @@ def summary_of(patcher: Patcher) -> Summary:
 def _switched_off(config: TransformerConfig) -> list[str]:
     if options.value(config, "optimization_level") == 0:
         return ["all (optimization_level)"]
-    reasons = {name: options.switched_off_by(config, name) for name in usage.KERNELS}
+    reasons = {name: options.switched_off_by(config, name) for name in OPERATORS}
     return [f"{name} ({reason})" for name, reason in reasons.items() if reason]

@@ -1,6 +1,5 @@
 """Add the model FLOPs utilisation (MFU) to the throughput that `--log-throughput` prints."""
 
-import importlib
 import re
 from collections.abc import Callable
 from typing import Any
@@ -27,10 +26,7 @@ def _peak(backend: Backend) -> float | None:
     if backend.emulated:
         notice("no MFU is logged: the emulator's throughput says nothing about an NPU's.")
         return None
-    args, device = (
-        importlib.import_module("megatron.training").get_args(),
-        torch.cuda.get_device_name(),
-    )
+    args, device = options.parsed_arguments(), torch.cuda.get_device_name()
     known = peak_tflops(device, bf16=args.bf16) if args.bf16 or args.fp16 else None
     if not (peak := options.value(args, "peak_tflops") or known):
         notice(f"no MFU is logged: pass --peak-tflops, the peak of {device} in this precision.")

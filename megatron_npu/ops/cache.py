@@ -1,30 +1,27 @@
 """Work that every layer would repeat on the same tensor, done once."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import TypeVar
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from megatron_npu.patching import holding
+
 Result = TypeVar("Result")
 
 _forward_pass: ContextVar[object] = ContextVar("forward_pass", default=None)
 
 
-@contextmanager
-def one_forward_pass() -> Iterator[None]:
+def one_forward_pass() -> AbstractContextManager[None]:
     """Promise that masks, lengths and angles stay as they are inside the block.
 
     Inference tensors have no version counter, so results for them are cached only in here.
     """
-    token = _forward_pass.set(object())
-    try:
-        yield
-    finally:
-        _forward_pass.reset(token)
+    return holding(_forward_pass, object())
 
 
 def once_per_tensor(

@@ -19,9 +19,9 @@ def exact_gelu(x: Tensor, *, fused: bool = True) -> Tensor:
     return (wide * 0.5 * (1 + torch.erf(wide * math.sqrt(0.5)))).to(x.dtype)
 
 
-def geglu(x: Tensor, *, tanh: bool) -> Tensor:
+def geglu(x: Tensor, *, tanh: bool, fused: bool = True) -> Tensor:
     """Return gelu(first half) * second half, along the last dimension."""
-    if takes_npu_kernel("npu_geglu", x, lambda: {"at most 8 dimensions": x.dim() <= 8}):
+    if fused and takes_npu_kernel("npu_geglu", x, lambda: {"at most 8 dimensions": x.dim() <= 8}):
         return torch.ops.npu.npu_geglu(x, -1, int(tanh), True)[0]
     gate, up = x.chunk(2, -1)
     return (F.gelu(gate, approximate="tanh") if tanh else exact_gelu(gate, fused=False)) * up

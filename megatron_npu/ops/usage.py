@@ -3,9 +3,7 @@
 import collections
 
 from megatron_npu.log import notice
-from megatron_npu.ops.registry import OPERATORS
 
-KERNELS = {name: operator.kernels for name, operator in OPERATORS.items()}
 PYTORCH_FORM = "PyTorch form"
 
 # By operator: the forms in which it has run, and the reasons why it could not use its kernel.

@@ -2,7 +2,7 @@
 
 from megatron_npu.patching.patcher import Patcher
 from megatron_npu.patching.record import Patch
-from megatron_npu.patching.shadow import ModuleOverlay, overriding, shadowing
+from megatron_npu.patching.shadow import ModuleOverlay, holding, overriding, shadowing
 from megatron_npu.patching.signatures import overrides
 
-__all__ = ["ModuleOverlay", "Patch", "Patcher", "overrides", "overriding", "shadowing"]
+__all__ = ["ModuleOverlay", "Patch", "Patcher", "holding", "overrides", "overriding", "shadowing"]

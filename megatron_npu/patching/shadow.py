@@ -2,7 +2,10 @@
 
 from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+Value = TypeVar("Value")
 
 
 class ModuleOverlay:
@@ -29,3 +32,13 @@ def overriding(mapping: MutableMapping[str, Any], values: Mapping[str, Any]) -> 
 
 def shadowing(instance: object, **attributes: Any) -> AbstractContextManager[None]:
     return overriding(vars(instance), attributes)
+
+
+@contextmanager
+def holding(variable: ContextVar[Value], value: Value) -> Iterator[None]:
+    """Give a context variable a value inside the block."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)

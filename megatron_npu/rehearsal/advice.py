@@ -1,16 +1,18 @@
 """Which flags would lower the memory of a stage that does not fit."""
 
+import os
 from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from megatron_npu.log import size_text
+from megatron_npu.planner.buffers import DEFAULT_MEGABYTES
 from megatron_npu.rehearsal.report import Stage
 from megatron_npu.rehearsal.request import MOST_DEVICES, Request
 from megatron_npu.settings.options import get
 from megatron_npu.settings.resolve import is_sharded
 
-_SMALLER_HCCL_BUFFER = 64  # MB, against HCCL's 200
+_SMALLER_HCCL_BUFFER = 64  # MB
 
 
 @dataclass(frozen=True)
@@ -92,11 +94,12 @@ def remedies_for(request: Request, stages: list[Stage], settings: Settings) -> l
     Megatron may refuse some of them for this job, which is for the caller to find out.
     """
     fullest = max(stages, key=lambda stage: stage.needed_bytes)
+    buffer = int(os.environ.get("HCCL_BUFFSIZE") or DEFAULT_MEGABYTES)
     remedies = [
         *_for_activations(fullest.activation_bytes, settings, request),
         *_by_another_layout(fullest, stages, settings),
         Remedy(
-            fullest.hccl_bytes * (1 - _SMALLER_HCCL_BUFFER / 200),
+            fullest.hccl_bytes * (1 - _SMALLER_HCCL_BUFFER / max(buffer, 1)),
             words=f"HCCL_BUFFSIZE={_SMALLER_HCCL_BUFFER}",
         ),
     ]

@@ -4,6 +4,7 @@ import math
 from argparse import Namespace
 from dataclasses import dataclass
 
+from megatron.core import num_microbatches_calculator
 from megatron.core.parallel_state import RankGenerator
 
 from megatron_npu.data.megatron_tokenizer import vocabulary_size
@@ -41,16 +42,13 @@ def job_of(args: Namespace, request: Request) -> Job:
     if get(args, "skip_train") or get(args, "ckpt_convert_format"):
         raise OptionError("This job trains no step, so there is nothing to rehearse.")
     made_up.check(args, request)
-    samples, samples_at_once = (
-        final_batch_size(args),
-        args.micro_batch_size * args.data_parallel_size,
-    )
-    if samples % samples_at_once and not get(args, "decrease_batch_size_if_needed"):
+    samples = final_batch_size(args)
+    if samples % samples_at_once(args) and not get(args, "decrease_batch_size_if_needed"):
         raise OptionError(
             f"The global batch size, {samples}, must be divisible by --micro-batch-size times the "
             f"{args.data_parallel_size} data-parallel ranks of {request.devices} devices."
         )
-    count = samples // samples_at_once
+    count = samples // samples_at_once(args)
     return Job(_first_ranks(args), _padded_vocabulary(args), count, *_shortened(args, count))
 
 
@@ -78,8 +76,15 @@ def _shortened(args: Namespace, count: int) -> tuple[int, range, int]:
 
 def final_batch_size(args: Namespace) -> int:
     """Return the global batch size at which a growing one ends."""
-    schedule = get(args, "step_batch_size_schedule")
-    return int(schedule.rpartition(":")[2]) if schedule else args.global_batch_size
+    if not (schedule := get(args, "step_batch_size_schedule")):
+        return args.global_batch_size
+    calculator = num_microbatches_calculator.StepBatchsizeNumMicroBatchesCalculator
+    return calculator._parse_schedule(schedule, None)[-1][1]
+
+
+def samples_at_once(args: Namespace) -> int:
+    """Return the samples in one micro-batch of all data-parallel ranks."""
+    return args.micro_batch_size * args.data_parallel_size
 
 
 def _first_ranks(args: Namespace) -> list[int]:

@@ -27,7 +27,7 @@ from megatron_npu.rehearsal.advice import Settings, settings_of
 from megatron_npu.rehearsal.device.rank import MOST_MEMORY, become_rank
 from megatron_npu.rehearsal.device.recorder import Recorder
 from megatron_npu.rehearsal.events import Recording
-from megatron_npu.rehearsal.job import Job, job_of
+from megatron_npu.rehearsal.job import Job, job_of, samples_at_once
 from megatron_npu.rehearsal.report import Stage
 from megatron_npu.rehearsal.request import Request
 from megatron_npu.settings.options import parsed_arguments
@@ -89,7 +89,7 @@ def play(request: Request, job: Job, rank: int) -> Played:
     def prepare(original: Callable[[Namespace], Any], args: Namespace) -> Any:
         made_up.replace_files(args, job.vocabulary, tempfile.mkdtemp())
         made_up.make_up_documents(request.document_length or max(args.seq_length // 4, 1))
-        args.global_batch_size = job.rehearsed_micro_batches * _samples_at_once(args)
+        args.global_batch_size = job.rehearsed_micro_batches * samples_at_once(args)
         peers.received_shape = _shape_between_stages(args)
         return original(args)
 
@@ -126,10 +126,6 @@ def _pretrain(request: Request) -> Any:
     except _Enough as enough:
         return enough.args[0]
     raise SetupError("The job has ended before its third step. Raise --train-samples.")
-
-
-def _samples_at_once(args: Namespace) -> int:
-    return args.micro_batch_size * args.data_parallel_size
 
 
 def _shape_between_stages(args: Namespace) -> tuple[int, int, int]:
@@ -202,7 +198,7 @@ class _Observer:
         return Played(
             stage,
             Recording(self._rank, self._recorder.take(), period),
-            compat.flops_of_a_batch(args, job.micro_batches * _samples_at_once(args)),
+            compat.flops_of_a_batch(args, job.micro_batches * samples_at_once(args)),
             settings_of(args),
             sorted(why for reasons in usage.fallbacks.values() for why in reasons),
         )

@@ -280,3 +280,22 @@ def _list_the_windows(model: Architecture) -> None:
     model["window_attn_skip_freq"] = pattern if has_window and not all(pattern or ()) else None
     if not has_window:
         model["sliding_window_rotary_base"] = None
+
+
+def is_moe_layer(args: Mapping[str, Any], layer: int) -> bool:
+    """Whether a layer has experts. `moe_layer_freq` is a period, or has a 1 for each MoE layer."""
+    if not args.get("num_experts"):
+        return False
+    frequency = args.get("moe_layer_freq", 1)
+    if isinstance(frequency, int):
+        return layer % frequency == 0
+    return bool(frequency[layer])
+
+
+def moe_layers(args: Mapping[str, Any]) -> list[int]:
+    """Return a 1 for each MoE layer, and a 0 for each dense one."""
+    return [int(is_moe_layer(args, layer)) for layer in range(args["num_layers"])]
+
+
+def has_gates(args: Mapping[str, Any]) -> bool:
+    return any(args.get(name) for name in ("swiglu", "geglu", "quick_geglu"))

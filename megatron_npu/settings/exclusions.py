@@ -373,7 +373,6 @@ OUR_SCRIPT = Exclusion(
         "dataloader_inter_document_masking",
         "fim_data",
         "heterogeneous_layers_config_path",
-        "hybrid_layer_pattern",
         "logits_load_dir",
         "logits_load_directory",
         "per_dataset_sequences_path",

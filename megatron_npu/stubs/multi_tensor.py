@@ -1,9 +1,11 @@
 """Stand-ins for apex's multi-tensor norm and scale, on `_foreach` operators with no host sync."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
+
+from megatron_npu.ops import flat
 
 
 def multi_tensor_l2norm(
@@ -34,3 +36,9 @@ def multi_tensor_scale(
     else:
         scaled = sources if scale == 1 else torch._foreach_mul(sources, scale)
         torch._foreach_copy_(destinations, scaled)
+
+
+def local_norm(tensors: Iterable[Tensor]) -> Tensor:
+    """Return the norm of this rank's shards of all the tensors, on the device and of shape [1]."""
+    shards = [flat.local(tensor) for tensor in tensors]
+    return multi_tensor_l2norm(0, torch.empty(0, device="cuda"), [shards], False)[0]

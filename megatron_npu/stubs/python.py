@@ -9,6 +9,8 @@ from typing import Any
 
 import typing_extensions
 
+from megatron_npu.patching import ModuleOverlay
+
 # Python 3.10 has this, but it cannot be generic.
 _TOO_OLD = {"NamedTuple": typing_extensions.NamedTuple} if sys.version_info < (3, 11) else {}
 # These pass `skip_file_prefixes` to warnings.warn.
@@ -18,17 +20,12 @@ _SKIP_FILES = (
 )
 
 
-class _Warnings:
-    """The module `warnings`, with a `warn` that accepts 3.12's `skip_file_prefixes`."""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(warnings, name)
-
-    def warn(
-        self, message: Any, category: Any = None, stacklevel: int = 1, *args: Any, **kwargs: Any
-    ) -> None:
-        kwargs.pop("skip_file_prefixes", None)  # it only picks the line that is blamed
-        warnings.warn(message, category, stacklevel + 1, *args, **kwargs)
+def _warn(
+    message: Any, category: Any = None, stacklevel: int = 1, *args: Any, **kwargs: Any
+) -> None:
+    """Accept 3.12's `skip_file_prefixes`, which only picks the line that is blamed."""
+    kwargs.pop("skip_file_prefixes", None)
+    warnings.warn(message, category, stacklevel + 1, *args, **kwargs)
 
 
 def backport(importer: str, module: str, names: Sequence[str]) -> Any:
@@ -36,5 +33,5 @@ def backport(importer: str, module: str, names: Sequence[str]) -> Any:
     if module == "typing" and any(not hasattr(typing, n) or n in _TOO_OLD for n in names):
         return SimpleNamespace(**{**vars(typing_extensions), **vars(typing), **_TOO_OLD})
     if module == "warnings" and importer in _SKIP_FILES and sys.version_info < (3, 12):
-        return _Warnings()
+        return ModuleOverlay(warnings, warn=_warn)
     return None

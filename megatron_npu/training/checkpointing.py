@@ -17,7 +17,7 @@ from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron_npu import compat
 from megatron_npu.checkpoints import saved_arguments, source
 from megatron_npu.checkpoints.failures import explaining_a_full_disk, explaining_damage
-from megatron_npu.checkpoints.formats.torch_dist import TRACKER, tracked
+from megatron_npu.checkpoints.formats.torch_dist import TRACKER, is_tracked, tracked
 from megatron_npu.checkpoints.huggingface.reader import has_config, holds_model
 from megatron_npu.errors import CheckpointError
 from megatron_npu.features.fsdp import checkpointing as torch_dcp
@@ -28,7 +28,7 @@ from megatron_npu.features.optimizer_state import (
     refuse_other_order,
 )
 from megatron_npu.files import atomic_write
-from megatron_npu.patching import Patcher, shadowing
+from megatron_npu.patching import Patcher, holding, shadowing
 from megatron_npu.settings.options import get, parsed_arguments
 
 _step_being_loaded: ContextVar[int | None] = ContextVar("step_being_loaded", default=None)
@@ -49,7 +49,7 @@ def load_args_from_checkpoint(
 def _restore_arguments(
     original: Callable[..., Any], args: Namespace, load_arg: str, *rest: Any, **kwargs: Any
 ) -> Any:
-    has_run = args.load and Path(args.load, TRACKER).exists()
+    has_run = is_tracked(args.load)
     is_for_the_start = has_run and load_arg == "pretrained_checkpoint"
     if is_for_the_start and (args.ckpt_step or has_config(args.pretrained_checkpoint)):
         return args  # Megatron asks again, for the run that is resumed
@@ -117,12 +117,8 @@ def load_checkpoint(
     step = (
         None if get(flags, "non_persistent_ckpt_type") else kwargs.get("ckpt_step", flags.ckpt_step)
     )
-    token = _step_being_loaded.set(step)
-    try:
-        with _failing_loudly(flags):
-            return original(ddp_model, optimizer, opt_param_scheduler, *args, **kwargs)
-    finally:
-        _step_being_loaded.reset(token)
+    with holding(_step_being_loaded, step), _failing_loudly(flags):
+        return original(ddp_model, optimizer, opt_param_scheduler, *args, **kwargs)
 
 
 @contextmanager
@@ -131,9 +127,7 @@ def _failing_loudly(args: Namespace) -> Iterator[None]:
     try:
         yield
     except SystemExit as error:
-        is_asked_for = (
-            args.exit_on_missing_checkpoint and not Path(args.load or "", TRACKER).exists()
-        )
+        is_asked_for = args.exit_on_missing_checkpoint and not is_tracked(args.load)
         if error.code or is_asked_for:
             raise
         raise CheckpointError(
@@ -157,7 +151,7 @@ def load_base_checkpoint(
     """
     with ExitStack() as stack:
         stack.enter_context(_failing_loudly(args))
-        if load_dir and Path(load_dir, TRACKER).exists():
+        if load_dir and is_tracked(load_dir):
             folder = tracked(Path(load_dir), args.ckpt_step)
             stack.enter_context(explaining_damage(folder))
             if sharded_state_dict and args.ckpt_format == "torch_dcp":

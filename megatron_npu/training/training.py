@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from megatron_npu.checkpoints.saved_arguments import carry_tokenizer
 from megatron_npu.checkpoints.source import Kind
+from megatron_npu.checkpoints.tokenizer import carry_tokenizer
 from megatron_npu.checkpoints.weights import load_any_format
 from megatron_npu.features import (
     availability,

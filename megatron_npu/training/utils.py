@@ -13,9 +13,8 @@ from megatron_npu.core.distributed.torch_fully_sharded_data_parallel import (
     TorchFullyShardedDataParallel,
 )
 from megatron_npu.features.fsdp.mesh import shard_group
-from megatron_npu.ops import flat
 from megatron_npu.patching import Patcher
-from megatron_npu.stubs.multi_tensor import multi_tensor_l2norm
+from megatron_npu.stubs.multi_tensor import local_norm
 
 
 def _is_alone(group: Any = None) -> bool:
@@ -37,8 +36,7 @@ def params_norm(original: Callable[..., Any], model: Any, *args: Any, **kwargs: 
     if not isinstance(chunk, TorchFullyShardedDataParallel):
         return original(model, *args, **kwargs)
     counted = filter(param_is_not_tensor_parallel_duplicate, chunk.parameters())
-    shards = [flat.local(p) for p in counted if not getattr(p, "shared", False)]
-    square = multi_tensor_l2norm(0, torch.empty(0, device="cuda"), [shards], False)[0].detach() ** 2
+    square = local_norm(p for p in counted if not getattr(p, "shared", False)).detach() ** 2
     torch.distributed.all_reduce(square, group=shard_group(chunk.device_mesh))
     torch.distributed.all_reduce(square, group=parallel_state.get_tensor_model_parallel_group())
     return square.item() ** 0.5

@@ -7,6 +7,7 @@ import torch
 
 from megatron_npu.features.summary import Summary
 from megatron_npu.ops import usage
+from megatron_npu.ops.registry import OPERATORS
 from tests.harness import workload
 from tests.harness.job import Job
 from tests.support import ADAPTATION, DEVICE, ON_NPU
@@ -37,7 +38,7 @@ def test_it_names_the_backend_the_release_and_the_operators_in_use(summarize):
     assert f"backend {DEVICE}" in head
     assert ("emulated" in head) == ADAPTATION.emulated
     assert f"Megatron 0.99, torch {torch.__version__}" in head
-    kernels = {"cross_entropy": ", ".join(sorted(usage.KERNELS["cross_entropy"]))}
+    kernels = {"cross_entropy": ", ".join(sorted(OPERATORS["cross_entropy"].kernels))}
     kernels |= {"rms_norm": "npu_rms_norm", "rotary": "npu_rotary_mul"}
     kernels["attention"] = "npu_fusion_attention"
     used = (f"{name} ({kernel if ON_NPU else 'PyTorch form'})" for name, kernel in kernels.items())

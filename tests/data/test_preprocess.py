@@ -117,6 +117,7 @@ ASKED = {"role": "user", "content": "hi"}
         ("c.jsonl", '{"text": "\\ud800"}', "", "line 1: 'text' holds half of a surrogate"),
         ("c.jsonl", '"text"', "", "line 1: a record must be an object"),
         ("c.jsonl", '{"a":' + "[" * 3000, "", "line 1: the record is nested too deeply"),
+        ("c.jsonl", '{"a":' + "1" * 4400 + "}", "", "line 1: a number has thousands of digits"),
         ("c.jsonl", CLEAN.encode("utf-16"), "", "line 1: this is not UTF-8"),
         ("c.txt", "a\nété".encode("cp1252"), "", "line 2: this is not UTF-8"),
         ("c.txt", "a\n" + "b" * 5001, "", "line 2: the record has more than"),

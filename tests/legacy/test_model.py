@@ -223,3 +223,12 @@ def test_from_pretrained_and_generate(tmp_path):
         )
         beams = model.generate(prompt, max_new_tokens=7, num_beams=3)
     assert beams == reference.generate(prompt, num_beams=3, do_sample=False, **how)[0, 5:].tolist()
+
+
+@pytest.mark.npu
+def test_geglu_is_one_kernel():
+    with megatron_with(f"{SIZE} {FAMILIES['gemma']} --no-gradient-accumulation-fusion") as provider:
+        model = provider().cuda()
+        with Calls() as calls:
+            logits_of(model).sum().backward()
+    assert {"npu_geglu", "npu_geglu_grad"} <= calls.npu

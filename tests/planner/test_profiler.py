@@ -3,6 +3,7 @@
 import pytest
 
 from megatron_npu.planner.profile import read_profile
+from megatron_npu.planner.profiler.settings import ProfilerSettings
 from tests.planner import runs
 from tests.skips import needs_emulator, needs_training
 from tests.support import ADAPTATION, ON_NPU, forked
@@ -79,3 +80,9 @@ def test_hccls_buffers_take_their_part_of_the_memory(dense):
     assert "Nothing fits in 512.0 MiB. The nearest plan needs 8" in refusal
     [plan] = runs.plans(dense, f"{job} --hccl-buffer-size 100 --hccl-group-buffer dp_cp:50")
     assert plan["hccl_bytes"] == 2 * (100 + 50) * 2**20
+
+
+@pytest.mark.host
+def test_each_size_keeps_its_own_number_of_runs(tmp_path):
+    settings = ProfilerSettings(tmp_path, "m", "all", 0, [5, 50], micro_batch_sizes=[8, 1, 2])
+    assert settings.schedule() == [(1, 50), (2, 50), (8, 5)]

@@ -6,6 +6,7 @@ import re
 import signal
 import sys
 import time
+from argparse import Namespace
 
 import psutil
 import pytest
@@ -13,6 +14,7 @@ import pytest
 from megatron_npu.backends import EMULATOR_VARIABLE
 from megatron_npu.backends.chips import CHIPS
 from megatron_npu.rehearsal.clock.costs import Constants
+from megatron_npu.rehearsal.job import final_batch_size
 from tests.harness.forkserver import ROOT
 from tests.planner.runs import plans
 from tests.rehearsal.runs import LLAMA_8B, TINY, rehearse, rehearsed
@@ -119,6 +121,11 @@ def test_a_few_micro_batches_stand_for_all(name):
     for ours, theirs in zip(shortened["stages"], whole["stages"], strict=True):
         assert ours == pytest.approx(theirs, rel=1e-4, abs=2**22)
     assert shortened["host_syncs"] == whole["host_syncs"]
+
+
+@pytest.mark.releases(since="0.18", reason="has the schedule")
+def test_a_growing_batch_is_rehearsed_at_its_last_size():
+    assert final_batch_size(Namespace(step_batch_size_schedule="250B:2K 0:768")) == 2000
 
 
 def test_a_job_that_does_not_fit_gets_advice_that_helps():

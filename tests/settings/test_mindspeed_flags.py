@@ -8,6 +8,7 @@ import torch
 
 from megatron_npu.errors import UnsupportedError
 from megatron_npu.settings.mindspeed.declarations import FLAGS
+from megatron_npu.settings.translate import translate
 from tests.skips import needs_training, release_in
 from tests.training.test_arguments import config_of, parse  # noqa: F401
 
@@ -170,6 +171,11 @@ def test_a_hugging_face_folder_is_not_taken_for_an_empty_one(parse, tmp_path, fl
     (tmp_path / "model.safetensors").touch()
     with pytest.raises(UnsupportedError, match="architecture None is not supported"):
         parse(f"{flag} {tmp_path}")
+
+
+def test_a_chunked_loss_that_is_switched_off_is_reported(parse, notices):  # noqa: F811
+    translate(parse("--loss-chunk-size 8 --disable-ops cross_entropy"))
+    assert any("not computed in chunks" in notice for notice in notices())
 
 
 def test_flags_for_speed_change_nothing_and_say_so(parse, notices):  # noqa: F811

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoTokenizer, GenerationConfig
 
 from megatron_npu.checkpoints.formats import digest
-from megatron_npu.checkpoints.formats.torch_dist import TRACKER
+from megatron_npu.checkpoints.formats.torch_dist import TRACKER, Reader
 from megatron_npu.checkpoints.model import StoredModel
 from megatron_npu.data import provenance
 from megatron_npu.data.tokenizer import TokenizerChoice
@@ -25,7 +25,7 @@ from tests.data import corpus
 from tests.skips import needs_training, release_in
 from tests.support import forked
 from tests.training.runs import RUN, observe, under_each_script
-from tests.training.scripts import data_flags, logged
+from tests.training.scripts import SMALL, STYLES, data_flags, logged
 from tests.training.test_converted_models import with_peft
 from tests.training.test_model_settings import QWEN3
 
@@ -236,3 +236,23 @@ def test_the_digest_of_a_large_model_samples_every_kind_of_weight(monkeypatch):
 
     assert len({digest_with("nothing"), digest_with("qkv"), digest_with("layers.4.")}) == 3
     assert digest_with("fc1") != digest_with("nothing") == digest_with("layers.1.")
+
+
+@pytest.mark.releases(since="0.15", reason="has sinks")
+def test_the_sinks_of_all_tensor_ranks_are_joined(pretrainers, tmp_path):
+    flags = f"{data_flags()} {STYLES['llama']} --softmax-type learnable --save-interval 99"
+    flags += " --tensor-model-parallel-size 2 --train-iters 1 --eval-iters 0"
+    for kind in ("torch", "torch_dist"):
+        observe(pretrainers, f"{flags} --ckpt-format {kind} --save {tmp_path / kind}", SMALL)
+    joined, saved = Reader(convert(tmp_path / "torch", tmp_path / "b")), tmp_path / "torch_dist"
+    key = "decoder.layers.self_attention.core_attention.softmax_offset"
+    assert torch.equal(joined.read(key), Reader(saved).read(key))
+
+
+@pytest.mark.releases(since="0.19", reason="builds the family")
+def test_an_export_that_could_not_join_the_ranks_is_refused_at_the_start(pretrainers, tmp_path):
+    flags = f"{data_flags()} --load {published('qwen3_next')} --ckpt-format torch --save-interval 1"
+    flags += f" --save {tmp_path}/run"
+    assert "gated delta nets" in observe(pretrainers, f"{flags} --enable-mg2hf-convert").error
+    assert observe(pretrainers, flags).logged()
+    assert "gated delta nets" in command("convert", tmp_path / "run", tmp_path / "joined")

@@ -1,8 +1,7 @@
 """Our operators under the signatures of flash-linear-attention, which Megatron calls."""
 
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 
 import torch
@@ -15,19 +14,14 @@ from megatron_npu.ops.causal_conv import causal_conv_silu
 from megatron_npu.ops.delta_rule import gated_delta_rule
 from megatron_npu.ops.rms_norm import rms_norm
 from megatron_npu.ops.transfer import to_device
-from megatron_npu.patching import Patcher
+from megatron_npu.patching import Patcher, holding
 
 _lengths: ContextVar[tuple[int, ...] | None] = ContextVar("lengths", default=None)
 
 
-@contextmanager
-def in_documents(lengths: tuple[int, ...] | None) -> Iterator[None]:
+def in_documents(lengths: tuple[int, ...] | None) -> AbstractContextManager[None]:
     """Have the operators keep documents of these lengths apart, sample after sample."""
-    token = _lengths.set(lengths)
-    try:
-        yield
-    finally:
-        _lengths.reset(token)
+    return holding(_lengths, lengths)
 
 
 def _documents(x: Tensor, cu_seqlens: Tensor | None) -> Tensor | None:

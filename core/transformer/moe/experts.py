@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from megatron.core.transformer.moe.experts import TEGroupedMLP
 from torch import Tensor
 
+from megatron_npu import compat
 from megatron_npu.core.transformer.moe import grouped_gemm_util
 from megatron_npu.layers.gelu import use_exact_gelu
 from megatron_npu.layers.grouped_linear import bias_of_rows
@@ -96,11 +97,11 @@ def patch(patcher: Patcher) -> None:
         f"{module}.GroupedMLP.__init__",
         local_init,
         why="On an NPU F.gelu silently computes the tanh form",
-        releases=Releases(before="0.17"),
+        releases=compat.LOCAL_LAYERS_GROUP_EXPERTS,
     )
     patcher.wrap(
         f"{module}.GroupedMLP.forward",
         local_forward,
         why="Local grouped experts without the package grouped_gemm",
-        releases=Releases(before="0.17"),
+        releases=compat.LOCAL_LAYERS_GROUP_EXPERTS,
     )

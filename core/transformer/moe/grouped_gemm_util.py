@@ -1,29 +1,23 @@
 """A stand-in for the package grouped_gemm, on which local grouped experts run before 0.17."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from types import SimpleNamespace
 
 from torch import Tensor
 
+from megatron_npu import compat
 from megatron_npu.ops.grouped_matmul import grouped_matmul
 from megatron_npu.ops.groups import Groups
-from megatron_npu.patching import Patcher
-from megatron_npu.releases import Releases
+from megatron_npu.patching import Patcher, holding
 
 # Megatron passes `gmm` no config, so the experts that call it leave their choice here.
 _is_fused = ContextVar("is_fused", default=True)
 
 
-@contextmanager
-def fusing(is_fused: bool) -> Iterator[None]:
+def fusing(is_fused: bool) -> AbstractContextManager[None]:
     """Say whether the calls of `gmm` inside the block may use the fused operator."""
-    token = _is_fused.set(is_fused)
-    try:
-        yield
-    finally:
-        _is_fused.reset(token)
+    return holding(_is_fused, is_fused)
 
 
 def gmm(a: Tensor, b: Tensor, batch_sizes: Tensor, trans_b: bool = False) -> Tensor:
@@ -38,5 +32,5 @@ def patch(patcher: Patcher) -> None:
         "megatron.core.transformer.moe.grouped_gemm_util",
         {"grouped_gemm": SimpleNamespace(ops=ops), "ops": ops},
         why="Local grouped experts without the package grouped_gemm",
-        releases=Releases(before="0.17"),
+        releases=compat.LOCAL_LAYERS_GROUP_EXPERTS,
     )

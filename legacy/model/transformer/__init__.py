@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 import torch.nn.functional as F
 from megatron.core import parallel_state
 from megatron.core.transformer import transformer_block, transformer_layer
-from torch import Tensor
 
 from megatron_npu.core.fusions.fused_bias_gelu import bias_gelu_impl
 from megatron_npu.features.switch_mlp import SwitchMLP
@@ -22,9 +21,11 @@ from megatron_npu.legacy.model.transformer.attention import (
     ParallelAttention,
 )
 from megatron_npu.ops.cache import one_forward_pass
+from megatron_npu.ops.gelu import geglu
 from megatron_npu.ops.swiglu import swiglu
 from megatron_npu.patching import ModuleOverlay, Patcher, shadowing
 from megatron_npu.releases import Releases
+from megatron_npu.settings import options
 
 if TYPE_CHECKING:
     from megatron.core.transformer import TransformerConfig
@@ -52,14 +53,11 @@ def mlp_init(
     elif self.activation_func is F.gelu:
         if config.geglu or config.gelu_tanh:
             self.bias_gelu_fusion = False
-        if not self.bias_gelu_fusion:
-            gelu = gelu_of(config)
-            self.activation_func = functools.partial(_gated, gelu) if config.geglu else gelu
-
-
-def _gated(activation: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    gate, up = x.chunk(2, -1)
-    return activation(gate) * up
+        if config.geglu:
+            fused = options.fuses(config, "gelu")
+            self.activation_func = functools.partial(geglu, tanh=config.gelu_tanh, fused=fused)
+        elif not self.bias_gelu_fusion:
+            self.activation_func = gelu_of(config)
 
 
 def layer_init(

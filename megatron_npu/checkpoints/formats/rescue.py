@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from megatron_npu.checkpoints.formats.torch_dist import tracked
+from megatron_npu.checkpoints.formats.torch_dist import iteration_of, tracked
 from megatron_npu.errors import CheckpointError
 from megatron_npu.files import atomic_write
 
@@ -76,11 +76,11 @@ def rescues_of(runs: Sequence[Path]) -> list[Rescue]:
 def prune(own: Path) -> None:
     """Delete what the last regular checkpoint has passed, and other runs' folders once empty."""
     save = own.parents[1]
-    reached = tracked(save).name.removeprefix("iter_")
+    reached = iteration_of(tracked(save))
     for run in runs_in(save):
         for path in list(run.iterdir()):
             if found := _NAME.fullmatch(path.name):
-                if reached.isdecimal() and int(found[1]) <= int(reached):
+                if reached is not None and int(found[1]) <= reached:
                     path.unlink(missing_ok=True)
             elif run != own:  # half written
                 path.unlink(missing_ok=True)

@@ -32,9 +32,14 @@ def is_checkpoint(path: Path) -> bool:
     return any(any(path.glob(name)) for name in (TRACKER, ".metadata", "mp_rank_00*"))
 
 
+def is_tracked(folder: str | Path | None) -> bool:
+    """Whether a folder is named and has a tracker, so that Megatron would resume from it."""
+    return bool(folder) and Path(str(folder), TRACKER).is_file()
+
+
 def tracked(path: Path, step: int | None = None) -> Path:
     """Return the folder of the latest iteration, or of `step`. Without a tracker, return `path`."""
-    if not (path / TRACKER).is_file():
+    if not is_tracked(path):
         return path
     named = str(step or (path / TRACKER).read_text("utf-8-sig", errors="replace").strip())
     if named == "release":
@@ -92,10 +97,10 @@ def cut_files(folder: Path) -> list[str]:
     return problems
 
 
-def latest(path: Path, step: int | None = None) -> Path:
+def _readable(path: Path) -> Path:
     """Return the same folder as `tracked`, and refuse one that `Reader` cannot read."""
-    path = tracked(path, step)
-    if not path.exists() and (path.parent / TRACKER).is_file():
+    path = tracked(path)
+    if not path.exists() and is_tracked(path.parent):
         raise CheckpointError(f"{path} does not exist. {how_to_track(path.parent)}")
     if not (path / ".metadata").is_file():
         raise CheckpointError(
@@ -113,7 +118,7 @@ class Reader(StoredWeights):
     """One iteration in the torch_dist or torch_dcp format, whichever layout saved it."""
 
     def __init__(self, path: Path) -> None:
-        self.folder = latest(path)
+        self.folder = _readable(path)
         described = read_metadata(self.folder)
         try:
             self._entries: dict[str, Any] = described.state_dict_metadata

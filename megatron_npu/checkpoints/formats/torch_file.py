@@ -15,8 +15,6 @@ from megatron_npu.checkpoints.formats.detection import RANK_FILE
 from megatron_npu.checkpoints.formats.digest import Part, digest_of
 from megatron_npu.errors import CheckpointError
 
-NAME = RANK_FILE
-
 
 def read(path: Path) -> dict[str, Any]:
     """Load one rank's file, with its tensors memory-mapped and without running code in it."""
@@ -41,7 +39,7 @@ class Files:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._read = functools.cache(read)
-        first = self._read(min(folder.glob(f"mp_rank_*/{NAME}")))
+        first = self._read(min(folder.glob(f"mp_rank_*/{RANK_FILE}")))
         self.args: dict[str, Any] = vars(first.get("args") or argparse.Namespace())
         if "num_layers" not in self.args:
             raise CheckpointError(f"{folder} lacks the arguments that Megatron's training saves.")
@@ -60,7 +58,7 @@ class Files:
             name += f"_{stage:03}"
         if expert_ranks > 1:
             name += f"_{expert_rank:03}"
-        return self._read(self.folder / name / NAME)
+        return self._read(self.folder / name / RANK_FILE)
 
     def fingerprint(self) -> str:
         """Hash one tensor, as a first and quick test of whether this is an adapter's base."""

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from megatron_npu.checkpoints.huggingface.families import all_families, family_of
 from megatron_npu.checkpoints.huggingface.family import Config
 from megatron_npu.checkpoints.huggingface.unknown_keys import Watched, refuse_unread
-from megatron_npu.checkpoints.layer_keys import is_moe_layer
 from megatron_npu.errors import CheckpointError, SetupError, UnsupportedError
-from megatron_npu.settings.architecture import Architecture, computed_by
+from megatron_npu.settings.architecture import Architecture, computed_by, moe_layers
 
 
 def arguments_of(config: Config, is_ours: bool = False) -> Architecture:
@@ -77,6 +76,5 @@ def _with_moe_layers_listed(model: Architecture) -> Architecture:
     """Copy a model, and say of each layer whether it has experts, in the place of a period."""
     model = dict(model)
     if model["num_experts"]:
-        layers = range(model["num_layers"])
-        model["moe_layer_freq"] = [int(is_moe_layer(model, layer)) for layer in layers]
+        model["moe_layer_freq"] = moe_layers(model)
     return model

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from megatron_npu.errors import CheckpointError
+from megatron_npu.log import first_few
 
 Shapes = Mapping[str, tuple[int, ...]]
-_SHOWN = 5
 
 
 def check_inventory(where: str | Path, found: Shapes, expected: Shapes) -> None:
@@ -20,17 +20,12 @@ def check_inventory(where: str | Path, found: Shapes, expected: Shapes) -> None:
     ]
     problems = []
     if missing:
-        problems.append(f"lacks {_first_few(missing)}")
+        problems.append(f"lacks {first_few(missing)}")
     if unexpected:
-        problems.append(f"has no place for {_first_few(unexpected)}")
+        problems.append(f"has no place for {first_few(unexpected)}")
     if misshapen:
-        problems.append(f"has the wrong shape for {_first_few(misshapen)}")
+        problems.append(f"has the wrong shape for {first_few(misshapen)}")
     if problems:
         raise CheckpointError(
             f"The weights in {where} do not fit their config. The model {'; '.join(problems)}."
         )
-
-
-def _first_few(names: list[str]) -> str:
-    shown = ", ".join(names[:_SHOWN])
-    return f"{shown} and {len(names) - _SHOWN} more" if len(names) > _SHOWN else shown

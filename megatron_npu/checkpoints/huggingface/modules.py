@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from megatron_npu.checkpoints.formats.stored import EMBEDDING, OUTPUT
 from megatron_npu.checkpoints.huggingface.links import Link
-from megatron_npu.settings.architecture import Architecture
+from megatron_npu.settings.architecture import Architecture, has_gates
 
 LM_HEAD = "lm_head.weight"
 
@@ -120,7 +120,7 @@ def feed_forward(
         *linear(
             f"{ours}.linear_fc1",
             fc1,
-            outputs=(width, width) if _is_gated(model) else (width,),
+            outputs=(width, width) if has_gates(model) else (width,),
             inputs=hidden,
             has_bias=has_bias,
             transposed=transposed,
@@ -134,10 +134,6 @@ def feed_forward(
             transposed=transposed,
         ),
     ]
-
-
-def _is_gated(model: Architecture) -> bool:
-    return model["swiglu"] or model["geglu"] or model["quick_geglu"]
 
 
 def shared_experts(model: Architecture, theirs: str) -> list[Link]:

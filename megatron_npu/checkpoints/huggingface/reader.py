@@ -10,7 +10,7 @@ from torch import Tensor
 
 from megatron_npu.checkpoints.formats import origin
 from megatron_npu.checkpoints.formats.stored import EMBEDDING, Index, StoredWeights
-from megatron_npu.checkpoints.formats.torch_dist import TRACKER, Reader
+from megatron_npu.checkpoints.formats.torch_dist import Reader, is_tracked
 from megatron_npu.checkpoints.huggingface import quantization
 from megatron_npu.checkpoints.huggingface.configs import arguments_of
 from megatron_npu.checkpoints.huggingface.families import family_of
@@ -29,7 +29,7 @@ _BUFFERS = re.compile(r"\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)$")
 
 def has_config(folder: str | Path | None) -> bool:
     """Whether a folder has a config.json, and is no run of Megatron's."""
-    if not folder or Path(folder, TRACKER).exists():
+    if not folder or is_tracked(folder):
         return False
     return Path(folder, "config.json").is_file()
 

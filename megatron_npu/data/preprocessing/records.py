@@ -151,6 +151,8 @@ def _json_line(line: str) -> Any:
             f"broken JSON ({error.msg} at column {error.colno}). Give each record one line, or "
             "make the file one array"
         )
+    except ValueError:
+        return DataError("a number has thousands of digits. Put it in quotes")
 
 
 def _table(delimiter: str, stream: Any, path: Path, keys: Sequence[str]) -> Iterator[Record]:

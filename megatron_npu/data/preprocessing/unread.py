@@ -4,6 +4,8 @@ import collections
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from megatron_npu.data.preprocessing.fields import EMPTY
+
 _MOST_KEYS = 50  # a corpus may use its keys as data
 
 
@@ -20,7 +22,7 @@ class Unread:
     ) -> None:
         """Note the keys of an object that are not among `read`, and hold anything."""
         for key, value in values.items():
-            if key not in read and value not in (None, "", [], {}):
+            if key not in read and value not in EMPTY:
                 self.note(f"{key[:60]!r}{where}")
 
     def note(self, part: str) -> None:

@@ -19,6 +19,7 @@ NEED_NO_CANN = ("get_npu_format", "get_storage_size", "npu_change_data_ptr", "_n
 
 _kernels: dict[str, Callable[..., Any]] = {}
 _library = torch.library.Library("npu", "IMPL")
+_parameters_of = functools.cache(inspect.getfullargspec)
 
 
 class _LimitError(Exception):
@@ -70,8 +71,12 @@ def named_arguments(
     op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Return the arguments of a call by the names that the operator's schema gives them."""
-    names = (argument.name for argument in op._schema.arguments)
-    return {**dict(zip(names, args, strict=False)), **kwargs}
+    return {**dict(zip(_defaults_of(op), args, strict=False)), **kwargs}
+
+
+@functools.cache
+def _defaults_of(op: OpOverload) -> dict[str, Any]:
+    return {argument.name: argument.default_value for argument in op._schema.arguments}
 
 
 @contextmanager
@@ -123,12 +128,11 @@ def _taken_by(
     function: Callable[..., Any], op: OpOverload, given: dict[str, Any]
 ) -> dict[str, Any]:
     """Return the arguments that a kernel names. Any other one must be at its default."""
-    spec = inspect.getfullargspec(function)
+    spec = _parameters_of(function)
     unnamed = set() if spec.varkw else given.keys() - spec.args
-    for argument in op._schema.arguments:
-        if argument.name in unnamed:
-            is_default = given[argument.name] == argument.default_value
-            require(is_default is True, argument.name, f"be {argument.default_value!r}")
+    for name, default in _defaults_of(op).items():
+        if name in unnamed:
+            require((given[name] == default) is True, name, f"be {default!r}")
     return {name: value for name, value in given.items() if name not in unnamed}
 
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch_npu
 from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -85,4 +86,4 @@ def _has_bytes(value: object) -> bool:
 
 
 def _current_stream(tensor: Tensor) -> int:
-    return torch.get_device_module("npu").current_stream(tensor.device).npu_stream
+    return torch_npu._C._npu_getCurrentRawStream(tensor.device.index)

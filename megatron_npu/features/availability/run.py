@@ -21,7 +21,7 @@ from megatron_npu.features.availability.repair import Repair
 from megatron_npu.features.availability.replica import Replica
 from megatron_npu.features.availability.rescue import Dump, newest_whole_state
 from megatron_npu.features.availability.watchdog import Watchdog
-from megatron_npu.patching import shadowing
+from megatron_npu.patching import holding, shadowing
 from megatron_npu.patching.patcher import wrapped
 from megatron_npu.settings import options
 
@@ -156,8 +156,7 @@ def _training() -> Any:
 def watching() -> Iterator[None]:
     """Goes around `pretrain`. A run that starts within it writes its state if a fault ends it."""
     with ExitStack() as stack:
-        token = _until_the_end.set(stack)
-        stack.callback(_until_the_end.reset, token)
+        stack.enter_context(holding(_until_the_end, stack))
         yield
 
 

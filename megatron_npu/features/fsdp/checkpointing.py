@@ -11,7 +11,7 @@ from megatron.core import parallel_state
 from megatron.core.rerun_state_machine import get_rerun_state_machine
 
 from megatron_npu.checkpoints.formats import torch_dcp
-from megatron_npu.checkpoints.formats.torch_dist import TRACKER, read_metadata
+from megatron_npu.checkpoints.formats.torch_dist import is_tracked, read_metadata
 from megatron_npu.errors import CheckpointError
 from megatron_npu.features.clipping import STATISTICS
 from megatron_npu.settings.options.option import flag_of
@@ -56,7 +56,7 @@ def as_it_is_saved(wanted: dict[str, Any], folder: Path, args: Namespace) -> Ite
 
 def _fit(wanted: dict[str, Any], saved: set[str], args: Namespace, folder: Path) -> None:
     parts = {key.partition(".")[0] for key in saved}
-    resumes = not (args.finetune or args.load is None or not Path(args.load, TRACKER).exists())
+    resumes = is_tracked(args.load) and not args.finetune
     for name, flag in (
         ("optimizer", "no_load_optim"),
         ("opt_param_scheduler", "no_load_optim"),

@@ -50,8 +50,7 @@ def add_adapter(layer: Linear, seeds: Sequence[int], is_gated: bool) -> None:
     any parallel layout.
     """
     config, group = layer.config, _group(layer)
-    is_grouped = isinstance(layer, GroupedLinear)
-    is_expert = is_grouped or layer.is_expert
+    is_grouped, is_expert = isinstance(layer, GroupedLinear), layer.is_expert
     weight = layer.weight0 if is_grouped else layer.weight
     outputs, inputs = weight.shape
     down = torch.stack([_initial_down(layer, inputs, seed) for seed in seeds])
@@ -117,7 +116,7 @@ def _add_update(
     if isinstance(layer, GroupedLinear):
         update = _grouped_update(layer, x, Groups.of(inputs[1], x.device))
     else:
-        down, up = _matrices(layer, is_expert=layer.is_expert)
+        down, up = _matrices(layer)
         update = F.linear(_exchanged(layer, F.linear(x, down)), up.flatten(0, -2))
     return output.add(update, alpha=layer.config.lora_alpha / layer.config.lora_r), bias
 
@@ -139,14 +138,14 @@ def _exchanged(layer: Linear, narrow: Tensor) -> Tensor:
 
 
 def _grouped_update(layer: Linear, x: Tensor, groups: Groups) -> Tensor:
-    down, up = _matrices(layer, is_expert=True)
+    down, up = _matrices(layer)
     for stack in (down, up.flatten(1, -2)):
         stack = stack.flip(0) if isinstance(groups, ExpertsLastFirst) else stack
         x = grouped_matmul(x, stack.mT, groups, fused=layer.fused)
     return x
 
 
-def _matrices(layer: Linear, is_expert: bool) -> list[Tensor]:
+def _matrices(layer: Linear) -> list[Tensor]:
     """Return A and B. In an expert, the one that is not split all-reduces its gradient.
 
     Megatron sums no gradient over an expert's tensor-parallel ranks.
@@ -154,7 +153,7 @@ def _matrices(layer: Linear, is_expert: bool) -> list[Tensor]:
     group, matrices = _group(layer), []
     for name in NAMES:
         matrix = getattr(layer, name)
-        if is_expert and group.size() > 1 and name not in _split_axes(layer):
+        if layer.is_expert and group.size() > 1 and name not in _split_axes(layer):
             matrix = _SummedGradient.apply(matrix, group)
         matrices.append(matrix)
     return matrices

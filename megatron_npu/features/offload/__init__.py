@@ -1,1 +1,1 @@
-"""Ways for the optimizer's state to take less of the device's memory."""
+"""Ways for the optimizer's state and the activations to take less of the device's memory."""

@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from megatron_npu.ops.attention import blockwise, decoding, npu, sdpa, sinks, watched
+from megatron_npu.ops.attention import blockwise, decoding, npu, sdpa, with_statistics
 from megatron_npu.ops.attention.spec import CAUSAL, FULL, Attended, Spec
 
 __all__ = ["CAUSAL", "FULL", "Attended", "Spec", "attention", "backward", "forward"]
@@ -21,27 +21,24 @@ def attention(query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> Tensor:
         key, value, spec = _within_reach(len(query), key, value, spec)
     if len(spec.query_lengths) > npu.MOST_SEQUENCES:
         return _in_two_calls(query, key, value, spec)
-    if spec.sinks is not None:
+    if spec.sinks is not None or spec.watch is not None:
         form = npu if npu.applies(query, key, value, spec) else blockwise
-        if form is npu and npu.takes_sinks(query.device):
+        if form is npu and spec.watch is None and npu.takes_sinks(query.device):
             return npu.attention(query, key, value, spec)
-        return sinks.attention(form, query, key, value, spec)
-    if spec.watch is not None:
-        form = npu if npu.applies(query, key, value, spec) else blockwise
-        return watched.attention(form, query, key, value, spec)
+        return with_statistics.attention(form, query, key, value, spec)
     if decoding.applies(query, key, value, spec):
         return decoding.attention(query, key, value, spec)
     if npu.applies(query, key, value, spec):
         return npu.attention(query, key, value, spec)
     if sdpa.applies(query, key, value, spec):
         return sdpa.attention(query, key, value, spec)
-    return blockwise.attention(query, key, value, spec)
+    return with_statistics.attention(blockwise, query, key, value, spec)
 
 
 def forward(query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> Attended:
     """Run attention outside autograd, for callers that put it together from parts. No sinks."""
     form = npu if npu.applies(query, key, value, spec) else blockwise
-    return watched.forward(form, query, key, value, spec)
+    return with_statistics.forward(form, query, key, value, spec)
 
 
 def backward(

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from megatron_npu.ops.attention.spec import FULL, Attended, Spec
 from megatron_npu.ops.cache import constant
@@ -24,27 +23,6 @@ class _Block(NamedTuple):
     rows: slice
     columns: slice  # the keys that the window lets any of these queries see
     diagonal: int  # the column, among those, at the first query's own position
-
-
-def attention(query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> Tensor:
-    """Return attention's output, with a backward pass that recomputes the scores."""
-    return _Attention.apply(query, key, value, spec)
-
-
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> Tensor:
-        output, maximum, total, ctx.random_state, _ = forward(query, key, value, spec)
-        ctx.save_for_backward(query, key, value, output, maximum, total)
-        ctx.spec = spec
-        return output
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, output, maximum, total = ctx.saved_tensors
-        attended = Attended(output, maximum, total, ctx.random_state)
-        return *backward(grad, query, key, value, ctx.spec, attended), None
 
 
 def forward(query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> Attended:

@@ -3,20 +3,10 @@
 A sink is one more logit in each softmax, whose weight goes to no value.
 """
 
-from dataclasses import replace
-from types import ModuleType
-from typing import Any
-
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from megatron_npu.ops.attention.spec import Attended, Spec
-
-
-def attention(form: ModuleType, query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> Tensor:
-    """Return the output under `spec.sinks`, from the `forward` and `backward` of `form`."""
-    return _WithSinks.apply(query, key, value, spec.sinks, replace(spec, sinks=None), form)
+from megatron_npu.ops.attention.spec import Attended
 
 
 def with_sinks(part: Attended, sinks: Tensor) -> Attended:
@@ -31,31 +21,3 @@ def with_sinks(part: Attended, sinks: Tensor) -> Attended:
 def gradient_of_sinks(grad: Tensor, attended: Attended, sinks: Tensor) -> Tensor:
     along_output = (grad.to(attended.total.dtype) * attended.output).sum(-1)
     return -((sinks - attended.maximum).exp() / attended.total * along_output).sum((0, 1))
-
-
-class _WithSinks(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        sinks: Tensor,
-        spec: Spec,
-        form: ModuleType,
-    ) -> Tensor:
-        output, maximum, total, random_state, _ = with_sinks(
-            form.forward(query, key, value, spec), sinks
-        )
-        ctx.save_for_backward(query, key, value, sinks, output, maximum, total)
-        ctx.spec, ctx.form, ctx.random_state = spec, form, random_state
-        return output
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, sinks, output, maximum, total = ctx.saved_tensors
-        attended = Attended(output, maximum, total, ctx.random_state)
-        grads = ctx.form.backward(grad, query, key, value, ctx.spec, attended)
-        grad_sinks = gradient_of_sinks(grad, attended, sinks) if ctx.needs_input_grad[3] else None
-        return *grads, grad_sinks, None, None

@@ -12,6 +12,7 @@ from torch.autograd.function import once_differentiable
 from megatron_npu.ops import attention
 from megatron_npu.ops.attention import Attended, Spec
 from megatron_npu.ops.cache import once_per_tensor
+from megatron_npu.ops.matmul_collectives import all_gather
 from megatron_npu.ops.packing import Packing, half_rows, rank_order, sequence_order
 from megatron_npu.ops.rows import Rows
 
@@ -33,9 +34,7 @@ def all_gather_attention(
 
 def gathered(x: Tensor, packing: Packing, group: dist.ProcessGroup) -> Tensor:
     """All-gather the ranks' rows, and return them in the order of the whole batch."""
-    whole = x.new_empty(group.size() * len(x), *x.shape[1:])
-    dist.all_gather_into_tensor(whole, x.contiguous(), group=group)
-    return sequence_order(packing, group.size()).of(whole)
+    return sequence_order(packing, group.size()).of(all_gather(x, group))
 
 
 def _scattered(whole: Tensor, packing: Packing, group: dist.ProcessGroup) -> Tensor:

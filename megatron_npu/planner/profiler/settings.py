@@ -1,5 +1,6 @@
 """What the profiler measures and where it writes, apart from the model's own flags."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,10 +38,8 @@ class ProfilerSettings:
 
     def schedule(self) -> list[tuple[int, int]]:
         """Return each micro-batch size to measure, the smallest first, with its timed runs."""
-        sizes = sorted(set(self.micro_batch_sizes))
-        if self.micro_batch_limit:
-            sizes = [size for size in sizes if size < self.micro_batch_limit]
-        if not sizes:
+        last, limit = len(self.repeats) - 1, self.micro_batch_limit or math.inf
+        runs = {size: self.repeats[min(i, last)] for i, size in enumerate(self.micro_batch_sizes)}
+        if min(runs) >= limit:
             raise OptionError("--prof-mbs-limit leaves no size of --prof-mbs-list. Raise it.")
-        last = len(self.repeats) - 1
-        return [(size, self.repeats[min(index, last)]) for index, size in enumerate(sizes)]
+        return [(size, runs[size]) for size in sorted(runs) if size < limit]

@@ -20,7 +20,6 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron_npu import backends, compat
 from megatron_npu.backends.groups import init_process_group
 from megatron_npu.data.megatron_tokenizer import vocabulary_size
-from megatron_npu.data.raw_corpus import BLENDS
 from megatron_npu.errors import OptionError, SetupError
 from megatron_npu.features.gpt_script import build_model
 from megatron_npu.log import is_first_rank
@@ -30,7 +29,9 @@ from megatron_npu.planner.profiler.blocks import Sample
 from megatron_npu.planner.profiler.collectives import measure_links
 from megatron_npu.planner.profiler.meters import largest
 from megatron_npu.planner.profiler.settings import ProfilerSettings
+from megatron_npu.settings.architecture import moe_layers
 from megatron_npu.settings.exclusions import PLANNER
+from megatron_npu.settings.mindspeed.corpus import BLENDS
 
 # isort: split
 # After gpt_script, which says what to install if this is missing.
@@ -147,10 +148,7 @@ def _hardware() -> Hardware:
 
 
 def _model(args: argparse.Namespace, name: str) -> Model:
-    pattern = args.moe_layer_freq
-    if isinstance(pattern, int):
-        pattern = [index % pattern == 0 for index in range(args.num_layers)]
-    layers = ["moe" if args.num_experts and is_moe else "dense" for is_moe in pattern]
+    layers = ["moe" if is_moe else "dense" for is_moe in moe_layers(vars(args))]
     width = args.params_dtype.itemsize
     return Model(
         name=name,
@@ -285,7 +283,7 @@ def _if_it_fits(measure: Callable[..., Result], *args: object) -> Result | None:
     torch.cuda.empty_cache()
     try:
         result = measure(*args)
-    except RuntimeError as error:  # torch_npu's has no class of its own before 2.6
+    except RuntimeError as error:  # the CPU allocator's has no class of its own
         if "out of memory" not in str(error) and "can't allocate memory" not in str(error):
             raise
         result = None

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from megatron_npu import compat
 from megatron_npu.log import notice
+from megatron_npu.settings import options
 from megatron_npu.settings.mindspeed.spellings import Given, Refusal
 
 _ATTENTION = ("qkv_linear", "core_attn", "attn_proj")
@@ -81,3 +82,5 @@ def accumulated_in_place(args: Namespace, given: Given) -> None:
 def chunked_loss(args: Namespace, given: Given) -> None:
     """The fused loss works in chunks anyway, but beside multi-token prediction only if asked."""
     args.mtp_mem_efficient_logits |= bool(args.mtp_num_layers)
+    if reason := options.switched_off_by(args, "cross_entropy"):
+        notice(f"The loss is not computed in chunks, since {reason} turns the fused loss off.")

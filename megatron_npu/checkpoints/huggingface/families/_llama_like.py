@@ -5,8 +5,7 @@ from typing import ClassVar
 from megatron_npu.checkpoints.huggingface import modules, rope
 from megatron_npu.checkpoints.huggingface.family import Config, Family, ParsedConfig, refuse
 from megatron_npu.checkpoints.huggingface.links import Link
-from megatron_npu.checkpoints.layer_keys import is_moe_layer
-from megatron_npu.settings.architecture import Architecture
+from megatron_npu.settings.architecture import Architecture, is_moe_layer
 
 FIXED_ARGUMENTS: Architecture = {
     "position_embedding_type": "rope",

@@ -6,8 +6,7 @@ from megatron_npu.checkpoints.huggingface import modules
 from megatron_npu.checkpoints.huggingface.families._llama_like import LlamaLike
 from megatron_npu.checkpoints.huggingface.family import Config, ParsedConfig, refuse
 from megatron_npu.checkpoints.huggingface.links import Link
-from megatron_npu.checkpoints.layer_keys import is_moe_layer
-from megatron_npu.settings.architecture import Architecture
+from megatron_npu.settings.architecture import Architecture, is_moe_layer
 
 MOE_FIELDS = {
     "moe_router_topk": "num_experts_per_tok",

@@ -8,8 +8,7 @@ from megatron_npu.checkpoints.huggingface.families._qwen import MOE_FIELDS
 from megatron_npu.checkpoints.huggingface.families.qwen2_moe import Qwen2Moe
 from megatron_npu.checkpoints.huggingface.family import Config, ParsedConfig, refuse
 from megatron_npu.checkpoints.huggingface.links import GatedQkvLink, Link, PartLink
-from megatron_npu.checkpoints.layer_keys import is_moe_layer
-from megatron_npu.settings.architecture import VARIANTS, Architecture
+from megatron_npu.settings.architecture import VARIANTS, Architecture, is_moe_layer
 
 _KINDS = ("full_attention", "linear_attention")
 _SIZES = [name for name in VARIANTS["gated_delta_net"] if name != "linear_attention_freq"]

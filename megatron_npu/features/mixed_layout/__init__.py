@@ -1,0 +1,1 @@
+"""The process groups behind `megatron_npu.mixed_layout`."""

@@ -64,6 +64,8 @@ MODEL_HAS_PG_COLLECTION = Trait(since="0.15")
 GRAD_NORM_USES_GLOBAL_TP_RANK = Trait(before="0.16")
 # The distributed optimizer pairs saved parameter groups with its own by their order.
 LOADS_PARAM_GROUPS_BY_POSITION = Trait(before="0.14")
+# A torch_dist checkpoint has the optimizer's groups and step from the first rank alone.
+SAVES_THE_FIRST_RANKS_PARAM_GROUPS = Trait(before="0.14")
 # RoPE reads from the config that MLA interleaves its channels. Later the caller says so.
 ROPE_INFERS_MLA = Trait(before="0.19")
 # For packed input, RoPE may get one row of angles per token, as multimodal RoPE makes them.

@@ -133,7 +133,8 @@ def _with_groups_in_our_order(
     optimizer: DistributedOptimizer, state_dict: dict[str, Any]
 ) -> dict[str, Any]:
     """Reorder the saved parameter groups, so that none gets another's weight decay."""
-    saved = {_identity(group): group for group in state_dict["optimizer"]["param_groups"]}
+    saved_groups = state_dict.get("optimizer", {}).get("param_groups", ())
+    saved = {_identity(group): group for group in saved_groups}
     wanted = [_identity(group) for group in optimizer.optimizer.param_groups]
     if missing := [identity for identity in wanted if identity not in saved]:
         group = dict(zip(_GROUP_KEYS, missing[0], strict=True))

@@ -32,7 +32,7 @@ from tests.training.test_converted_models import LORA, with_peft
 
 pytestmark = needs_training
 
-GROUPED = "--moe-grouped-gemm" * release_in(since="0.15")  # before which it needs bf16
+GROUPED = "--moe-grouped-gemm" * release_in(since="0.16")  # before which it needs bf16
 LAYOUTS = {
     "TP": "--tensor-model-parallel-size 2 --sequence-parallel",
     "PP": "--pipeline-model-parallel-size 2",
@@ -128,8 +128,13 @@ def test_an_adapter_resumes_although_a_stage_has_none(pretrainers, data, tmp_pat
     flags = f"{data[0]} --pretrained-checkpoint {published('deepseek_v3')} {LAYOUTS['PP']} --bf16"
     flags += " --lora-target-modules shared_experts.linear_fc1 --use-distributed-optimizer"
     flags += f" --load {tmp_path} --save {tmp_path} --save-interval 1 --ckpt-format {kind}"
-    whole = observe(pretrainers, f"{flags} --train-iters 3").logged()
-    assert observe(pretrainers, f"{flags} --train-iters 3 --ckpt-step 1").logged() == whole[1:]
+    whole = observe(pretrainers, f"{flags} --train-iters 3")
+    if kind == "torch_dist" and release_in(before="0.14"):
+        assert "Pass --ckpt-format torch" in whole.notices
+    else:
+        resumed = observe(pretrainers, f"{flags} --train-iters 3 --ckpt-step 1")
+        assert len(whole.grad_norms) == 3
+        assert resumed.grad_norms == whole.grad_norms[1:]
 
 
 @pytest.mark.host

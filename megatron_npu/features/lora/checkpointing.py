@@ -10,6 +10,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
+from megatron_npu import compat
 from megatron_npu.checkpoints.formats.adapter import Adapter, read_adapter
 from megatron_npu.checkpoints.formats.detection import format_of
 from megatron_npu.checkpoints.formats.torch_dist import is_checkpoint
@@ -72,6 +73,17 @@ def load_base(chunks: Sequence[nn.Module], source: Source, args: Namespace) -> N
         settings = args.lora_target_modules, args.lora_r, args.lora_alpha
         adapter = Adapter(str(source.folder), source.base_fingerprint, *settings, digest)
         adapter.write(Path(args.save))
+        _warn_of_a_lost_optimizer(chunks, args)
+
+
+def _warn_of_a_lost_optimizer(first_ranks_chunks: Sequence[nn.Module], args: Namespace) -> None:
+    is_at_risk = compat.SAVES_THE_FIRST_RANKS_PARAM_GROUPS and args.ckpt_format == "torch_dist"
+    weights = (weight for chunk in first_ranks_chunks for weight in chunk.parameters())
+    if is_at_risk and not any(weight.requires_grad for weight in weights):
+        notice(
+            "The first pipeline stage has no adapter, so this Megatron saves an optimizer that it "
+            "cannot resume. Pass --ckpt-format torch, or upgrade to Megatron 0.14."
+        )
 
 
 def _digest(base: Path) -> str:

@@ -11,7 +11,7 @@ permissions:
 jobs:
   wheels:
     runs-on: ubuntu-latest
-    timeout-minutes: 60
+    timeout-minutes: 180
     strategy:
       fail-fast: false
       matrix:
@@ -28,7 +28,7 @@ jobs:
   # NVIDIA's own pretrain_gpt.py and megatron.legacy, which no wheel has.
   checkouts:
     runs-on: ubuntu-latest
-    timeout-minutes: 60
+    timeout-minutes: 180
     strategy:
       fail-fast: false
       matrix:

@@ -7,7 +7,7 @@ from megatron.core.pipeline_parallel import p2p_communication, schedules
 
 from tests.harness import workload
 from tests.harness.job import Job
-from tests.support import DEVICE, ON_NPU
+from tests.support import DEVICE
 
 SIZE = 2**14
 
@@ -36,7 +36,7 @@ def exchange():
 
 
 @pytest.mark.oldest
-@pytest.mark.skipif(ON_NPU, reason="the race detector checks HCCL's sends")
+@pytest.mark.host  # the race detector checks HCCL's sends
 @pytest.mark.releases(before="0.18", reason="later ones wait for the send")
 def test_an_output_that_is_emptied_while_it_is_sent(ranks):
     assert ranks(2).call_all(send_and_empty)[1] == SIZE

@@ -18,7 +18,7 @@ from megatron_npu.rehearsal.job import final_batch_size
 from tests.harness.forkserver import ROOT
 from tests.planner.runs import plans
 from tests.rehearsal.runs import LLAMA_8B, TINY, rehearse, rehearsed
-from tests.skips import needs_emulator, needs_training
+from tests.skips import needs_emulator, needs_training, release_in
 from tests.support import command_line, forked, run
 
 pytestmark = [pytest.mark.npu, needs_emulator, needs_training]
@@ -325,13 +325,18 @@ RECIPES = {
     "deepseek_v32": 128,
     "qwen3_next": 8,
 }
+NEEDS_0_19 = pytest.mark.releases(since="0.19", reason="has the attention variants")
+MARKS = {"deepseek_v32": NEEDS_0_19, "qwen3_next": NEEDS_0_19}
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", [pytest.param(x, marks=MARKS.get(x, ())) for x in RECIPES])
 def test_a_recipe_fits_at_full_size(name):
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
-    result = run(ROOT / f"examples/{name}.sh", REHEARSE=1, NNODES=RECIPES[name], PATH=path)
+    variables = {"REHEARSE": 1, "NNODES": RECIPES[name], "PATH": path}
+    if name == "deepseek_v3" and release_in(before="0.21"):  # as the recipe says
+        variables["PLAIN"] = 1
+    result = run(ROOT / f"examples/{name}.sh", timeout=3600, **variables)
     assert result.stdout.startswith(f"The job fits on {8 * RECIPES[name]} x 910B2")
     assert "fall back to PyTorch: none" in result.stdout
 

@@ -82,9 +82,7 @@ def test_the_mfu_is_the_throughput_over_the_chips_peak(notices, device, settings
     args, lines = SimpleNamespace(**{"bf16": False, "fp16": False} | settings), []
     head, tail = "throughput per GPU (TFLOP/s/GPU): 147.5 |", " learning rate: 1E-3 |"
     with (
-        mock.patch.dict(
-            "sys.modules", {"megatron.training": SimpleNamespace(get_args=lambda: args)}
-        ),
+        mock.patch("megatron_npu.settings.options.parsed_arguments", lambda: args),
         mock.patch("torch.cuda.get_device_name", lambda: device),
     ):
         throughput.print_rank_last(Backend("npu"), lines.append, head + tail)

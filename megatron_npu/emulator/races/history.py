@@ -6,6 +6,7 @@ of our own, and change the lists only in single steps.
 
 import bisect
 import collections
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -53,7 +54,7 @@ class History:
     def free(self, address: int) -> None:
         if (block := self._blocks.pop(address, None)) is None:
             return
-        del self._addresses[bisect.bisect_left(self._addresses, address)]
+        self._addresses.remove(address)
         block.freed_at = source_line()
         for stream in block.recorded_streams:
             join(block.awaited, self.clocks.streams[stream])
@@ -67,8 +68,11 @@ class History:
             block.recorded_streams.discard(stream)
 
     def block_at(self, address: int) -> Block | None:
-        index = bisect.bisect_right(self._addresses, address)
-        return self._blocks.get(self._addresses[index - 1]) if index else None
+        while index := bisect.bisect_right(self._addresses, address):
+            start, following, *_ = *self._addresses[index - 1 : index + 1], math.inf, math.inf
+            if start <= address < following:  # or another thread has just changed the list
+                return self._blocks.get(int(start))
+        return None
 
     def has_pinned_copies(self) -> bool:
         """Whether a copy from or to pinned memory may be running."""

@@ -55,6 +55,7 @@ def test_cuda_without_a_gpu():
 
 @needs_torch_npu
 @pytest.mark.parametrize("autoload", [None, "0"])
+@pytest.mark.variations("0")
 def test_torch_npu_without_cann_is_never_a_quiet_run_on_the_cpu(autoload):
     message = failure(
         MEGATRON_NPU_BACKEND=None, TORCH_DEVICE_BACKEND_AUTOLOAD=autoload, LD_LIBRARY_PATH=None

@@ -82,6 +82,7 @@ def test_weights_and_optimizer_state_load_under_another_layout(ranks, tmp_path, 
 
 @pytest.mark.parametrize("placement", [{"tp": 2}, {"pp": 2, "impl": "local"}], ids=str)
 @pytest.mark.parametrize("style", ["llama", "gpt2"])
+@pytest.mark.variations("gpt2-{'tp': 2}", "llama-{'pp': 2, 'impl': 'local'}")
 def test_stock_megatron_trains_on_from_our_weights(stock, ranks, tmp_path, style, placement):
     ranks(2).call(workload.train, Job(style, lr=1e-2, save=str(tmp_path), **placement))
     onward = Job(style, load=str(tmp_path), first_step=3, steps=2)

@@ -60,6 +60,10 @@ ON_FOUR_RANKS = {
 
 @pytest.mark.parametrize("name", [*ON_TWO_RANKS, *ON_FOUR_RANKS])
 @pytest.mark.variations(
+    "tensor, not initialised",
+    "recomputed MLPs",
+    "recomputed norms",
+    "distributed optimizer",
     "frozen weights",
     "sequence, local",
     "tensor, local",

@@ -50,7 +50,7 @@ def test_the_routers_gradient_under_context_parallelism(ranks, oracle):
 
 @pytest.mark.parametrize("per_token", [False, True], ids=["mean", "per token"])
 @pytest.mark.parametrize("layout", [{"cp": 2}, {"tp": 2}], ids=["context", "sequence"])
-@pytest.mark.variations("sequence-mean")
+@pytest.mark.variations("sequence-per token", "sequence-mean")
 def test_uneven_and_empty_masks_give_one_ranks_gradient(ranks, oracle, layout, per_token):
     job = oracle(BALANCED)[0].but(micro_batch=1, config={"calculate_per_token_loss": per_token})
     assert set((job.tokens(0)[:, 0] % 2).tolist()) == {0, 1}

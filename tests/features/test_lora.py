@@ -93,6 +93,7 @@ def alone(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.variations("sequential experts, split")
 def test_adapters_reshard_and_train_as_on_one_rank_and_nothing_else_changes(ranks, alone, name):
     model, layout, config = LAYOUTS[name]
     job, expected = alone(model)

@@ -63,12 +63,21 @@ def assert_only_recomputes(job):
 
 @pytest.mark.parametrize("name", JOBS)
 @pytest.mark.oldest
+@pytest.mark.variations(
+    "biases",
+    "level 0",
+    "post-norms",
+    "autocast",
+    "sequential experts",
+    "local",
+    "beside whole layers",
+)
 def test_training_is_the_same_bit_for_bit_with_the_same_gemms(name):
     assert_only_recomputes(JOBS[name])
 
 
 @pytest.mark.parametrize("name", ON_TWO_RANKS)
-@pytest.mark.variations("MC2", "EP")
+@pytest.mark.variations("FSDP", "MC2", "EP")
 def test_on_two_ranks(ranks, name):
     ranks(2).call(assert_only_recomputes, ON_TWO_RANKS[name])
 

@@ -8,7 +8,8 @@ import torch
 from megatron_npu.errors import MegatronNpuError
 from megatron_npu.features.decoding import search
 from megatron_npu.generation import Generator, generate
-from tests.checkpoints.families import SETTINGS, command, convert, converted, published, reference
+from tests.checkpoints import families
+from tests.checkpoints.families import command, convert, converted, published, reference
 from tests.data import corpus
 from tests.harness import workload
 from tests.support import ON_NPU, Calls, command_line
@@ -29,7 +30,7 @@ def ours(checkpoint, layout, *runs):
         return [generate(model, PROMPT, max_new_tokens=10, **settings) for settings in runs]
 
 
-@pytest.mark.parametrize("family", SETTINGS)
+@families.each(quick=("llama", "qwen3_moe", "bloom", "gpt2", "deepseek_v32", "qwen3_next"))
 def test_greedy_tokens(family):
     assert ours(converted(family), {}, {}) == [theirs(family, None, max_new_tokens=10)]
 
@@ -48,6 +49,7 @@ def test_beam_search_and_the_end_of_text():
 
 @pytest.mark.parametrize("layout", [{"tp": 2}, {"pp": 2}], ids=str)
 @pytest.mark.parametrize("family", ["gpt2", "qwen3_moe"])
+@pytest.mark.variations("gpt2-{'pp': 2}", "qwen3_moe-{'tp': 2}")
 def test_all_ranks_generate_what_one_does(ranks, family, layout):
     runs = {}, {"num_beams": 2}, SAMPLING | {"seed": 5}
     first, second = ranks(2).call_all(ours, converted(family), layout, *runs, SAMPLING)

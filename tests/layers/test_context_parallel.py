@@ -108,6 +108,7 @@ def random_cases(mode, is_new=True):
 @pytest.mark.parametrize(
     ("size", "mode"), [*itertools.product((2, 4), MODES), (2, "allgather"), (4, "a2a+p2p")]
 )
+@pytest.mark.variations("4-a2a", "4-all_gather")
 def test_attention_equals_the_formula(ranks, size, mode):
     ranks(size).call(random_cases, mode)
 
@@ -226,7 +227,13 @@ LAYOUTS = {
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name", LAYOUTS)
 @pytest.mark.variations(
-    "4-all_gather", "4-a2a", "2 with TP=2, packed-all_gather", "2 with TP=2, packed-p2p"
+    "4-p2p",
+    "2-a2a",
+    "2-all_gather",
+    "4-all_gather",
+    "4-a2a",
+    "2 with TP=2, packed-all_gather",
+    "2 with TP=2, packed-p2p",
 )
 def test_each_mode_trains_as_one_stock_rank(oracle, ranks, name, mode):
     job, expected = oracle(LAYOUTS[name])

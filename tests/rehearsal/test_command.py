@@ -286,6 +286,18 @@ BAD_INPUT = {
 
 
 @pytest.mark.parametrize("name", BAD_INPUT)
+@pytest.mark.variations(
+    "launcher",
+    "no flags",
+    "ModelOpt",
+    "config",
+    "chip",
+    "dense skew",
+    "documents",
+    "trace",
+    "stragglers",
+    "no step",
+)
 def test_bad_input_is_named(name):
     options, flags, message = BAD_INPUT[name]
     result = rehearse(flags, options)

@@ -152,7 +152,7 @@ ADAPTERS = {
 
 
 @pytest.mark.parametrize("case", ADAPTERS)
-@pytest.mark.variations("only experts", "torch, pipeline")
+@pytest.mark.variations("torch, experts", "only experts", "torch, pipeline")
 def test_the_adapter_is_saved_resumed_and_exported(pretrainers, tmp_path, case):
     family, targets, layout = ADAPTERS[case]
     flags, saved = f"{lora(family, targets)} {layout}", tmp_path / "adapter"

@@ -68,8 +68,11 @@ CASES = {
         "every rank waits for another",
     ),
 }
-QUICK = ("their first use in different orders", "different orders without waiting")
-QUICK += ("two sends before their receives", "different sizes")
+QUICK = (
+    "their first use in different orders",
+    "two sends before their receives",
+    "different sizes",
+)
 
 
 def run(folder, program, is_repaired, ranks=2):

@@ -58,13 +58,16 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.variations("fsdp1 hybrid_zero2", "fsdp1 sdp")
+@pytest.mark.variations(
+    "fsdp1 tied", "fsdp1 bf16", "fsdp1 no", "frozen", "fsdp1 hybrid_zero2", "fsdp1 sdp"
+)
 def test_two_ranks_train_as_one_unsharded_rank(ranks, oracle, case):
     job, expected = oracle(CASES[case])
     assert_trains_like(ranks(2).call(workload.train, job), expected, job.dtype)
 
 
 @pytest.mark.parametrize("case", FILES)
+@pytest.mark.variations("empty", "by path", "replicated")
 def test_the_files_keys_leave_the_maths_alone(ranks, oracle, tmp_path, case):
     job, expected = oracle(with_yaml(Job(), tmp_path, **FILES[case]))
     assert_trains_like(ranks(2).call(workload.train, job), expected)

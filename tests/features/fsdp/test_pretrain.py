@@ -43,7 +43,7 @@ RESUMED = {
 
 
 @pytest.mark.parametrize("case", RESUMED)
-@pytest.mark.variations("fsdp1, whole")
+@pytest.mark.variations("replicas", "fsdp1, whole")
 def test_a_resumed_run_ends_with_the_same_weights_and_moments(pretrainers, tmp_path, case):
     (tmp_path / "fsdp2.yaml").write_text("sharding_size: 1\noffload_to_cpu: true\n")
     flags = f"{data_flags()} {LLAMA} {RESUMED[case].format(tmp_path)} --save-interval 2"
@@ -78,7 +78,7 @@ STARTS = {
 
 
 @pytest.mark.parametrize("case", STARTS)
-@pytest.mark.variations("fsdp1")
+@pytest.mark.variations("fsdp2, torch_dist", "fsdp1")
 def test_get_dist_model_load_from_pt(pretrainers, unsharded, tmp_path, case):
     folder, expected = unsharded
     model_file = {"model_id": "gpt", "patch": {"get_dist_model_load_from_pt": True}}
@@ -128,6 +128,7 @@ def test_a_checkpoint_without_optimizer_and_its_conversion(pretrainers, tmp_path
 
 
 @pytest.mark.parametrize("fsdp", [FSDP2, FSDP1])
+@pytest.mark.variations(FSDP1)
 def test_loaded_buffers_and_the_weights_norm_are_those_of_all_ranks(pretrainers, tmp_path, fsdp):
     flags = f"{data_flags()} {LLAMA} {NO_DROPOUT} --num-experts 4 --moe-router-enable-expert-bias "
     flags += (

@@ -23,6 +23,7 @@ def test_megatrons_defaults_train(pretrainers):
 
 
 @pytest.mark.parametrize("dispatcher", ["allgather", "alltoall"])
+@pytest.mark.variations("allgather")
 def test_an_ascend_recipe_trains_and_its_jitter_flag_turns_the_jitter_off(pretrainers, dispatcher):
     flags = f"{data_flags()} {RECIPE} --moe-token-dispatcher-type {dispatcher} --eval-iters 0"
     jittered, off, without = (

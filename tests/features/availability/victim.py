@@ -64,7 +64,8 @@ def arm(fault, rank, held):
                 for s in m.optimizer.state.values()
                 for t in s.values()
             ]
-            memory_error(*held[0][0].parameters(), *held[1].get_parameters(), *moments)
+            main_weights = [p for m in held[1].chained_optimizers for p in m.get_parameters()]
+            memory_error(*held[0][0].parameters(), *main_weights, *moments)
         if fault.get("how") == "memory of CANN":
             from megatron_npu.emulator.faults import memory_error
 

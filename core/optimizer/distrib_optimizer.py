@@ -25,6 +25,7 @@ from megatron_npu.features.optimizer_state import (
 )
 from megatron_npu.ops import flat
 from megatron_npu.patching import Patcher
+from megatron_npu.releases import Releases
 from megatron_npu.stubs.adam import FusedAdam
 
 if TYPE_CHECKING:
@@ -34,6 +35,16 @@ if TYPE_CHECKING:
 # The settings that tell one parameter group from another.
 _GROUP_KEYS = ("wd_mult", "lr_mult", "is_expert_parallel", "is_decoupled_lr")
 _CLASS_KEYS = ("cpu_optimizer_cls", "gpu_optimizer_cls")
+
+
+def optimizer_init(
+    original: Callable[..., None], self: DistributedOptimizer, *args: Any, **kwargs: Any
+) -> None:
+    """Build the optimizer, and note each weight's real place in its group: fp32 ones come first."""
+    original(self, *args, **kwargs)
+    for index, in_fp32 in enumerate(getattr(self, "model_fp32_groups", ())):
+        for place, param in enumerate([*in_fp32, *self.model_float16_groups[index]]):
+            self.model_param_group_index_map[param] = index, place
 
 
 def step_with_ready_grads(
@@ -162,6 +173,12 @@ def patch(patcher: Patcher) -> None:
         {"Adam": FusedAdam, "HAVE_APEX_OR_TE": True},
         if_used={"USING_TE_OPTIMIZER": True},
         why="The distributed optimizer saves and resumes our Adam as it does TE's",
+    )
+    patcher.wrap(
+        f"{optimizer}.__init__",
+        optimizer_init,
+        why="With both fp32 and 16-bit weights, a checkpoint would hold another weight's state",
+        releases=Releases(before="0.20"),
     )
     patcher.replace(
         f"{optimizer}.get_grad_stats_parallel_group",

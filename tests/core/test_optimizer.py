@@ -105,3 +105,15 @@ def test_the_record_of_a_newer_megatron_npu_is_refused(distributed_optimizer):
     state["optimizer"]["megatron_npu"]["version"] = 2
     with pytest.raises(CheckpointError, match="Upgrade"):
         distributed_optimizer.load_state_dict(state)
+
+
+@pytest.mark.host
+@pytest.mark.oldest
+def test_each_weight_finds_its_own_state_when_some_are_in_fp32(model_parallel):
+    config = {"init_norm_weight_in_fp32": True}
+    trainer = workload.Trainer(Job(dtype="bfloat16", distributed_optimizer=True, config=config))
+    trainer.step(0)
+    (optimizer,) = trainer.optimizer.chained_optimizers
+    for weight in trainer.models[0].parameters():
+        main = optimizer._get_main_param_and_optimizer_states(weight)["param"]
+        assert torch.equal(main.to(weight.dtype), weight.flatten())

@@ -49,14 +49,22 @@ def atomic_folder(
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     is_there = path.is_dir()  # and perhaps a mount point, into which no file can be moved
-    scratch = _partial_of(path / "new" if is_there else path)
-    try:
-        (new := scratch / "new").mkdir(parents=True)
+    with scratch_beside(path / "new" if is_there else path) as scratch:
+        (new := scratch / "new").mkdir()
         yield new
         if path.is_dir():
             _exchange(path, new, scratch / "old", is_replaced, marks)
         else:
             new.replace(path)
+
+
+@contextmanager
+def scratch_beside(path: Path) -> Iterator[Path]:
+    """Yield an empty folder on the same disk as `path`, and remove it afterwards."""
+    scratch = _partial_of(path)
+    try:
+        scratch.mkdir()
+        yield scratch
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 

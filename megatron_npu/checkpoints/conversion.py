@@ -53,8 +53,8 @@ def _convert_checkpoint(
     source: Path, folder: Path, adapter: Adapter | None, merge: bool, tokenizer: TokenizerChoice
 ) -> Target:
     iteration = tracked(source)
-    is_on_torch_dist = adapter and format_of(Path(adapter.base)) == "torch_dist"
-    if format_of(iteration) == "torch" and not is_on_torch_dist:
+    base = Path(adapter.base) if adapter else iteration
+    if format_of(iteration) == format_of(base) == "torch":
         if adapter and not merge:
             raise OptionError("An adapter in the torch format converts only with --merge.")
         repack_files(iteration, adapter, folder)

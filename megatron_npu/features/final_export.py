@@ -1,16 +1,18 @@
 """`enable_mg2hf_convert`: export the last checkpoint to Hugging Face's format as the run ends."""
 
-import tempfile
 from argparse import Namespace
 from pathlib import Path
 
 from megatron_npu.checkpoints.conversion import convert
 from megatron_npu.checkpoints.formats import origin
+from megatron_npu.checkpoints.formats.adapter import read_adapter
+from megatron_npu.checkpoints.formats.detection import format_of
 from megatron_npu.checkpoints.formats.torch_dist import is_tracked, iteration_of, tracked
 from megatron_npu.checkpoints.huggingface.configs import config_of
 from megatron_npu.checkpoints.joining import obstacle_in
 from megatron_npu.data.tokenizer import TokenizerChoice
 from megatron_npu.errors import OptionError
+from megatron_npu.files import scratch_beside
 from megatron_npu.log import notice
 from megatron_npu.settings import architecture
 from megatron_npu.settings.options import get
@@ -50,10 +52,12 @@ def run(args: Namespace) -> None:
         return
     destination.parent.mkdir(parents=True, exist_ok=True)
     tokenizer = TokenizerChoice(None, bool(get(args, "trust_remote_code")))
-    with tempfile.TemporaryDirectory(prefix=".torch_dist", dir=destination.parent) as scratch:
-        if args.ckpt_format != "torch_dist":  # which the export reads
-            joined, is_adapter = Path(scratch, "joined"), bool(args.lora_target_modules)
-            convert(str(saved), joined, merge=is_adapter, overwrite=False, tokenizer=tokenizer)
+    adapter = read_adapter(str(saved))
+    weights = Path(adapter.base) if adapter else tracked(saved)
+    with scratch_beside(destination) as scratch:
+        if format_of(weights) in ("torch", "torch_dcp"):  # and the export reads torch_dist
+            joined = scratch / "joined"
+            convert(str(saved), joined, merge=bool(adapter), overwrite=False, tokenizer=tokenizer)
             saved = joined
         convert(str(saved), destination, merge=False, overwrite=False, tokenizer=tokenizer)
     notice(f"Exported the model to {destination}.")

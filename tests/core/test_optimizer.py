@@ -111,7 +111,8 @@ def test_the_record_of_a_newer_megatron_npu_is_refused(distributed_optimizer):
 @pytest.mark.oldest
 def test_each_weight_finds_its_own_state_when_some_are_in_fp32(model_parallel):
     config = {"init_norm_weight_in_fp32": True}
-    trainer = workload.Trainer(Job(dtype="bfloat16", distributed_optimizer=True, config=config))
+    job = Job(style="gpt2", dtype="bfloat16", distributed_optimizer=True, config=config)
+    trainer = workload.Trainer(job)
     trainer.step(0)
     (optimizer,) = trainer.optimizer.chained_optimizers
     for weight in trainer.models[0].parameters():

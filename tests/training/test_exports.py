@@ -263,6 +263,6 @@ def test_an_export_that_could_not_join_the_ranks_is_refused_at_the_start(pretrai
 def test_a_run_exports_its_adapter_from_the_torch_format(pretrainers, tmp_path, base):
     flags = f"{data_flags()} --pretrained-checkpoint {base('llama')} --use-checkpoint-args"
     flags += " --lora-target-modules linear_qkv --ckpt-format torch --enable-mg2hf-convert"
-    logits = our_logits(train(pretrainers, f"{flags} --train-iters 2", tmp_path))
+    logits = our_logits(train(pretrainers, f"{flags} --train-iters 2 --load {tmp_path}", tmp_path))
     assert abs(logits - our_logits(published("llama"))).max() > 0.01
     assert_logits(logits, with_peft(published("llama"), tmp_path / "mg2hf_iteration2"))

@@ -378,6 +378,18 @@ LOCAL_LAYERS_GROUP_EXPERTS = Trait(before="0.17")
 MTP_HAS_CP = Trait(since="0.14")
 OFFLOADS_ACTIVATIONS = Trait(since="0.16")
 OVERLAPS_EXPERTS_WEIGHT_GRADIENTS = Trait(since="0.18")
+# Earlier, the scale of MLA's softmax reads `mscale` in the place of `mscale_all_dim`.
+TELLS_THE_MSCALES_APART = Trait(since="0.14")
+# The arguments that define a model, and that not every release computes.
+COMPUTES = {
+    "activation_func_clamp_value": Trait(since="0.15"),
+    "attn_logit_softcapping": Trait(since="0.20"),
+    "experimental_attention_variant": HAS_ATTENTION_VARIANTS,
+    "moe_shared_expert_gate": Trait(since="0.16"),
+    "quick_geglu": Trait(since="0.15"),
+    "window_attn_skip_freq": Trait(since="0.15"),
+    "yarn_beta_fast": Trait(since="0.15"),
+}
 
 
 # megatron.training.

@@ -19,6 +19,7 @@ from megatron_npu.checkpoints.huggingface.importing import import_model
 from megatron_npu.checkpoints.repacking import repack_files, repack_torch_dcp
 from megatron_npu.data.tokenizer import TokenizerChoice
 from megatron_npu.errors import CheckpointError, OptionError
+from megatron_npu.files import scratch_beside
 
 # The library that loads what was written.
 Target = Literal["megatron", "transformers", "peft"]
@@ -47,6 +48,18 @@ def convert(
             return "megatron"
     except OSError as error:
         raise CheckpointError(f"Nothing was written to {destination}: {error}") from None
+
+
+def export(source: Path, destination: Path, tokenizer: TokenizerChoice) -> None:
+    """Write a checkpoint of any format for Hugging Face. The ranks' own files are joined first."""
+    adapter = read_adapter(str(source))
+    weights = Path(adapter.base) if adapter else tracked(source)
+    with scratch_beside(destination) as scratch:
+        if format_of(weights) in ("torch", "torch_dcp"):
+            joined = scratch / "joined"
+            convert(str(source), joined, merge=bool(adapter), overwrite=False, tokenizer=tokenizer)
+            source = joined
+        convert(str(source), destination, merge=False, overwrite=False, tokenizer=tokenizer)
 
 
 def _convert_checkpoint(

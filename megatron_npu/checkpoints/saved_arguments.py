@@ -76,7 +76,7 @@ def restore(args: Namespace, given: Mapping[str, Any], saved_args: Namespace, fo
         field = architecture.FIELD_NAMES.get(name, name)
         field = field if field in given else name
         _restore_unless_given(args, field, value)
-        is_given = field in given and given[field] != defaults.get(field)
+        is_given = field in given and (given[field] != defaults.get(field) or is_typed(name))
         if is_given and given[field] != getattr(args, field):
             notice(
                 f"--use-checkpoint-args sets {name} to {value}, in the place of the {given[field]} "

@@ -3,16 +3,13 @@
 from argparse import Namespace
 from pathlib import Path
 
-from megatron_npu.checkpoints.conversion import convert
+from megatron_npu.checkpoints.conversion import export
 from megatron_npu.checkpoints.formats import origin
-from megatron_npu.checkpoints.formats.adapter import read_adapter
-from megatron_npu.checkpoints.formats.detection import format_of
 from megatron_npu.checkpoints.formats.torch_dist import is_tracked, iteration_of, tracked
 from megatron_npu.checkpoints.huggingface.configs import config_of
 from megatron_npu.checkpoints.joining import obstacle_in
 from megatron_npu.data.tokenizer import TokenizerChoice
 from megatron_npu.errors import OptionError
-from megatron_npu.files import scratch_beside
 from megatron_npu.log import notice
 from megatron_npu.settings import architecture
 from megatron_npu.settings.options import get
@@ -51,13 +48,5 @@ def run(args: Namespace) -> None:
         notice(f"{destination} exists, and stays as it is.")
         return
     destination.parent.mkdir(parents=True, exist_ok=True)
-    tokenizer = TokenizerChoice(None, bool(get(args, "trust_remote_code")))
-    adapter = read_adapter(str(saved))
-    weights = Path(adapter.base) if adapter else tracked(saved)
-    with scratch_beside(destination) as scratch:
-        if format_of(weights) in ("torch", "torch_dcp"):  # and the export reads torch_dist
-            joined = scratch / "joined"
-            convert(str(saved), joined, merge=bool(adapter), overwrite=False, tokenizer=tokenizer)
-            saved = joined
-        convert(str(saved), destination, merge=False, overwrite=False, tokenizer=tokenizer)
+    export(saved, destination, TokenizerChoice(None, bool(get(args, "trust_remote_code"))))
     notice(f"Exported the model to {destination}.")

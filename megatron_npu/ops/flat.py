@@ -56,7 +56,7 @@ def _follows(first: Tensor, second: Tensor) -> bool:
 
 def joined(tensors: Sequence[Tensor]) -> Tensor:
     """Return the tensors as one, to read: a view if they lie back to back, and else a copy."""
-    flat = _span(tensors)
+    flat = span(tensors)
     return torch.cat([tensor.detach().reshape(-1) for tensor in tensors]) if flat is None else flat
 
 
@@ -65,7 +65,7 @@ def pooled(tensors: Sequence[Tensor]) -> Tensor:
 
     Nothing else may alias them, because an alias would stay behind.
     """
-    flat = _span(tensors)
+    flat = span(tensors)
     if flat is None:
         flat = joined(tensors)
         for tensor, part in zip(tensors, parts(flat, tensors), strict=True):
@@ -94,7 +94,7 @@ def copy_(destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
             del cast  # before the next one is made
 
 
-def _span(tensors: Sequence[Tensor]) -> Tensor | None:
+def span(tensors: Sequence[Tensor]) -> Tensor | None:
     """Return one view of all the tensors, if they lie back to back in one storage."""
     first, size = tensors[0].detach(), 0
     for tensor in tensors:

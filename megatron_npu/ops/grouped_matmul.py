@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from megatron_npu.backends import npu
+from megatron_npu.ops import flat
 from megatron_npu.ops.delayed import now_or_later
 from megatron_npu.ops.dispatch import takes_npu_kernel
 from megatron_npu.ops.groups import Groups
@@ -44,16 +45,9 @@ def grouped_matmul(x: Tensor, stack: Tensor, groups: Groups, *, fused: bool = Tr
 
 
 def as_stack(tensors: Sequence[Tensor]) -> Tensor | None:
-    """Return one view of all the tensors, if they lie back to back in one storage."""
-    first, last = tensors[0], tensors[-1]
-    start, step = first.data_ptr(), first.numel() * first.element_size()
-    in_a_row = all(
-        tensor.data_ptr() == start + i * step and tensor.is_contiguous()
-        for i, tensor in enumerate(tensors)
-    )
-    if not in_a_row or first.untyped_storage().data_ptr() != last.untyped_storage().data_ptr():
-        return None
-    return first.detach().as_strided((len(tensors), *first.shape), (first.numel(), *first.stride()))
+    """Return tensors of one shape as one more dimension, if that takes no copy."""
+    whole = flat.span(tensors)
+    return None if whole is None else whole.view(len(tensors), *tensors[0].shape)
 
 
 def _stacked_if_possible(weights: Sequence[Tensor]) -> Tensor | Sequence[Tensor]:

@@ -165,16 +165,6 @@ FIELD_NAMES = {
 }
 
 
-# The first release of Megatron that computes each of these, where 0.12 does not.
-_SINCE = {
-    "activation_func_clamp_value": "0.15",
-    "attn_logit_softcapping": "0.20",
-    "experimental_attention_variant": "0.19",
-    "moe_shared_expert_gate": "0.16",
-    "quick_geglu": "0.15",
-    "window_attn_skip_freq": "0.15",
-    "yarn_beta_fast": "0.15",
-}
 # What scales YaRN's sines and cosines, and what shapes its frequencies, when no flag says.
 _YARN_MAGNITUDE = {"rotary_scaling_factor": 1.0, "mscale": 1.0, "mscale_all_dim": 0.0}
 _YARN_SHAPE = dict(zip(YARN, (4096, 32.0, 1.0), strict=True))
@@ -188,15 +178,15 @@ _MLA_SIZES = ("kv_lora_rank", "q_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim
 
 def require_release(model: Architecture) -> None:
     """Refuse a model, as `computed_by` gives it, that the installed Megatron cannot build."""
-    needs = {name: since for name, since in _SINCE.items() if model.get(name)}
+    needs = {name: trait for name, trait in compat.COMPUTES.items() if model.get(name)}
     if model.get("rope_type") == "yarn" and model["mscale"] != model["mscale_all_dim"]:
-        needs["mscale"] = "0.14"  # before which the softmax's scale reads the wrong one
-    lacking = [name for name, since in needs.items() if not compat.Trait(since)]
+        needs["mscale"] = compat.TELLS_THE_MSCALES_APART
+    lacking = {name: str(trait.since) for name, trait in needs.items() if not trait}
     if lacking:
-        name = max(lacking, key=needs.__getitem__)
+        name = max(lacking, key=lacking.__getitem__)
         what = "YaRN" if name.startswith("yarn_") else f"{name}={model[name]}"
         raise UnsupportedError(
-            f"This model has {what}, which needs Megatron {needs[name]}. Upgrade from "
+            f"This model has {what}, which needs Megatron {lacking[name]}. Upgrade from "
             f"{compat.release()}."
         )
 

@@ -189,11 +189,11 @@ def test_a_change_that_can_be_meant_is_told_with_both_values(pretrainers):
     )
 
 
-def test_a_flag_that_the_checkpoints_arguments_override_is_told(pretrainers):
-    flags = f"{data_flags()} --load {converted('qwen3')} --use-checkpoint-args --rotary-base 1e6"
-    assert (
-        "rotary_base to 300.0, in the place of the 1000000" in observe(pretrainers, flags).notices
-    )
+@pytest.mark.parametrize("base", [1000000, pytest.param(10000, id="the default")])
+def test_a_flag_that_the_checkpoints_arguments_override_is_told(pretrainers, base):
+    flags = f"{data_flags()} --load {converted('qwen3')} --use-checkpoint-args --rotary-base {base}"
+    told = observe(pretrainers, flags).notices
+    assert f"rotary_base to 300.0, in the place of the {base} " in told
 
 
 def test_tokens_that_were_added_are_named_and_can_be_trained(pretrainers, tmp_path):

@@ -6,7 +6,6 @@ of our own, and change the lists only in single steps.
 
 import bisect
 import collections
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -69,9 +68,10 @@ class History:
 
     def block_at(self, address: int) -> Block | None:
         while index := bisect.bisect_right(self._addresses, address):
-            start, following, *_ = *self._addresses[index - 1 : index + 1], math.inf, math.inf
-            if start <= address < following:  # or another thread has just changed the list
-                return self._blocks.get(int(start))
+            # Another thread may have just changed the list, and then we search again.
+            around = self._addresses[index - 1 : index + 1]
+            if bisect.bisect_right(around, address) == 1:
+                return self._blocks.get(around[0])
         return None
 
     def has_pinned_copies(self) -> bool:

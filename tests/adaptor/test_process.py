@@ -131,7 +131,8 @@ changed = [
 ]
 megatron_npu.exec_adaptation()
 """
-# What a user whose Megatron imports unaided has: Python 3.12, and triton.
+# What a user whose Megatron imports unaided has: Python 3.12, and triton. 0.17 needs them only
+# for Muon's package.
 AIDED = """
 import typing, typing_extensions, warnings, unittest.mock, torch._dynamo, torch._inductor.compile_fx
 typing.override, typing.Self = typing_extensions.override, typing_extensions.Self
@@ -144,7 +145,7 @@ del sys.modules["triton"], sys.modules["triton.language"]
 
 
 def test_megatron_may_be_imported_first_and_undo_restores_every_attribute(facts):
-    source = MEGATRON_FIRST.format(import_megatron=AIDED if release_in(since="0.18") else "")
+    source = MEGATRON_FIRST.format(import_megatron=AIDED if release_in(since="0.17") else "")
     result = python(source + TRAIN + "print(json.dumps([aliases, changed, losses]))")
     aliases, changed, losses = json.loads(result.stdout.splitlines()[-1])
     assert aliases == ["megatron_npu.core.transformer.dot_product_attention", "torch.optim.adamw"]

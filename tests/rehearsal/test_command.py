@@ -259,7 +259,8 @@ def test_a_swapped_optimizer_takes_three_slices_of_the_device():
 def test_it_stops_before_it_exhausts_the_machine():
     """This mask takes 16 GiB on the host, in floats."""
     flags = f"{TINY} --seq-length 65536 --max-position-embeddings 65536 --reset-attention-mask"
-    flags += " --allow-ambiguous-pad-tokens"  # with which the mask is dense
+    # With either of these the mask is dense.
+    flags += " --allow-ambiguous-pad-tokens" if release_in(since="0.16") else " --use-legacy-models"
     result = rehearse(flags, "--devices 1 --host-memory 1.5GiB")
     assert result.returncode == 2
     assert "held more than 1.50 GiB" in result.stderr

@@ -140,6 +140,19 @@ def set_main_param_and_states(original: Callable[..., None], *args: Any, **kwarg
         original(*args, **kwargs)
 
 
+def load_parameter_state_from_dp_reshardable(
+    original: Callable[..., None], self: DistributedOptimizer, state_dict: dict[Any, Any]
+) -> None:
+    """Put back the buckets of which this rank has only padding, since loading drops empty lists."""
+    for index, by_dtype in enumerate(self.gbuf_ranges):
+        for dtype, buckets in by_dtype.items():
+            has_state = [bool(bucket["param_map"]) for bucket in buckets]
+            if any(has_state):
+                loaded = filter(None, state_dict[index][dtype])
+                state_dict[index][dtype] = [next(loaded) if has else [] for has in has_state]
+    original(self, state_dict)
+
+
 def _with_groups_in_our_order(
     optimizer: DistributedOptimizer, state_dict: dict[str, Any]
 ) -> dict[str, Any]:
@@ -213,6 +226,12 @@ def patch(patcher: Patcher) -> None:
         f"{optimizer}.load_state_dict",
         load_state_dict,
         why="Optimizer state loads only into layers and parameter groups that match it",
+    )
+    patcher.wrap(
+        f"{optimizer}.load_parameter_state_from_dp_reshardable",
+        load_parameter_state_from_dp_reshardable,
+        why="After a bucket of which it has only padding, a rank would load the next one's state",
+        releases=Releases(since="0.21"),
     )
     patcher.wrap(
         f"{optimizer}._set_main_param_and_optimizer_states",

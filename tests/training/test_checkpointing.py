@@ -44,6 +44,14 @@ def test_a_resumed_run_ends_with_the_same_bits(pretrainers, tmp_path, case):
     assert [weights for _, weights in resumed] == [weights for _, weights in whole]
 
 
+@pytest.mark.releases(since="0.21", reason="earlier releases refuse to save such a bucket")
+def test_it_resumes_although_a_rank_has_only_padding_of_a_bucket(pretrainers, tmp_path):
+    """A norm's 64 weights are a bucket, which is padded to 128 and cut in two."""
+    flags = f"{DISTRIBUTED} --overlap-grad-reduce --ddp-bucket-size 1 --train-iters 2"
+    whole = train(pretrainers, f"{flags} --save {tmp_path} --save-interval 1")
+    train(pretrainers, f"{flags} --load {tmp_path} --ckpt-step 1").assert_ends_as(whole)
+
+
 @pytest.mark.releases(before="0.20", reason="needs nvidia-resiliency-ext from 0.20")
 def test_async_save_resumes_with_the_same_bits(pretrainers, tmp_path):
     flags = f"{DISTRIBUTED} --hidden-dropout 0.1"

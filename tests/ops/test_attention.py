@@ -121,6 +121,16 @@ def test_sinks(dtype, lengths, is_new):
         )
 
 
+def test_the_largest_scores_that_are_watched_leave_the_sinks_out():
+    query, key, value = operands(groups=4)
+    sinks, seen = torch.tensor([-2.0, 0, 1, 40]), []
+    spec = Spec(SCALE, FULL, sinks=sinks.to(DEVICE), watch=seen.append)
+    output = attention(*(x.to(DEVICE) for x in (query, key, value)), spec)
+    assert_close(output.flatten(2), formula(query, key, value, sinks=sinks))
+    scores = torch.einsum("ibnd,jbnd->nbij", query, key) * SCALE
+    assert_close(*seen, scores.flatten(1).amax(1))
+
+
 @pytest.mark.npu
 @pytest.mark.parametrize(
     ("window", "may_hide_all_keys", "expected"),

@@ -146,6 +146,17 @@ def test_a_job_that_does_not_fit_gets_advice_that_helps():
     assert saved == pytest.approx(float(saving), rel=0.1)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("megabytes", "share"), [(640, 0.9), (64, 0)])
+def test_the_advice_on_hccls_buffers_starts_from_their_size(megabytes, share):
+    options = "--devices 2 --memory 0.2GiB --json"
+    report = json.loads(rehearse(TINY, options, HCCL_BUFFSIZE=megabytes).stdout)
+    saving = re.search(r"HCCL_BUFFSIZE=64 saves up to (\S+) GiB", " ".join(report["advice"]))
+    expected = share * report["stages"][0]["hccl_bytes"] / GIB
+    assert not report["fits"]
+    assert (float(saving[1]) if saving else 0) == pytest.approx(expected, abs=0.01)
+
+
 def test_no_advice_is_a_job_that_megatron_refuses():
     """Three layers make no two stages, one query group no two tensor ranks, nor 4 samples 8."""
     flags = (

@@ -14,7 +14,7 @@ from tests.harness import workload
 from tests.harness.job import Job
 from tests.harness.pretraining import printed_and_weights
 from tests.harness.watching import train
-from tests.skips import needs_training
+from tests.skips import needs_training, release_in
 from tests.training.runs import under_each_script
 from tests.training.scripts import SMALL, STYLES, data_flags, pretrain_forked
 
@@ -38,6 +38,8 @@ BLOCK = "--recompute-granularity full --recompute-method block --recompute-num-l
 EVERYTHING = "--fine-grained-activation-offloading --min-offloaded-tensor-size 1024"
 EVERYTHING += " --offload-modules attn_norm qkv_linear core_attn attn_proj mlp_norm"
 EVERYTHING += " expert_fc1 moe_act"
+# Dropout draws as many numbers as the documents' lengths need, so the replicas' generators part.
+OWN_RANDOM_STATES = "--data-parallel-random-init" if release_in(before="0.20") else ""
 BESIDE = {
     "the commonest line": f"{DENSE} {INTERLEAVED} {OVERLAPPED_DDP} --reuse-fp32-param "
     "--recompute-activation-function",
@@ -47,7 +49,7 @@ BESIDE = {
     "ring": f"{DENSE} --context-parallel-size 2 --cp-comm-type p2p",
     "Ulysses": f"{DENSE} --context-parallel-size 2 --cp-comm-type a2a",
     "local layers": f"{DENSE} --transformer-impl local",
-    "masks": f"{DENSE} --reset-attention-mask --reset-position-ids",
+    "masks": f"{DENSE} --reset-attention-mask --reset-position-ids {OWN_RANDOM_STATES}",
     "by block": f"{DENSE} {INTERLEAVED} {BLOCK} 3 --enable-recompute-layers-per-pp-rank",
     "selective": f"{DENSE} --recompute-granularity selective",
     "LoRA": f"{DENSE} --lora-target-modules linear_qkv linear_proj",

@@ -46,7 +46,9 @@ def launch(*command, cwd, ranks=1):
         free.bind(("127.0.0.1", 0))
         port = str(free.getsockname()[1])
     programs = Path(sys.executable).parent
-    environment = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    # Megatron sets these when a test builds a model, and refuses another attention backend then.
+    environment = {name: x for name, x in os.environ.items() if not name.startswith("NVTE_")}
+    environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     environment |= {"NPROC_PER_NODE": str(ranks), "PATH": f"{programs}:{os.environ['PATH']}"}
     environment |= {"HF_HUB_OFFLINE": "1", "HF_HOME": str(cwd), "MODELSCOPE_CACHE": str(cwd)}
     ours = [sys.executable, "-m", "megatron_npu"]

@@ -15,10 +15,11 @@ from megatron_npu.checkpoints.formats.detection import format_of
 from megatron_npu.checkpoints.formats.torch_dist import cut_files
 from megatron_npu.errors import CheckpointError, MegatronNpuError
 
-# What PyTorch's writer says when a write fails, and what the system says.
+# What PyTorch's writer says when a write fails, what the system says, and what is left of that
+# when Megatron 0.17 reports it.
 _FAILED_WRITE = re.compile(
     rf"unexpected pos|file write failed|Errno ({errno.ENOSPC}|{errno.EDQUOT}|{errno.EFBIG})\b"
-    r"|os error (27|28|122)\b"
+    r"|os error (27|28|122)\b|starting worker \d+, error: <class 'OSError'>"
 )
 
 

@@ -1,15 +1,18 @@
 """Make `--full-validation` work with one validation set, and beside a test set.
 
 Megatron replaces `eval_iters` by the length of the validation set. It then expects a list of such
-lengths, and takes the same number of steps through the test set, which has too few samples.
+lengths, and takes the same number of steps through the test set, which has too few samples. Before
+0.18 a single validation set also runs out, since only several are read in a cycle.
 """
 
 from argparse import Namespace
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 from megatron_npu import compat
 from megatron_npu.patching import shadowing
-from megatron_npu.settings.options import get
+from megatron_npu.settings.options import get, parsed_arguments
 
 _test_iterations = 0
 
@@ -32,3 +35,25 @@ def evaluating(args: Namespace, is_test: bool) -> AbstractContextManager[None]:
     if settings.multiple_validation_sets:
         return nullcontext()
     return shadowing(settings, eval_iters=[settings.eval_iters])
+
+
+class _InACycle:
+    """A data loader that starts again at its end, and has the length of one pass."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        while len(self):
+            yield from self._loader
+
+
+def build_data_loaders(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Return the three data loaders, of which that for validation never runs out."""
+    train, valid, test = original(*args, **kwargs)
+    if valid and get(parsed_arguments(), "full_validation"):
+        valid = [loader and _InACycle(loader) for loader in valid]
+    return train, valid, test

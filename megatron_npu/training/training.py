@@ -127,6 +127,12 @@ def patch_training_loop(patcher: Patcher) -> None:
         evaluate_and_print_results,
         why="--full-validation fails unless there are several validation sets",
     )
+    patcher.wrap(
+        f"{module}.build_train_valid_test_data_loaders",
+        full_validation.build_data_loaders,
+        why="--full-validation runs out of a single validation set",
+        releases=Releases(since="0.14", before="0.18"),
+    )
     patcher.rebind(
         f"{module}.torch",
         TORCH_WITHOUT_BLOCKING,

@@ -3,10 +3,12 @@
 import copy
 import functools
 import shutil
+from importlib.metadata import version
 
 import pytest
 import torch
 import torch.nn.functional as F
+from packaging.version import Version
 
 from megatron_npu.checkpoints import saved_arguments
 from tests.checkpoints import families
@@ -104,8 +106,11 @@ def test_other_formats_start_from_a_folder_and_export(pretrainers, data, tmp_pat
     assert_same_bits(tmp_path / "exports/mg2hf_iteration1", published("mistral"))
 
 
+DENSE_BESIDE_EXPERTS = ("deepseek_v2", "deepseek_v3", "glm4_moe")
+
+
 @families.each(LATER, quick=["gpt_oss"])
-def test_its_adapters_load_in_peft(pretrainers, data, tmp_path, family):
+def test_its_adapters_load_in_peft(pretrainers, data, tmp_path, notices, family):
     targets = LORA.replace("--lora-r 8", "")
     if "kv_lora_rank" in SETTINGS[family]:
         queries = "q_down_proj linear_q_up_proj" if SETTINGS[family]["q_lora_rank"] else "q_proj"
@@ -117,7 +122,12 @@ def test_its_adapters_load_in_peft(pretrainers, data, tmp_path, family):
     assert not observe(pretrainers, flags).error
     logits = our_logits(tmp_path / "run")
     assert abs(logits - our_logits(published(family))).max() > 0.05
-    assert_logits(logits, with_peft(published(family), convert(tmp_path / "run", tmp_path / "a")))
+    adapter = convert(tmp_path / "run", tmp_path / "a")
+    is_at_risk = family.partition(":")[0] in DENSE_BESIDE_EXPERTS or family == "qwen3_moe:mixed"
+    if is_at_risk:
+        assert any("PEFT 0.22 or later" in notice for notice in notices())
+    if not is_at_risk or Version(version("peft")) >= Version("0.22"):
+        assert_logits(logits, with_peft(published(family), adapter))
     assert_logits(logits, reference(convert(tmp_path / "run", tmp_path / "merged", "--merge")))
 
 

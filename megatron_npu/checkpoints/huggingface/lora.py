@@ -16,6 +16,7 @@ from megatron_npu.checkpoints.model import StoredModel
 from megatron_npu.log import notice
 
 _TEXT_MODEL = "model.language_model."  # within one of Transformers' multimodal models
+_DENSE_MLP = re.compile(r"mlp\.(shared_experts?\.)?(gate|up|down)_proj")
 
 
 class _Factors(NamedTuple):
@@ -65,6 +66,11 @@ def write_peft_adapter(stored: StoredModel, links: list[Link], destination: Path
 
     if not is_as_published:
         notice(f"the adapter's base was trained here. Convert it too: {stored.base.folder}")
+    if stored.arguments.get("num_experts") and any(map(_DENSE_MLP.fullmatch, targets)):
+        notice(
+            "load this adapter with PEFT 0.22 or later, which needs Python 3.11, or else --merge "
+            "it. Earlier releases can leave out the dense MLPs and shared experts of an MoE model."
+        )
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",

@@ -61,7 +61,7 @@ def test_bert_learns(sentences, layout):
 @pytest.mark.parametrize("layout", ["", TP, "--transformer-impl local"])
 def test_t5_learns(sentences, layout):
     flags = "--encoder-num-layers 2 --decoder-num-layers 2 --vocab-extra-ids 20"
-    flags += " --encoder-seq-length 32 --decoder-seq-length 32"
+    flags += " --encoder-seq-length 32 --decoder-seq-length 32 --train-iters 8"
     losses = losses_of("pretrain_t5", f"{sentences} {flags} {layout}", 2)
     assert losses[-1] < losses[0] - 0.3
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from megatron_npu import compat
 from megatron_npu.log import notice
-from megatron_npu.settings.architecture import moe_layers
 from megatron_npu.settings.defaults import defaults
 from megatron_npu.settings.moe import balancing, set_balancing
 from megatron_npu.settings.options import get
@@ -57,11 +56,19 @@ def indices(text: str) -> set[int]:
     return {int(word) for word in text.split(",")}
 
 
+def _moe_layers(args: Namespace) -> list[int]:
+    """A 1 for each MoE layer. A list stays as given, so that a wrong length is not hidden."""
+    every = args.moe_layer_freq
+    return (
+        every if isinstance(every, list) else [int(i % every == 0) for i in range(args.num_layers)]
+    )
+
+
 def first_layers_dense(args: Namespace, given: Given) -> None:
     if (count := given["first_k_dense_replace"]) > args.num_layers:
         raise Refusal(f"The model has only {args.num_layers} layers.")
     if count > 0 and args.num_experts:
-        args.moe_layer_freq = [0] * count + moe_layers(vars(args))[count:]
+        args.moe_layer_freq = [0] * count + _moe_layers(args)[count:]
 
 
 def without_empty_layers(args: Namespace, given: Given) -> None:
@@ -84,7 +91,7 @@ def without_empty_layers(args: Namespace, given: Given) -> None:
     if not (is_even and is_filled) or len(real) + len(given["noop_layers"]) != layers:
         raise Refusal("They must count from 0 in equal stages, and leave each stage a layer.")
     if args.num_experts:
-        args.moe_layer_freq = [moe_layers(vars(args))[i] for i in real]
+        args.moe_layer_freq = [_moe_layers(args)[i] for i in real]
     if get(args, "linear_attention_freq") or get(args, "window_attn_skip_freq"):
         raise Refusal("It would shift the pattern of the layers. Use --num-layer-list.")
     args.num_layers = len(real)

@@ -416,7 +416,7 @@ def opener_of_trackers(checkpointing: Any) -> tuple[Any, str]:
 
 def counters(args: Namespace) -> Any:
     """The object that holds the run's iteration and its counts of samples and FLOPs."""
-    if Trait(before="0.20"):
+    if Trait(before="0.21"):
         return args
     return importlib.import_module("megatron.training.global_vars").get_train_state()
 

@@ -9,7 +9,6 @@ from typing import Any, NoReturn, TypeVar
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -91,13 +90,10 @@ def naming_the_operator(op: OpOverload) -> Iterator[None]:
 def _run(name: str, *args: Any, **kwargs: Any) -> Any:
     op = getattr(torch.ops.npu, name).default
     given = named_arguments(op, args, kwargs)
-    device = next(value.device for value in tree_leaves(given) if getattr(value, "is_npu", False))
     with naming_the_operator(op), torch.no_grad():
-        for argument, value in given.items():
-            for place in {leaf.device for leaf in tree_leaves(value) if isinstance(leaf, Tensor)}:
-                require(place == device, argument, f"be on {device}, not on {place}")
+        device = _device_of(given)
         taken = _taken_by(_kernels[name], op, given)
-        operands = tree_map_only(Tensor, _operand, taken)
+        operands = {argument: _map_tensors(_operand, value) for argument, value in taken.items()}
         results = _kernels[name](**operands)
         # An operand that is returned as it is takes no new memory.
         passed_on = {id(operands[n]): value for n, value in taken.items() if torch.is_tensor(value)}
@@ -108,7 +104,31 @@ def _run(name: str, *args: Any, **kwargs: Any) -> Any:
                 return operand if op._schema.is_mutable else operand.detach()
             return result.detach().contiguous().to(device)
 
-        return tree_map_only(Tensor, to_device, results)
+        return _map_tensors(to_device, results)
+
+
+def _device_of(given: dict[str, Any]) -> torch.device:
+    """Return the NPU of a call, and refuse an operand that is elsewhere."""
+    places = [
+        (argument, item.device)
+        for argument, value in given.items()
+        for item in (value if isinstance(value, list | tuple) else [value])
+        if isinstance(item, Tensor)
+    ]
+    device = next(place for _, place in places if place.type == "npu")
+    for argument, place in places:
+        if place != device:
+            raise _LimitError(f"'{argument}' must be on {device}, not on {place}")
+    return device
+
+
+def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Replace each tensor of an argument or a result. pytree takes longer than most kernels."""
+    if isinstance(value, list):
+        return [_map_tensors(function, item) for item in value]
+    if isinstance(value, tuple):
+        return tuple(_map_tensors(function, item) for item in value)
+    return function(value) if isinstance(value, Tensor) else value
 
 
 def run_on_shapes(op: OpOverload, given: dict[str, Any]) -> Any:
@@ -121,7 +141,7 @@ def run_on_shapes(op: OpOverload, given: dict[str, Any]) -> Any:
         _refuse(op.name())
     with naming_the_operator(op), torch.no_grad(), torch.device("meta"):
         results = _kernels[name](**_taken_by(_kernels[name], op, given))
-        return tree_map_only(Tensor, Tensor.contiguous, results)
+        return _map_tensors(Tensor.contiguous, results)
 
 
 def _taken_by(

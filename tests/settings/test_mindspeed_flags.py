@@ -72,6 +72,11 @@ def test_an_alias_gives_the_config_of_megatrons_flags(parse, theirs, megatrons):
     assert plain(ours) == plain(expected)
 
 
+def test_dense_first_layers_do_not_hide_a_pattern_of_the_wrong_length(parse):  # noqa: F811
+    args = parse(f"{MOE} --first-k-dense-replace 1 --moe-layer-freq [1,0,1,0,1]")
+    assert args.moe_layer_freq == [0, 0, 1, 0, 1]  # which Megatron refuses as it builds the model
+
+
 def test_the_rope_factor_means_what_its_type_says(parse, notices, model_parallel):  # noqa: F811
     from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 

@@ -60,6 +60,12 @@ def train(decoder, encoder, per_token=True):
     ],
     ids=str,
 )
+@pytest.mark.variations(
+    "2-{}-{'tp': 2}-True",
+    "2-{'cp': 2}-{}-False",
+    "2-{'tp': 2}-{}-False",
+    "4-{'tp': 2}-{'cp': 2}-True",
+)
 def test_a_mixed_layout_equals_one_rank(ranks, size, decoder, encoder, per_token):
     expected, expected_grad, width = train({}, {})
     assert abs(expected_grad).max() > 1e-4

@@ -12,6 +12,7 @@ def results(run):
 
 @pytest.mark.host
 @pytest.mark.newest
+@pytest.mark.exhaustive
 def test_the_demo_beats_a_bigram():
     result = results(command_line("demo", "--json"))
     assert result["first_loss"] == pytest.approx(math.log(256), abs=0.2)
@@ -19,6 +20,7 @@ def test_the_demo_beats_a_bigram():
     assert result["tokens_per_second"] > 0
 
 
+@pytest.mark.each_backend
 def test_the_demo_learns_a_users_text_and_says_where_it_ran(tmp_path):
     (tmp_path / "text.txt").write_text("Größe ist nicht alles.\r\n" * 200, encoding="utf-8-sig")
     words = "--steps", "15", "--text", tmp_path / "text.txt"

@@ -60,7 +60,7 @@ def assert_equals_a_true_run(flags, devices, skew=1.0):
 
 
 @pytest.mark.parametrize("name", JOBS)
-@pytest.mark.variations(*(JOBS.keys() - {"dense", "interleaved"}))
+@pytest.mark.variations(*(JOBS.keys() - {"interleaved"}))
 def test_a_job(name):
     devices, flags = JOBS[name]
     common = TINY.replace("--bf16", "") if "--fp16" in flags else TINY

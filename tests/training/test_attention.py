@@ -73,6 +73,7 @@ def test_alibi_changes_the_model_and_both_its_forms_agree(steps):
         ),
     ],
 )
+@pytest.mark.variations("--context-parallel-size 2")
 def test_a_deepseek_style_model_trains(steps, layout):
     history = steps(f"{DEEPSEEK} {layout} --bf16 --attention-dropout 0.1")
     assert history[-2] < history[0] - 0.1

@@ -34,6 +34,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.variations("torch", "torch_dist, fp16")
 def test_a_resumed_run_ends_with_the_same_bits(pretrainers, tmp_path, case):
     flags = f"{data_flags()} {CASES[case]} --hidden-dropout 0.1 --attention-dropout 0.1"
     whole = pretrainers.call_all(run_pretrain, f"{flags} --save {tmp_path} --save-interval 2")

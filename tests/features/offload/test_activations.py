@@ -108,17 +108,13 @@ def test_swapping_names_the_release_that_it_needs():
     assert "needs Megatron 0.16" in pretrain_forked("--swap-attention", check=False).stderr
 
 
-def test_recomputed_layers_are_counted_for_a_whole_rank(pretrainers):
-    def reruns(count):
-        flags = f"{DENSE} {INTERLEAVED} {BLOCK} {count} --enable-recompute-layers-per-pp-rank"
-        ours, without = (
-            train(pretrainers, flags, RERUNS),
-            plain(pretrainers, f"{DENSE} {INTERLEAVED}"),
-        )
-        ours.assert_ends_as(without)
-        return (ours.calls["attentions"] - without.calls["attentions"]) / (3 * 4)
-
-    assert [reruns(1), reruns(3)] == [1, 3]
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.variations("1")
+def test_recomputed_layers_are_counted_for_a_whole_rank(pretrainers, count):
+    flags = f"{DENSE} {INTERLEAVED} {BLOCK} {count} --enable-recompute-layers-per-pp-rank"
+    ours, without = train(pretrainers, flags, RERUNS), plain(pretrainers, f"{DENSE} {INTERLEAVED}")
+    ours.assert_ends_as(without)
+    assert ours.calls["attentions"] - without.calls["attentions"] == count * 3 * 4
 
 
 @pytest.mark.parametrize("flags", ["level0", f"level1 {BLOCK} 1"], ids=["alone", "by block"])

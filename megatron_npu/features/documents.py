@@ -78,9 +78,10 @@ def lengths_in(batch: Mapping[str, Tensor]) -> Tensor | None:
     """Return the lengths of a batch's documents, sample after sample, on the host."""
     if not are_in_use():
         return None
-    if _eod is None or is_packed(parsed_arguments()):
+    args = parsed_arguments()
+    if _eod is None or is_packed(args):
         is_first = batch["position_ids"] == 0
-    elif period := get(parsed_arguments(), "fix_sub_seq_length"):
+    elif (period := get(args, "fix_sub_seq_length")) and period <= args.seq_length:
         is_first = (torch.arange(batch["tokens"].shape[1]) % period == 0).expand_as(batch["tokens"])
     else:
         is_first = (batch["tokens"] == _eod).roll(1, dims=1)

@@ -114,6 +114,8 @@ def _warn_of_idle_settings(args: Namespace) -> None:
         notice("As in MindSpeed, --no-shuffle is for conversations. Plain text is shuffled.")
     if get(args, "fix_sub_seq_length") and (is_chat or not get(args, "reset_attention_mask")):
         notice("As in MindSpeed, --fix-sub-seq-length is for --reset-attention-mask on plain text.")
+    elif (period := get(args, "fix_sub_seq_length")) and period > (args.seq_length or period):
+        notice("As in MindSpeed, a --fix-sub-seq-length above --seq-length has no effect.")
     if get(args, "fix_router"):
         notice("Under --fix-router the model does not learn to route. It is for measuring only.")
     is_raw = corpus.has_raw(args)

@@ -9,7 +9,7 @@ from megatron_npu.settings.mindspeed import rope, specs
 from megatron_npu.settings.mindspeed.declarations import FLAGS
 from megatron_npu.settings.mindspeed.parsing import take_given
 from megatron_npu.settings.mindspeed.refused import NATIVE_VALUES, REFUSED_VALUES
-from megatron_npu.settings.mindspeed.spellings import Refusal, pai_router
+from megatron_npu.settings.mindspeed.spellings import Given, Refusal, pai_router
 from megatron_npu.settings.moe import balancing
 from megatron_npu.settings.options import get
 from megatron_npu.settings.unsupported import turn_off_idle
@@ -19,7 +19,7 @@ def translate(args: Namespace) -> list[MegatronNpuError]:
     """Return what has no translation, for the message that also has what `check` finds."""
     given = take_given(args)
     problems = _refused_values(args)
-    _respell_values(args)
+    _respell_values(args, given)
     turn_off_idle(args)
     rope.warn_of_an_idle_factor(args, given)
     try:
@@ -56,14 +56,22 @@ def _refused_values(args: Namespace) -> list[str]:
     return problems
 
 
-def _respell_values(args: Namespace) -> None:
+def _respell_values(args: Namespace, given: Given) -> None:
     """Values that MindSpeed gives to Megatron's own flags, and that Megatron spells otherwise."""
     if "pai_megatron_aux_loss" in balancing(args):
-        pai_router(args)
+        pai_router(args, given)
     if get(args, "moe_layer_freq") == -1:
         args.moe_layer_freq = 1
-    if get(args, "moe_token_dispatcher_type") == "alltoall_seq" and not compat.HAS_ALLTOALL_SEQ:
+    is_sequential = get(args, "moe_token_dispatcher_type") == "alltoall_seq"
+    if is_sequential and not _alltoall_seq_can_run(args, given):
         notice(
             "Megatron has replaced the dispatcher alltoall_seq by alltoall, with the same results."
         )
         args.moe_token_dispatcher_type = "alltoall"
+
+
+def _alltoall_seq_can_run(args: Namespace, given: Given) -> bool:
+    """Megatron's own takes neither varying lengths nor experts that tensor ranks do not split."""
+    has_whole_experts = "moe_tp_extend_ep" in given and args.tensor_model_parallel_size > 1
+    is_beyond_it = has_whole_experts or "no_pad_to_seq_lengths" in given
+    return bool(compat.HAS_ALLTOALL_SEQ) and not is_beyond_it

@@ -21,6 +21,7 @@ MLA = (
 TP = "--tensor-model-parallel-size 2 --sequence-parallel"
 MTP = "--mtp-num-layers 1 --position-embedding-type rope"
 SPEC = "--spec mindspeed_llm.tasks.models.spec."
+LLAMA3 = "--position-embedding-type rope --rope-scaling-type llama3 --rope-scaling-factor 8"
 YARN = "--rope-scaling-type yarn --rope-scaling-original-max-position-embeddings 64"
 
 
@@ -61,6 +62,10 @@ def plain(config):
             "--moe-router-load-balancing-type aux_loss --moe-router-pre-softmax",
         ),
         (
+            "--moe-router-load-balancing-type pai_megatron_aux_loss --norm-topk-prob --seq-aux",
+            "--moe-router-load-balancing-type aux_loss --moe-router-pre-softmax",
+        ),
+        (
             "--noop-layers 3 --first-k-dense-replace 1 --pipeline-model-parallel-size 2",
             "--num-layers 3 --num-layer-list 2,1 --moe-layer-freq [0,1,1] "
             "--pipeline-model-parallel-size 2",
@@ -75,6 +80,40 @@ def test_an_alias_gives_the_config_of_megatrons_flags(parse, theirs, megatrons):
 def test_dense_first_layers_do_not_hide_a_pattern_of_the_wrong_length(parse):  # noqa: F811
     args = parse(f"{MOE} --first-k-dense-replace 1 --moe-layer-freq [1,0,1,0,1]")
     assert args.moe_layer_freq == [0, 0, 1, 0, 1]  # which Megatron refuses as it builds the model
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("flags", [f"{TP} --moe-tp-extend-ep", "--no-pad-to-seq-lengths"])
+def test_alltoall_seq_gives_way_where_it_cannot_run(parse, flags):  # noqa: F811
+    args = parse(f"{MOE} --moe-token-dispatcher-type alltoall_seq {flags}", 2)
+    assert config_of(args).moe_token_dispatcher_type == "alltoall"
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--router-gating-in-fp32 --moe-router-dtype fp64", "contradicts --moe-router-dtype"),
+        ("--o2-optimizer --use-distributed-optimizer --exp-avg-dtype fp16", "contradicts --exp"),
+        ("--loss-compute-mode chunks", "default or chunk"),
+        ("--first-k-dense-replace 1 --moe-layer-freq 0", "at least 1"),
+        ("--context-parallel-algo hybrid_adaptive_cp_algo", "nearest is hybrid_cp_algo"),
+        (f"{LLAMA3} --original-max-position-embeddings 4096", "a context of 8192"),
+    ],
+)
+def test_a_value_that_cannot_be_honoured_is_refused(parse, flags, message):  # noqa: F811
+    with pytest.raises(UnsupportedError, match=message):
+        parse(f"{MOE} {flags}")
+
+
+def test_llama3s_own_context_is_taken(parse):  # noqa: F811
+    assert parse(f"{LLAMA3} --original-max-position-embeddings 8192").use_rope_scaling
+
+
+@pytest.mark.parametrize(("kind", "is_told"), [("none", True), ("aux_loss", False)])
+def test_weights_that_mindspeed_would_not_normalize_are_named(parse, notices, kind, is_told):  # noqa: F811
+    flags = f"--moe-router-load-balancing-type {kind} --moe-router-pre-softmax --norm-topk-prob"
+    assert not parse(f"{MOE} {flags}").moe_router_pre_softmax
+    assert any("MindSpeed ignores it" in notice for notice in notices()) == is_told
 
 
 def test_the_rope_factor_means_what_its_type_says(parse, notices, model_parallel):  # noqa: F811

@@ -145,6 +145,7 @@ def test_every_name_in_the_tables_is_megatrons_or_ours(parse):
         ("--no-shuffle --is-instruction-dataset", "is for conversations", False),
         ("--fix-sub-seq-length 8", "is for --reset-attention-mask", True),
         ("--fix-sub-seq-length 8 --reset-attention-mask", "is for --reset", False),
+        ("--fix-sub-seq-length 9999 --reset-attention-mask", "above --seq-length", True),
     ],
 )
 def test_a_setting_without_effect_is_told_where_it_has_none(parse, notices, flags, words, is_told):

@@ -68,6 +68,13 @@ def test_either_mask_type_keeps_fixed_pieces_apart(pretrainers, documents, mask_
 
 
 @needs_training
+@pytest.mark.host
+def test_pieces_longer_than_a_sample_leave_its_documents_apart(pretrainers, documents):  # noqa: F811
+    flags = f"{documents[0]} --load {published('llama')} --fix-sub-seq-length 9999"
+    check(observe(pretrainers, flags), *step_of_transformers(published("llama"), documents[1]))
+
+
+@needs_training
 @families.each(DESCRIPTIONS, quick=["glm"])
 def test_mindspeeds_description_of_a_model_is_that_model(pretrainers, chats, family):  # noqa: F811
     folder = published(family)
@@ -124,6 +131,15 @@ def test_a_flag_of_the_layout_changes_no_result(pretrainers, chats, flags, sizes
     flags += f" {chats} --load {published('qwen3_moe')} --pack"
     assert pretrainers.call(group_sizes, flags) == sizes
     check(observe(pretrainers, flags), *expected("qwen3_moe"))
+
+
+@needs_training
+@pytest.mark.exhaustive
+def test_a_ulysses_degree_below_the_ranks_leaves_a_ring(four_pretrainers, chats):  # noqa: F811
+    flags = "--context-parallel-size 4 --context-parallel-algo hybrid_cp_algo"
+    flags += f" --ulysses-degree-in-cp 2 {chats} --load {published('qwen3_moe')} --pack"
+    assert four_pretrainers.call(group_sizes, flags)["levels"] == [2, 2]
+    check(observe(four_pretrainers, flags), *expected("qwen3_moe"))
 
 
 @needs_training

@@ -213,6 +213,13 @@ _TRANSLATED = (
         "original_max_position_embeddings",
         int,
     ),
+    Flag(
+        "original_max_position_embeddings",
+        "Gives that length for Llama 3's scaling.",
+        "There it must be 8192.",
+        int,
+        rope.original_context,
+    ),
     Flag("low_freq_factor", "Shapes Llama 3's scaling.", "It must be 1.", float, rope.llama3_shape),
     Flag("high_freq_factor", "Shapes it too.", "It must be 4.", float, rope.llama3_shape),
     _of_yarn("beta_fast", "Bounds YaRN's ramp at high frequencies.", "beta_fast"),

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from megatron_npu import compat
 from megatron_npu.log import notice
 from megatron_npu.settings import options
-from megatron_npu.settings.mindspeed.spellings import Given, Refusal
+from megatron_npu.settings.mindspeed.spellings import Given, Refusal, assign
 
 _ATTENTION = ("qkv_linear", "core_attn", "attn_proj")
 
@@ -66,7 +66,8 @@ def moments_in_bf16(args: Namespace, given: Given) -> None:
     if not args.use_distributed_optimizer:
         raise Refusal("It needs --use-distributed-optimizer.")
     args.use_precision_aware_optimizer = True
-    args.exp_avg_dtype = args.exp_avg_sq_dtype = "bf16"
+    assign(args, "exp_avg_dtype", "bf16")
+    assign(args, "exp_avg_sq_dtype", "bf16")
 
 
 def accumulated_in_place(args: Namespace, given: Given) -> None:
@@ -81,6 +82,8 @@ def accumulated_in_place(args: Namespace, given: Given) -> None:
 
 def chunked_loss(args: Namespace, given: Given) -> None:
     """The fused loss works in chunks anyway, but beside multi-token prediction only if asked."""
+    if (mode := given.get("loss_compute_mode", "chunk")) not in ("default", "chunk"):
+        raise Refusal(f"The mode is default or chunk, and not {mode}.")
     args.mtp_mem_efficient_logits |= bool(args.mtp_num_layers)
     if reason := options.switched_off_by(args, "cross_entropy"):
         notice(f"The loss is not computed in chunks, since {reason} turns the fused loss off.")

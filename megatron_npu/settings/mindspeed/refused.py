@@ -83,7 +83,9 @@ REFUSED = tuple(
 
 REFUSED_VALUES = {
     "--context-parallel-algo": {
-        "mamba_cp_algo": "Is for Mamba, which we lack. The nearest is a gated delta net."
+        "mamba_cp_algo": "Is for Mamba, which we lack. The nearest is a gated delta net.",
+        "adaptive_cp_algo": "Schedules a ring by its mask. The nearest is megatron_cp_algo.",
+        "hybrid_adaptive_cp_algo": "Schedules a ring by its mask. The nearest is hybrid_cp_algo.",
     },
     "--moe-router-load-balancing-type": {
         "group_limited_greedy": "Chooses DeepSeek-V2's router. The nearest is seq_aux_loss with "
@@ -95,7 +97,8 @@ REFUSED_VALUES = {
     },
     "--position-embedding-type": {"deepseek4": "Chooses DeepSeek-V4's RoPE. The nearest is rope."},
     "--tokenizer-type": {
-        "MagistralTokenizer": "Chooses Mistral's own tokenizer. Use PretrainedFromHF."
+        "MagistralTokenizer": "Chooses Mistral's own tokenizer. Use PretrainedFromHF, with "
+        "--tokenizer-name-or-path."
     },
 }
 NATIVE_VALUES = {"sqrtsoftplus": compat.HAS_SQRTSOFTPLUS}

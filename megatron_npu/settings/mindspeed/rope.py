@@ -38,6 +38,12 @@ def needs_a_type(args: Namespace, given: Given) -> None:
         raise Refusal("It needs --rope-scaling-type yarn.")
 
 
+def original_context(args: Namespace, given: Given) -> None:
+    """`scaling` reads it. Newer releases have a flag of this name too, for MLA's YaRN."""
+    if not ("rope_scaling_type" in given or hasattr(args, "original_max_position_embeddings")):
+        raise Refusal("It needs --rope-scaling-type.")
+
+
 def llama3_shape(args: Namespace, given: Given) -> None:
     if (given.get("low_freq_factor", 1), given.get("high_freq_factor", 4)) != (1, 4):
         raise Refusal("Megatron's Llama 3 scaling has the published factors, 1 and 4.")
@@ -46,7 +52,8 @@ def llama3_shape(args: Namespace, given: Given) -> None:
 def scaling(args: Namespace, given: Given) -> None:
     kind = given["rope_scaling_type"]
     if kind == "llama3" and not args.multi_latent_attention:
-        if given.get(_CONTEXT, _LLAMA3_CONTEXT) != _LLAMA3_CONTEXT:
+        contexts = {given.get(_CONTEXT), given.get("original_max_position_embeddings")}
+        if contexts - {None, _LLAMA3_CONTEXT}:
             raise Refusal(f"Megatron's Llama 3 scaling extends a context of {_LLAMA3_CONTEXT}.")
         args.use_rope_scaling = True
     elif kind == "yarn" and args.multi_latent_attention:

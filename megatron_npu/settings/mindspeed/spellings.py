@@ -33,7 +33,7 @@ def alias(theirs: str, ours: str) -> Callable[[Namespace, Given], None]:
 
 
 def router_in_fp32(args: Namespace, given: Given) -> None:
-    args.moe_router_dtype = "fp32"
+    assign(args, "moe_router_dtype", "fp32")
 
 
 def softmax_scale(args: Namespace, given: Given) -> None:
@@ -42,10 +42,13 @@ def softmax_scale(args: Namespace, given: Given) -> None:
     args.softmax_scale = given["query_pre_attn_scalar"] ** -0.5
 
 
-def pai_router(args: Namespace) -> None:
+def pai_router(args: Namespace, given: Given) -> None:
     """`pai_megatron_aux_loss` is a softmax over all experts, their top k, and the usual loss."""
     if args.moe_router_group_topk or args.moe_router_topk_scaling_factor not in (None, 1):
         notice("As in MindSpeed, pai_megatron_aux_loss uses no groups and no scaling factor.")
+    for name in ("norm_topk_prob", "seq_aux"):
+        if given.pop(name, False):
+            notice(f"As in MindSpeed, {flag_of(name)} has no effect under pai_megatron_aux_loss.")
     set_balancing(args, "aux_loss")
     args.moe_router_pre_softmax, args.moe_router_score_function = True, "softmax"
     args.moe_router_num_groups = args.moe_router_group_topk = None
@@ -58,10 +61,11 @@ def indices(text: str) -> set[int]:
 
 def _moe_layers(args: Namespace) -> list[int]:
     """A 1 for each MoE layer. A list stays as given, so that a wrong length is not hidden."""
-    every = args.moe_layer_freq
-    return (
-        every if isinstance(every, list) else [int(i % every == 0) for i in range(args.num_layers)]
-    )
+    if isinstance(every := args.moe_layer_freq, list):
+        return every
+    if every < 1:
+        raise Refusal("It needs a --moe-layer-freq of at least 1.")
+    return [int(i % every == 0) for i in range(args.num_layers)]
 
 
 def first_layers_dense(args: Namespace, given: Given) -> None:
@@ -86,7 +90,9 @@ def without_empty_layers(args: Namespace, given: Given) -> None:
     is_even = layers % stages == stages % ranks == 0
     # A layout may have an empty virtual stage, or a last stage that only predicts further tokens.
     has_mtp_alone = bool(args.mtp_num_layers) and all(counts[:-1]) and not counts[-1]
-    needs_layout = stages > ranks or (has_mtp_alone and bool(compat.HAS_PIPELINE_LAYOUTS))
+    if has_mtp_alone and not compat.HAS_PIPELINE_LAYOUTS:
+        raise Refusal("A stage with MTP alone needs Megatron 0.13. Upgrade, or give it a layer.")
+    needs_layout = stages > ranks or has_mtp_alone
     is_filled = all(counts) or needs_layout
     if not (is_even and is_filled) or len(real) + len(given["noop_layers"]) != layers:
         raise Refusal("They must count from 0 in equal stages, and leave each stage a layer.")
@@ -119,6 +125,12 @@ def normalized_weights(args: Namespace, given: Given) -> None:
     is_first = args.moe_router_pre_softmax or "softmax_topk" in balancing(args)
     if is_first and args.moe_router_score_function == "softmax" and args.moe_router_group_topk:
         raise Refusal("Megatron cannot do so after a softmax over groups. Leave it out.")
+    is_unread = not {"aux_loss", "softmax_topk"} & set(balancing(args))
+    if is_unread and args.moe_router_pre_softmax and args.moe_router_score_function == "softmax":
+        notice(
+            "--norm-topk-prob applies under every balancing type here. Under this one MindSpeed "
+            "ignores it, so leave it out to get MindSpeed's weights."
+        )
     if "softmax_topk" in balancing(args):
         set_balancing(args, "none")
     if "aux_loss" in balancing(args) and args.moe_router_topk_scaling_factor not in (None, 1):

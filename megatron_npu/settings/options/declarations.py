@@ -542,7 +542,8 @@ OPTIONS = {
             parse=whole_number_or_off,
             in_config=False,
             help="With --reset-attention-mask on plain text, cut attention after every so many "
-            "tokens, and not at the ends of documents. That is for measuring speed.",
+            "tokens, and not at the ends of documents. That is for measuring speed. Above "
+            "--seq-length it has no effect.",
         ),
         _run_switch(
             "padded_samples",

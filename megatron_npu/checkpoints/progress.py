@@ -16,7 +16,9 @@ from megatron_npu.checkpoints.formats.torch_dist import (
 )
 from megatron_npu.errors import CheckpointError, OptionError
 from megatron_npu.log import notice
+from megatron_npu.settings.defaults import is_typed
 from megatron_npu.settings.options import get
+from megatron_npu.settings.options.option import flag_of
 
 
 def check(args: Namespace, saved: Mapping[str, Any], has_weights: bool) -> None:
@@ -39,12 +41,24 @@ def check(args: Namespace, saved: Mapping[str, Any], has_weights: bool) -> None:
     if (reached := _latest(args.save)) > start and not is_a_rollback:
         raise OptionError(
             f"--save {args.save} holds iteration {reached}, and this run would start again at "
-            f"{start} and write over it. To resume, pass --load {args.save} without --finetune; "
-            "--pretrained-checkpoint can name the first weights. To start anew, name another "
-            "--save."
+            f"{start} and write over it. To resume, pass --load {args.save} without --finetune, "
+            "--no-load-optim and --no-load-rng; --pretrained-checkpoint can name the first "
+            "weights. To start anew, name another --save."
         )
+    if start and is_in_place:
+        _tell_what_is_not_resumed(start)
     if args.load and not (has_weights or is_in_place):
         notice(f"--load {args.load} holds no checkpoint, so the run starts from random weights.")
+
+
+def _tell_what_is_not_resumed(start: int) -> None:
+    """MindSpeed's scripts have these flags for their first start, and a relaunch keeps them."""
+    for name, part in (("no_load_optim", "optimizer's state"), ("no_load_rng", "random state")):
+        if is_typed(name):
+            notice(
+                f"Under {flag_of(name)} the run goes on from iteration {start} with a new {part}. "
+                "Leave it out to resume exactly."
+            )
 
 
 def _latest(folder: str | None, step: int | None = None) -> int:

@@ -7,6 +7,7 @@ import pytest
 from megatron_npu.checkpoints.formats.torch_dist import TRACKER
 from tests.checkpoints.families import command, converted, published
 from tests.data import corpus
+from tests.harness import watching
 from tests.skips import needs_training
 from tests.support import forked
 from tests.training.runs import RUN, observe, under_each_script
@@ -67,6 +68,13 @@ def test_a_repeated_line_does_not_write_over_its_result(pretrainers, first_stage
         error = run(pretrainers, f"{start} --save {saved} --save-interval 2", script).error
         assert f"--save {saved} holds iteration 4" in error
     assert (saved / TRACKER).read_text() == "4"
+
+
+def test_a_relaunch_that_drops_the_optimizers_state_is_told(pretrainers, saved):
+    flags = f"--load {saved} --save {saved} --save-interval 9 --ckpt-step 2 --no-load-optim"
+    notices = watching.train(pretrainers, flags, small=MODEL).notices
+    assert "--no-load-optim the run goes on from iteration 2 with a new optimizer" in notices
+    assert "--no-load-rng" not in notices
 
 
 @pytest.mark.parametrize("content", ["", "\0", "4 latest", "-1", "3", None], ids=repr)

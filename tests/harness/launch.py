@@ -105,23 +105,6 @@ def _spare_managers_the_script():
         return data
 
     multiprocessing.spawn.get_preparation_data = without_the_script
-    _spare_managers_the_script()
-
-
-def _spare_managers_the_script():
-    """Before 0.20 a save spawns a manager of one queue, which would import the whole script again.
-
-    The tests that start torchrun afresh still pay for that, as users do.
-    """
-    prepare = multiprocessing.spawn.get_preparation_data
-
-    def without_the_script(name):
-        data = prepare(name)
-        if name.startswith("SyncManager"):
-            return {key: value for key, value in data.items() if not key.startswith("init_main")}
-        return data
-
-    multiprocessing.spawn.get_preparation_data = without_the_script
 
 
 class Launch:

@@ -182,6 +182,7 @@ def test_a_tuned_layout_trains(four_pretrainers, tmp_path, name):
         narrow += " --expert-model-parallel-size 2 --num-experts 8 --moe-ffn-hidden-size 32"
         narrow += " --pipeline-model-parallel-size 2" * ("--pipeline" in line)
         narrow += " --num-layers 16"  # much deeper, five steps at this rate are too erratic
+    narrow += " --lr 1e-3" * (name == "deepseek_mla")  # it overshoots at 3e-3, tuned or not
     narrow += " --num-query-groups 2" * ("--group-query" in line) + " --global-batch-size 4"
     assert_learns(four_pretrainers, f"{line.partition('pretrain_gpt')[2]} {narrow}")
 

@@ -1,6 +1,5 @@
 """Saving and loading: all of the model's arguments, adapters alone, and only what fits."""
 
-import copyreg
 import functools
 import importlib
 import sys
@@ -8,6 +7,7 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from enum import Enum
 from pathlib import Path
 from signal import Signals
 from typing import Any
@@ -182,11 +182,19 @@ def _has_grouped_experts(args: Any) -> bool | None:
     return can_group and args.moe_grouped_gemm
 
 
-def _pickle_signals_by_value(patcher: Patcher) -> None:
-    """As later Pythons do. The saved `args` hold one, and `torch.load` allows only its class."""
-    if sys.version_info < (3, 11):
-        copyreg.pickle(Signals, lambda signal: (Signals, (signal.value,)))
-        patcher.on_undo(lambda: copyreg.dispatch_table.pop(Signals))
+def pickle_enums_by_value(patcher: Patcher) -> None:
+    """As later Pythons do. A checkpoint holds some, and its loaders allow only their classes.
+
+    Python 3.10 pickles a signal by its name, and 3.11 did so for every enum until 3.11.5.
+    """
+
+    def by_value(member: Enum, protocol: object = None) -> tuple[type[Enum], tuple[Any]]:
+        return type(member), (member.value,)
+
+    if sys.version_info < (3, 11, 5):
+        patcher.assign(Signals, "__reduce_ex__", by_value)
+    if (3, 11) <= sys.version_info < (3, 11, 5):
+        patcher.assign(Enum, "__reduce_ex__", by_value)
 
 
 def _write_the_tracker_atomically(patcher: Patcher, module_name: str) -> None:
@@ -236,6 +244,6 @@ def patch_checkpointing(patcher: Patcher) -> None:
     patcher.apply(
         module,
         "add",
-        lambda: _pickle_signals_by_value(patcher),
-        why="On Python 3.10 a torch-format file would hold a signal in a form that fails to load",
+        lambda: pickle_enums_by_value(patcher),
+        why="Before Python 3.11.5 a checkpoint would hold enums in a form that fails to load",
     )

@@ -7,6 +7,7 @@ the classes that hold plain data are built. This module also serves as `torch.lo
 
 import argparse
 import collections
+import enum
 import pickle
 from typing import Any, BinaryIO
 
@@ -40,12 +41,19 @@ class Inert:
     __setstate__ = __setitem__ = append = extend = __call__ = __init__
 
 
+def _member(owner: Any, name: Any) -> Any:
+    """Stands for `getattr`, by which early releases of Python 3.11 pickle an enum's member."""
+    return owner[name] if isinstance(owner, enum.EnumMeta) else Inert()
+
+
 class Unpickler(pickle.Unpickler):
     """Builds dtypes and the allowed classes, and an `Inert` in the place of anything else."""
 
     def find_class(self, module: str, name: str) -> Any:
         if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
             return dtype
+        if module in ("builtins", "__builtin__") and name == "getattr":  # protocol 2 has the second
+            return _member
         return _ALLOWED.get((module, name), Inert)
 
 

@@ -74,6 +74,8 @@ ROPE_ANGLES_MAY_BE_PER_TOKEN = Trait(since="0.15")
 MLA_ROPE_IGNORES_PADDING = Trait(before="0.14")
 # A layer indexes a `cp_comm_type` list with its number, which counts from 1.
 CP_COMM_TYPE_IS_OFF_BY_ONE = Trait(before="0.17")
+# Attention makes its sinks on the host, and does not initialise the learned ones.
+SINKS_ARE_LEFT_ON_THE_HOST = Trait(since="0.15", before="0.16")
 # A sequential expert adds its bias in place to the output of its second linear layer.
 EXPERT_ADDS_BIAS_IN_PLACE = Trait(since="0.15")
 # An MoE layer has its dispatcher move the tokens in one call, and later in three steps.

@@ -11,6 +11,7 @@ import copy
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import torch
 from megatron.core import tensor_parallel
 from megatron.core.transformer.dot_product_attention import (
     DotProductAttention as UpstreamDotProductAttention,
@@ -64,6 +65,8 @@ class DotProductAttention(UpstreamDotProductAttention):
             self.window_size = self.scale_mask_softmax.window_size
         self.scale_mask_softmax.window_size = None
         self.slopes: tuple[float, ...] = ()
+        if compat.SINKS_ARE_LEFT_ON_THE_HOST and config.softmax_type != "vanilla":
+            self._make_sinks()
         # For QK-clip, each head's largest since the last step. The name is Transformer Engine's.
         self.current_max_attn_logits: Tensor | None = None
         self._is_watched = any(options.get(config, name) for name in _WATCHING)
@@ -79,6 +82,18 @@ class DotProductAttention(UpstreamDotProductAttention):
             name = cp_comm_type or _comm_type_of_layer(config, self.layer_number)
             heads = self.num_attention_heads_per_partition
             self.context_parallel = ContextParallel(config, name, groups, heads)
+
+    def _make_sinks(self) -> None:
+        """Put the sinks on the device, and initialise the learned ones as later releases do."""
+        sinks = torch.zeros(
+            self.num_attention_heads_per_partition,
+            dtype=self.config.params_dtype,
+            device=torch.cuda.current_device(),
+        )
+        is_learned = self.config.softmax_type == "learnable"
+        if is_learned and self.config.perform_initialization:
+            self.config.init_method(sinks)
+        self.softmax_offset = torch.nn.Parameter(sinks) if is_learned else sinks
 
     def use_alibi(self, slopes: tuple[float, ...]) -> None:
         """Turn ALiBi on. `slopes` are those of the heads of all tensor-parallel ranks."""

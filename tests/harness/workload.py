@@ -132,6 +132,8 @@ def make_model(job, config=None, chunk=None):
         tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
         if job.frozen and job.frozen in name:
             parameter.requires_grad_(False)
+        if name.endswith("softmax_offset"):  # which stock 0.15 leaves uninitialised
+            parameter.data.copy_(torch.linspace(-1, 1, len(parameter)))
     return model.cuda()
 
 

@@ -119,6 +119,13 @@ def test_a_softmax_offset_is_fused(notices):
 
 
 @pytest.mark.releases(since="0.15", reason="softmax offsets came with 0.15")
+def test_learned_sinks_start_initialised_and_on_the_device():
+    module = build(softmax_type="learnable", init_method=torch.nn.init.ones_)
+    sinks = module.get_parameter("softmax_offset")
+    assert (sinks.device, sinks.unique().tolist()) == (torch.empty(0, device=DEVICE).device, [1])
+
+
+@pytest.mark.releases(since="0.15", reason="softmax offsets came with 0.15")
 def test_learned_sinks_train_as_stock_on_tensor_ranks(oracle, ranks):
     job, expected = oracle(Job(tp=2, moe={"softmax_type": "learnable"}))
     assert_trains_like(ranks(2).call(workload.train, job), expected)

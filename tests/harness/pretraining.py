@@ -38,6 +38,7 @@ def printed_and_weights(flags, die_in_save=None, small=SMALL, script=None):
     from megatron_npu.features.gpt_script import pretrain_gpt
 
     reuse_groups()
+    torch.use_deterministic_algorithms(False)  # which an earlier run in this process may have set
     sys.argv = ["pretrain_gpt.py", *small.split(), *flags.split()]
     models, setup, save = [], training.setup_model_and_optimizer, training.save_checkpoint
 

@@ -1,5 +1,6 @@
 """Make Megatron's parser cheap in processes that parse many command lines."""
 
+import argparse
 import functools
 import importlib
 import importlib.util
@@ -19,3 +20,6 @@ def cache_help_texts():
             return dict(texts[config_class])
 
         factory._get_field_docstrings = cached
+        # Now, or each fork of this process would read them again.
+        arguments = importlib.import_module("megatron.training.arguments")
+        arguments.add_megatron_arguments(argparse.ArgumentParser())

@@ -9,6 +9,7 @@ import sys
 import threading
 
 from torch.distributed import run
+from torch.distributed.elastic.rendezvous import dynamic_rendezvous
 
 
 def watch_forks_by_their_ids():
@@ -28,12 +29,18 @@ def watch_forks_by_their_ids():
     multiprocessing.popen_fork.Popen._launch = launch_and_watch
 
 
+def name_of_caller(depth=2):
+    """For torchrun's log. Its own way searches all loaded modules, and we have Megatron's too."""
+    return sys._getframe(depth).f_code.co_name
+
+
 if __name__ == "__main__":
     import tests.features.availability.victim  # noqa: F401
 
     # torch_npu would refuse its device to a fork. The emulator's is host memory, and survives one.
     multiprocessing.util._afterfork_registry.clear()
     watch_forks_by_their_ids()
+    dynamic_rendezvous.get_method_name = name_of_caller
     os.setpgrp()
     try:
         run.main(["--start-method=fork", "--run-path", *sys.argv[1:]])

@@ -1,6 +1,8 @@
 """Multi-token prediction (MTP), on our layers and with right gradients under tensor parallelism."""
 
+import functools
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -44,6 +46,19 @@ def acceptance_counts(
     return right, guesses
 
 
+def checkpointed_forward(
+    original: Callable[..., Tensor], self: Any, *args: Any, **kwargs: Any
+) -> Tensor:
+    """Recompute an MTP layer with its padding mask.
+
+    Other micro-batches run before backward does, so the mask cannot wait on the layer itself.
+    """
+    padding_mask = kwargs.pop("padding_mask", None)
+    forward = functools.partial(self._proj_and_transformer_layer, padding_mask=padding_mask)
+    layer = SimpleNamespace(config=self.config, _proj_and_transformer_layer=forward)
+    return original(layer, *args, **kwargs)
+
+
 def patch(patcher: Patcher) -> None:
     patcher.wrap(
         f"{multi_token_prediction.__name__}._compute_mtp_acceptance_counts",
@@ -56,6 +71,12 @@ def patch(patcher: Patcher) -> None:
         roll_tensor,
         why="MTP's loss is a mean on each context-parallel rank, and NaN on one without targets",
         releases=compat.MTP_LOSS_IS_PER_CP_RANK,
+    )
+    patcher.wrap(
+        f"{multi_token_prediction.__name__}.MultiTokenPredictionLayer._checkpointed_forward",
+        checkpointed_forward,
+        why="Full recomputation fails, as it is given a padding mask that it does not take",
+        releases=Releases(since="0.18", before="0.19"),
     )
     patcher.supply(
         multi_token_prediction.__name__,

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from megatron.core import tensor_parallel
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.multi_token_prediction import MTPLossAutoScaler
 
@@ -195,6 +196,23 @@ def test_mtp_trains_as_on_one_rank(ranks, alone, config):
     job, expected = alone("mtp")
     job = job.but(tp=2, config=job.config | config)
     assert_trains_like(ranks(2).call(workload.train, job), expected)
+
+
+@pytest.mark.releases(since="0.16", reason="a GPT takes a padding mask from 0.16")
+def test_recomputed_mtp_has_the_same_gradients_with_padding(model_parallel):
+    experts = {"num_moe_experts": 4, "moe_aux_loss_coeff": 1.0, "mtp_num_layers": 1}
+    full = {"recompute_granularity": "full", "recompute_method": "uniform"}
+    tokens = torch.arange(32).cuda()[None]
+
+    def gradients(**config):
+        tensor_parallel.model_parallel_cuda_manual_seed(0)
+        torch.manual_seed(0)
+        model = workload.make_model(Job(layers=1, config=experts | config))
+        targets = {"labels": tokens + 1, "loss_mask": (tokens < 20).float()}
+        model(tokens, tokens, None, padding_mask=tokens >= 20, **targets).mean().backward()
+        return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+    torch.testing.assert_close(gradients(**full, recompute_num_layers=1), gradients())
 
 
 def train_with_yarn(job):

@@ -105,6 +105,30 @@ def test_a_value_that_cannot_be_honoured_is_refused(parse, flags, message):  # n
         parse(f"{MOE} {flags}")
 
 
+@pytest.mark.releases(before="0.20", reason="later releases have a flag of this name")
+def test_an_original_context_needs_a_kind_of_scaling(parse):  # noqa: F811
+    with pytest.raises(UnsupportedError, match="needs --rope-scaling-type"):
+        parse("--original-max-position-embeddings 32")
+
+
+@pytest.mark.releases(before="0.13", reason="later releases have pipeline layouts")
+def test_a_stage_with_mtp_alone_names_the_release_that_it_needs(parse):  # noqa: F811
+    with pytest.raises(UnsupportedError, match="MTP alone needs Megatron 0.13"):
+        parse(f"{MTP} --num-layers 4 --pipeline-model-parallel-size 2 --noop-layers 2,3", 2)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--norm-topk-prob", "--norm-topk-prob has no effect under pai_megatron_aux_loss"),
+        ("--moe-router-topk-scaling-factor 2", "no groups and no scaling factor"),
+    ],
+)
+def test_what_the_pai_router_leaves_out_is_named(parse, notices, flags, message):  # noqa: F811
+    parse(f"{MOE} --moe-router-load-balancing-type pai_megatron_aux_loss {flags}")
+    assert any(message in notice for notice in notices())
+
+
 def test_llama3s_own_context_is_taken(parse):  # noqa: F811
     assert parse(f"{LLAMA3} --original-max-position-embeddings 8192").use_rope_scaling
 

@@ -113,7 +113,7 @@ def test_an_original_context_needs_a_kind_of_scaling(parse):  # noqa: F811
 
 @pytest.mark.releases(before="0.13", reason="later releases have pipeline layouts")
 def test_a_stage_with_mtp_alone_names_the_release_that_it_needs(parse):  # noqa: F811
-    with pytest.raises(UnsupportedError, match="MTP alone needs Megatron 0.13"):
+    with pytest.raises(UnsupportedError, match=r"MTP alone needs Megatron 0\.13"):
         parse(f"{MTP} --num-layers 4 --pipeline-model-parallel-size 2 --noop-layers 2,3", 2)
 
 

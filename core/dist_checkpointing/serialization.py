@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
+from enum import Enum
+from signal import Signals
 from typing import TYPE_CHECKING, Any
 
+from megatron_npu.checkpoints import enums
 from megatron_npu.checkpoints.failures import explaining_a_full_disk, explaining_damage
 from megatron_npu.features.checkpoint_keys import under_saved_keys
 from megatron_npu.patching import Patcher
@@ -38,6 +42,14 @@ def save(
         return original(sharded_state_dict, checkpoint_dir, *args, **kwargs)
 
 
+def pickle_enums_by_value(patcher: Patcher) -> None:
+    """As later Pythons do. A checkpoint holds some, and its loaders allow only their classes."""
+    if sys.version_info < (3, 11, 5):
+        patcher.assign(Signals, "__reduce_ex__", enums.by_value)
+    if (3, 11) <= sys.version_info < (3, 11, 5):
+        patcher.assign(Enum, "__reduce_ex__", enums.by_value)
+
+
 def patch(patcher: Patcher) -> None:
     patcher.wrap(
         "megatron.core.dist_checkpointing.serialization.save",
@@ -48,4 +60,10 @@ def patch(patcher: Patcher) -> None:
         "megatron.core.dist_checkpointing.serialization.load",
         load,
         why="Other layers and expert layouts load a checkpoint, though some keys differ",
+    )
+    patcher.apply(
+        "megatron.core.dist_checkpointing.serialization",
+        "add",
+        lambda: pickle_enums_by_value(patcher),
+        why="Before Python 3.11.5 a checkpoint would hold enums in a form that fails to load",
     )

@@ -2,14 +2,11 @@
 
 import functools
 import importlib
-import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from enum import Enum
 from pathlib import Path
-from signal import Signals
 from typing import Any
 
 from megatron.core.dist_checkpointing.dict_utils import nested_values
@@ -182,21 +179,6 @@ def _has_grouped_experts(args: Any) -> bool | None:
     return can_group and args.moe_grouped_gemm
 
 
-def pickle_enums_by_value(patcher: Patcher) -> None:
-    """As later Pythons do. A checkpoint holds some, and its loaders allow only their classes.
-
-    Python 3.10 pickles a signal by its name, and 3.11 did so for every enum until 3.11.5.
-    """
-
-    def by_value(member: Enum, protocol: object = None) -> tuple[type[Enum], tuple[Any]]:
-        return type(member), (member.value,)
-
-    if sys.version_info < (3, 11, 5):
-        patcher.assign(Signals, "__reduce_ex__", by_value)
-    if (3, 11) <= sys.version_info < (3, 11, 5):
-        patcher.assign(Enum, "__reduce_ex__", by_value)
-
-
 def _write_the_tracker_atomically(patcher: Patcher, module_name: str) -> None:
     module = importlib.import_module(module_name)
     owner, name = compat.opener_of_trackers(module)
@@ -240,10 +222,4 @@ def patch_checkpointing(patcher: Patcher) -> None:
         f"{module}._load_base_checkpoint",
         load_base_checkpoint,
         why="State saved by position loads only into the same layers and stages",
-    )
-    patcher.apply(
-        module,
-        "add",
-        lambda: pickle_enums_by_value(patcher),
-        why="Before Python 3.11.5 a checkpoint would hold enums in a form that fails to load",
     )

@@ -7,11 +7,12 @@ import signal
 import sys
 
 import pytest
+import torch
 from torch.distributed.checkpoint.metadata import TensorProperties
 
-from megatron_npu.checkpoints.formats import inert_pickle
+from megatron_npu.checkpoints.formats import inert_pickle, torch_dist
+from megatron_npu.core.dist_checkpointing.serialization import pickle_enums_by_value
 from megatron_npu.patching import Patcher
-from tests.skips import needs_training
 from tests.support import ADAPTATION
 
 pytestmark = pytest.mark.host
@@ -26,10 +27,7 @@ def by_name(monkeypatch):
         monkeypatch.setattr(kind, "__reduce_ex__", reduce)
 
 
-@needs_training
-def test_training_pickles_them_by_value_there(by_name, monkeypatch):
-    from megatron_npu.training.checkpointing import pickle_enums_by_value
-
+def test_we_pickle_them_by_value_there(by_name, monkeypatch):
     saved, patcher = (
         (TensorProperties(), signal.SIGTERM),
         Patcher(ADAPTATION.megatron_version, None, {}),
@@ -42,6 +40,15 @@ def test_training_pickles_them_by_value_there(by_name, monkeypatch):
     patcher.undo()
     assert b"getattr" not in pickled
     assert pickle.loads(pickled) == saved
+
+
+def test_a_conversion_pickles_them_by_value_without_the_overlay(by_name, tmp_path):
+    writer = torch_dist.Writer(tmp_path)
+    writer.write("weight", torch.ones(2), (), ())
+    writer.finish({})
+    pickled = (tmp_path / "release/.metadata").read_bytes()
+    assert b"getattr" not in pickled
+    assert pickle.loads(pickled).state_dict_metadata["weight"].properties == TensorProperties()
 
 
 @pytest.mark.parametrize("protocol", [2, 4])

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.distributed.checkpoint import metadata as dcp
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
+from megatron_npu.checkpoints import enums
 from megatron_npu.checkpoints.formats import inert_pickle
 from megatron_npu.checkpoints.formats.stored import Index, StoredWeights
 from megatron_npu.errors import CheckpointError
@@ -231,7 +232,8 @@ class Writer:
         for module, counts in self._with_extra_state.items():
             self._write_no_extra_state(module, counts)
         described = dcp.Metadata(self._entries, planner_data={}, storage_data=self._places)
-        (self._folder / ".metadata").write_bytes(pickle.dumps(described))
+        with (self._folder / ".metadata").open("wb") as file:
+            enums.Pickler(file).dump(described)
         common = {"args": argparse.Namespace(**args), "checkpoint_version": 3.0, "iteration": 0}
         torch.save(common, self._folder / "common.pt")
         backends = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}

@@ -72,12 +72,12 @@ def test_the_variable_that_names_the_emulators_cache(tmp_path):
 
 
 @pytest.mark.host
-def test_the_variables_of_the_recipes(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_the_variables_of_the_recipes(tmp_path):
     cluster = {"DEVICES_PER_NODE": 4, "NNODES": 3, "NODE_RANK": 2}
     cluster |= {"MASTER_ADDR": "localhost", "MASTER_PORT": 29501}
     inputs = {"DATA": "corpus", "TOKENIZER": "folder", "RUN": "saves"}
-    line = run(ROOT / "examples/llama3_8b.sh", TORCHRUN="echo", **cluster, **inputs).stdout
+    recipe = ROOT / "examples/llama3_8b.sh"
+    line = run(recipe, cwd=tmp_path, TORCHRUN="echo", **cluster, **inputs).stdout
     assert line.startswith(
         "--nproc-per-node 4 --nnodes 3 --node-rank 2 --master-addr localhost --master-port 29501 "
     )

@@ -20,6 +20,7 @@ from megatron_npu.releases import NEWEST, Releases  # noqa: E402
 from tests.harness import ranks as pools  # noqa: E402
 from tests.harness import workload  # noqa: E402
 from tests.harness.job import Job  # noqa: E402
+from tests.harness.leftovers import forget_the_model  # noqa: E402
 from tests.skips import TOO_FEW_DEVICES, release_in  # noqa: E402
 
 pytest_plugins = ["tests.skips"]
@@ -72,6 +73,11 @@ def one_rank():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def without_leftovers():
+    forget_the_model()
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """Run Megatron's own `pretrain` again and again in a pool of ranks."""
 
 import contextlib
-import gc
 import io
 import os
 import runpy
@@ -12,14 +11,12 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
-from megatron.core.transformer.moe import moe_utils
-from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
 
 from megatron_npu.errors import CheckpointError
 from megatron_npu.ops import flat
 from megatron_npu.settings import options
 from tests.harness.groups import reuse_groups
-from tests.skips import release_in
+from tests.harness.leftovers import forget_the_model
 from tests.training.scripts import SMALL, logged
 
 
@@ -69,21 +66,6 @@ def printed_and_weights(flags, die_in_save=None, small=SMALL, script=None):
         for p in m.parameters()
     ]
     return out.getvalue(), weights
-
-
-def forget_the_model():
-    """Megatron keeps logs of each layer, and the order of its offloads, for the whole process."""
-    MTPLossLoggingHelper.tracker.clear()
-    if dsa := sys.modules.get("megatron.core.transformer.experimental_attention_variant.dsa"):
-        dsa.DSAIndexerLossLoggingHelper.tracker.clear()
-    if moe_logging := sys.modules.get("megatron.core.transformer.moe.moe_logging"):
-        moe_logging.destroy_moe_metrics_tracker()
-    elif release_in(since="0.13"):
-        moe_utils.get_moe_layer_wise_logging_tracker().clear()
-    offload = sys.modules.get("megatron.core.pipeline_parallel.fine_grained_activation_offload")
-    if offload and offload.PipelineOffloadManager.OFFLOAD_MGR:
-        offload.PipelineOffloadManager.OFFLOAD_MGR = None
-        gc.collect()  # now, since its pool empties the device's cache as it goes
 
 
 def die_while_writing():

@@ -5,6 +5,7 @@ so it gets a process of its own.
 """
 
 import contextlib
+import enum
 import functools
 import importlib
 import inspect
@@ -66,6 +67,7 @@ def _supply_python_312():
     typing.NamedTuple = typing_extensions.NamedTuple
     warn = warnings.warn
     warnings.warn = lambda *args, skip_file_prefixes=(), **kwargs: warn(*args, **kwargs)
+    enum.Enum.__reduce_ex__ = lambda member, protocol: (type(member), (member.value,))
 
 
 def import_megatron():

@@ -108,7 +108,9 @@ def pack(folder, record):
 
 def unpack(record, folder):
     with tarfile.open(record / ARCHIVE) as archive:
-        archive.extractall(folder, filter="data")
+        # Python has had filters since 3.11.4, and the archive is our own.
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)
+        archive.extractall(folder)
     return folder
 
 

@@ -50,14 +50,14 @@ def run(pool, flags):
     return results[-1][0], [weights for _, weights in results]
 
 
-def assert_ends_alike(ours, plain, kind):
+def assert_ends_alike(ours, plain, kind, lr=1e-2):
     """Only swapping computes the very same. Elsewhere a few weights round the other way."""
     (steps, weights), (plain_steps, plain_weights) = ours, plain
     if kind == "swapped":
         assert (steps[4], weights) == (plain_steps[4], plain_weights)
     assert steps[4] == pytest.approx(plain_steps[4], rel=5e-3)
     ours, plain = (numpy.frombuffer(b"".join(x[0]), "float32") for x in (weights, plain_weights))
-    assert numpy.abs(ours - plain).mean() < 2e-4  # where a step moves each weight by about 1e-2
+    assert numpy.abs(ours - plain).mean() < lr / 50  # where a step moves each weight by about lr
 
 
 @kinds(*KINDS)
@@ -83,10 +83,12 @@ def test_with_other_features(pretrainers, tmp_path, kind, layout):
     base, saved = tmp_path / "base", tmp_path / "saved"
     if layout == "LoRA":
         run(pretrainers, f"--save {base} --save-interval 5")
-    plain = LAYOUTS[layout].format(base=base)
+    # Four layers overshoot at 1e-2, where a millionth more of it halves step 4's gradient norm.
+    lr = 1e-3 if layout == "interleaved" else 1e-2
+    plain = f"{LAYOUTS[layout].format(base=base)} --lr {lr}"
     flags = f"{plain} {KINDS[kind]}"
     ours = run(pretrainers, f"{flags} --save {saved} --save-interval 3")
-    assert_ends_alike(ours, run(pretrainers, plain), kind)
+    assert_ends_alike(ours, run(pretrainers, plain), kind, lr)
     assert run(pretrainers, f"{flags} --load {saved} --ckpt-step 3")[1] == ours[1]
 
 
